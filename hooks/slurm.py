@@ -5,11 +5,11 @@ import socket
 from functools import cache
 from pathlib import Path
 
-from migd.core import gres
 from migd.core.errors import MigdError
 from migd.edges import files, store
 from migd.edges.host import Host
 from migd.edges.process import any_runs
+from migd.formats import gres
 
 from .common import dispatch, run
 

@@ -9,10 +9,13 @@ import textwrap
 import pytest
 import yaml
 
-from migd.core import catalogue, checkpoint, config, hookspec, labels, settings, suggest
+from migd.core import catalogue, labels, suggest
+from migd.core import saved as saved_layouts
 from migd.core.errors import BadInput
 from migd.core.model import devices
 from migd.core.planner import plan_node
+from migd.formats import checkpoint, conf, config
+from migd.formats import hooks as hooks_format
 
 CLEAN = """\
 version: v1
@@ -222,13 +225,13 @@ def test_hostile_file_is_refused_within_256_mb(name, tmp_path):
     ],
 )
 def test_conf_as_people_type_it(line):
-    found = settings.parse(line, "f", {})
+    found = conf.parse(line, "f", {})
     assert (found.selected_config, found.problems) == ("a#b", ())
 
 
 def test_conf_mistakes_all_come_with_their_lines():
     text = b"MIGD_SELECTD_CONFIG=a\nhello\nMIGD_SLURM=perhaps\nMIGD_CDI=no\nMIGD_CDI=no\nMIGD_HOOKS_FILE='x\n"
-    problems = settings.parse(text, "f", {}).problems
+    problems = conf.parse(text, "f", {}).problems
     assert sorted(each.split(":")[1] for each in problems) == ["1", "2", "3", "5", "6"]
     assert "did you mean 'MIGD_SELECTED_CONFIG'?" in problems[0]
 
@@ -237,30 +240,30 @@ def test_rank_of_file_alias_and_environment():
     text = b"MIGD_SELECTED_CONFIG=file\nMIG_PARTED_SELECTED_CONFIG=file-alias\n"
     alias = {"MIG_PARTED_SELECTED_CONFIG": "alias"}
     environments = [{}, alias, alias | {"MIGD_SELECTED_CONFIG": "own"}]
-    assert [settings.parse(text, "f", each).selected_config for each in environments] == ["file", "alias", "own"]
+    assert [conf.parse(text, "f", each).selected_config for each in environments] == ["file", "alias", "own"]
 
 
 @pytest.mark.parametrize("label", ["plain", "two words", "it's", 'say "x"', "$(touch x)", "a #b", "a\\b", "größe"])
 def test_a_saved_label_reads_back_the_same(label):
-    text = settings.assign("# kept\nexport MIGD_SELECTED_CONFIG=old # why\nMIGD_CDI=no\n", "selected_config", label)
-    assert settings.parse(text.encode(), "f", {}).selected_config == label
-    assert text.startswith("# kept\nexport ") and text.endswith("  # why\nMIGD_CDI=no\n")
+    text = conf.assign(b"# kept\nexport MIGD_SELECTED_CONFIG=old # why\nMIGD_CDI=no\n", "f", "selected_config", label)
+    assert conf.parse(text, "f", {}).selected_config == label
+    assert text.startswith(b"# kept\nexport ") and text.endswith(b"  # why\nMIGD_CDI=no\n")
 
 
 PARSERS = {
     "config": (SPELLINGS["anchors"] + SPELLINGS["configmap"].join(["---\n", ""]).replace("small", "b"), planned),
     "hooks": (
         "version: v1\nhooks:\n  apply-start:\n  - {command: /bin/x, args: [a, 1], envs: {A: b}, workdir: /}\n",
-        lambda data: hookspec.parse("h", data),
+        lambda data: hooks_format.parse("h", data),
     ),
     "checkpoint": (
         '{"Version": "v1", "MigState": {"Devices": [{"UUID": "", "MigMode": 1, "GpuInstances": [{"ProfileID": 1, '
         '"Placement": {"Start": 4, "Size": 2}, "ComputeInstances": [{"ProfileID": 1, "EngProfileID": 0}]}]}]}}',
-        lambda data: checkpoint.select(checkpoint.parse("c", data), catalogue.imagine("a100-40gb"), "c", True),
+        lambda data: saved_layouts.select(checkpoint.parse("c", data), catalogue.imagine("a100-40gb"), "c", True),
     ),
     "conf": (
         'export MIGD_SELECTED_CONFIG="a b" # c\nMIGD_STOP_UNITS=a b\n',
-        lambda data: settings.parse(data, "f", {}),
+        lambda data: conf.parse(data, "f", {}),
     ),
     "needs": ("a=10gb*3 b=50%", lambda data: suggest.parse(data.decode("latin-1").split())),
 }

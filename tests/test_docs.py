@@ -14,7 +14,9 @@ import pytest
 from harness import entry
 
 from migd.cli.arguments import COMMANDS
-from migd.core import catalogue, config, hookspec, metrics, settings
+from migd.core import catalogue, settings
+from migd.formats import conf, config, metrics
+from migd.formats import hooks as hooks_format
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,7 +41,7 @@ def test_every_yaml_example_is_read_and_fits(node):
     bench = node("8xa100-40gb")
     for text in blocks("yaml") + [path.read_text() for path in ROOT.glob("examples/*.yaml")]:
         if "\nhooks:" in text:
-            assert hookspec.parse("example", text.encode())
+            assert hooks_format.parse("example", text.encode())
         else:
             assert config.parse([("example", text.encode())])
             bench.ok("check", "-", "--gpus", "8xa100-40gb", stdin=text)
@@ -47,16 +49,16 @@ def test_every_yaml_example_is_read_and_fits(node):
 
 def test_the_shipped_conf_selects_nothing_and_shows_every_default():
     text = (ROOT / "packaging/migd.conf").read_text()
-    assert settings.parse(text.encode(), "f", {}) == settings.Settings(blank=False)
+    assert conf.parse(text.encode(), "f", {}) == settings.Settings(blank=False)
     assert re.findall(r"(?m)^#(MIGD_\w+)=", text) == list(settings.KEYS)
-    shown = settings.parse(text.replace("#MIGD_", "MIGD_").encode(), "f", {})
+    shown = conf.parse(text.replace("#MIGD_", "MIGD_").encode(), "f", {})
     files = {"config_file": settings.CONFIG_FILE, "hooks_file": settings.HOOKS_FILE}
     assert replace(shown, origins={}) == settings.Settings(**files, blank=False)
 
 
 def test_every_setting_hook_command_model_and_metric_is_documented():
     expected = {
-        "configuration": [f"`{name}`" for name in (*settings.KEYS, *hookspec.NAMES)],
+        "configuration": [f"`{name}`" for name in (*settings.KEYS, *hooks_format.NAMES)],
         "commands": [*(f"`migd {name}" for name in COMMANDS), *catalogue.models()],
         "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", "", False, [], 0, 0, 0)),
     }
@@ -83,7 +85,7 @@ def test_links_lead_somewhere():
 
 
 def test_imports_point_down_and_each_library_has_one_importer():
-    ranks = {"core": 0, "edges": 1, "sim": 2, "flow": 2, "daemon": 3, "cli": 4}
+    ranks = {"core": 0, "formats": 1, "edges": 2, "sim": 3, "consumers": 3, "flow": 4, "daemon": 5, "cli": 6}
     importers = {"pynvml": set(), "dbus_next": set(), "sdnotify": set()}
     for path in ROOT.glob("migd/*/*.py"):
         for statement in ast.walk(ast.parse(path.read_text())):

@@ -5,13 +5,13 @@ import os
 import pytest
 from harness import BALANCED_AT, SEVEN, eventually
 
-from migd.core import hookspec
 from migd.edges import process
+from migd.formats import hooks as hooks_format
 
 
 def logging_hooks(bench, **instead):
     line = "echo $MIGD_RUN_HOOK $MIGD_RUN_GPUS $MIGD_RUN_CHANGED $MIGD_RUN_SUCCEEDED >>log"
-    bench.hooks(**{name.replace("-", "_"): line for name in hookspec.NAMES} | instead)
+    bench.hooks(**{name.replace("-", "_"): line for name in hooks_format.NAMES} | instead)
 
 
 def logged(bench):

@@ -8,7 +8,8 @@ from functools import partial
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core import checkpoint, labels
+from migd.core import labels
+from migd.core import saved as saved_layouts
 from migd.core.errors import BadInput, Busy, Interrupted, MigdError, RebootNeeded, quote, refuse
 from migd.core.model import name_gpus
 from migd.core.settings import CONF, ENVIRONMENT
@@ -17,6 +18,7 @@ from migd.flow import describe, inputs, records
 from migd.flow.machine import Machine
 from migd.flow.reconcile import finish, probe, reconcile
 from migd.flow.request import Outcome, Request, Select
+from migd.formats import checkpoint
 
 POLL = 2.0
 HIDDEN_HOLDER_PAUSE = 300.0
@@ -54,7 +56,7 @@ def restore(context: Context) -> int:
     file = context.options.checkpoint_file
     if not file:
         raise BadInput("restore needs a checkpoint: -f FILE")
-    select = partial(checkpoint.select, checkpoint.parse(file, files.read(file)), origin=file, all_present=True)
+    select = partial(saved_layouts.select, checkpoint.parse(file, files.read(file)), origin=file, all_present=True)
     context.host.require_root("change GPUs")
     request = _request(context, f"checkpoint {file}", select, {"CHECKPOINT_FILE": file})
     outcome = _run(context, request, partial(_record_by_hand, context, ""))

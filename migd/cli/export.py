@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 from migd.cli.context import Context
-from migd.core import checkpoint as checkpoints
-from migd.core import export as configs
-from migd.core import gres
 from migd.core.errors import BadInput, MigdError, quote
 from migd.core.model import losses
 from migd.core.text import printable
 from migd.edges import files, log
 from migd.flow import describe
+from migd.formats import checkpoint as checkpoints
+from migd.formats import export as configs
+from migd.formats import gres
 
 
 def export(context: Context) -> int:

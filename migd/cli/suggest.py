@@ -5,10 +5,10 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.cli.listing import by_model
-from migd.core import export
 from migd.core import suggest as needs
 from migd.core.errors import Impossible
 from migd.core.model import name_gpus, summarise
+from migd.formats import export
 
 
 def suggest(context: Context) -> int:

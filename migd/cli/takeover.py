@@ -7,16 +7,20 @@ from pathlib import Path
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core import config, export, hookspec, labels, settings
+from migd.core import labels, settings
 from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
+from migd.core.hooks import Hooks
 from migd.core.model import Gpu
 from migd.core.planner import plan_node
 from migd.core.settings import RIVAL_FILES, RIVAL_FOLDER
-from migd.core.text import decode, printable
+from migd.core.text import printable
 from migd.edges import conf, files, log
 from migd.edges.host import Host
 from migd.edges.systemd import RIVAL, UNIT_FOLDERS
 from migd.flow import inputs
+from migd.formats import config, export
+from migd.formats import hooks as hooks_format
+from migd.formats.text import decode
 
 LIVE_LABEL = "imported"
 
@@ -32,7 +36,7 @@ def take_over(context: Context) -> None:
     if custom := _custom_config(host, theirs.get("MIG_PARTED_CONFIG_FILE") or f"{RIVAL_FOLDER}/config.yaml"):
         writes[config_path] = custom
     if hooks := _site_hooks(host, theirs.get("MIG_PARTED_HOOKS_FILE") or f"{RIVAL_FOLDER}/hooks.yaml"):
-        writes[hooks_path] = export.render(hookspec.document(hooks)).encode()
+        writes[hooks_path] = export.render(hooks_format.document(hooks)).encode()
 
     ours = {path: files.read(path) for path in inputs.config_paths(host, seen) if path.exists()}
     ours |= {config_path: custom} if custom else {}
@@ -54,7 +58,7 @@ def take_over(context: Context) -> None:
     selection = f"MIGD_SELECTED_CONFIG={shlex.quote(label)}".encode()
     for path, data in (*writes.items(), (host.path(settings.CONF), selection)):
         output.say(f"{verb} {'this line to ' * (data is selection)}{path}:", colour="bold")
-        print("".join(f"  {printable(line)}\n" for line in decode(data).rstrip().split("\n")))
+        print("".join(f"  {printable(line)}\n" for line in decode(str(path), data).rstrip().split("\n")))
     next_step = (
         f"systemctl disable {RIVAL} && systemctl reload migd" if context.options.write else "migd import --write"
     )
@@ -70,14 +74,14 @@ def _their_environment(host: Host) -> dict[str, str]:
     found: dict[str, str] = {}
     from_files: dict[str, str] = {}
     for path in units[-1:] + [drop_ins[name] for name in sorted(drop_ins)]:
-        text = decode(files.read(path)).replace("\\\n", " ")
+        text = decode(str(path), files.read(path)).replace("\\\n", " ")
         for is_file, value in re.findall(r"(?m)^[ \t]*Environment(File)? *= *(.*?) *$", text):
             if not is_file:
                 found = found | _assignments(path, value) if value else {}
             elif not value:
                 from_files = {}
             elif (named := host.path(value.removeprefix("-"))).exists():
-                from_files |= _assignments(named, decode(files.read(named)))
+                from_files |= _assignments(named, decode(str(named), files.read(named)))
     return found | from_files
 
 
@@ -102,26 +106,30 @@ def _custom_config(host: Host, name: str) -> bytes | None:
     return data
 
 
-def _site_hooks(host: Host, name: str) -> hookspec.Hooks:
+def _site_hooks(host: Host, name: str) -> Hooks:
     path = host.path(name)
     if name in RIVAL_FILES and not path.exists():
         return {}
     if host.runs_hooks:
         files.require_trusted(path, "a hooks file")
-    kept: hookspec.Hooks = {}
-    for event, listed in hookspec.parse(str(path), files.read(path)).items():
+    kept: Hooks = {}
+    for event, listed in hooks_format.parse(str(path), files.read(path)).items():
         for hook in listed:
             words = re.split(r"""[\s;&|'"]+""", " ".join((hook.command, *hook.args)))
             named = {os.path.normpath(os.path.join(hook.workdir or "/", word)) for word in words}
             if f"{RIVAL_FOLDER}/hooks.sh" in named:
                 if re.fullmatch(r"(source|\.) \S*hooks\.sh *(;|&&) *[\w-]+", "".join(hook.args[-1:]).strip()):
-                    log.info(f"leaving out the stock {event} hook; units added to hooks.sh belong in MIGD_STOP_UNITS")
+                    log.info(
+                        f"leaving out the stock {event.value} hook; units added to hooks.sh belong in MIGD_STOP_UNITS"
+                    )
                 else:
                     whole = " ".join(map(quote, (hook.command, *hook.args)))
-                    log.warning(f"leaving out a changed stock {event} hook; add what is your own by hand: {whole}")
+                    log.warning(
+                        f"leaving out a changed stock {event.value} hook; add what is your own by hand: {whole}"
+                    )
                 continue
             if any(each.startswith(RIVAL_FOLDER) for each in named):
-                log.warning(f"an {event} hook uses {RIVAL_FOLDER}; move its files before you remove that package")
+                log.warning(f"an {event.value} hook uses {RIVAL_FOLDER}; move its files before you remove that package")
             kept.setdefault(event, []).append(hook)
     return kept
 

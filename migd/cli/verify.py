@@ -5,7 +5,8 @@ from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core import catalogue, config, labels
+from migd.core import catalogue, labels
+from migd.core.entries import Entry
 from migd.core.errors import BadInput, Impossible, MigdError
 from migd.core.model import Gpu, devices, losses, summarise
 from migd.core.planner import Change, grouped, plan_node
@@ -59,7 +60,7 @@ def fit(layout: labels.Layout, gpus: Sequence[Gpu]) -> dict[str, Any]:
     return result | {"fits": True, "in_place": in_place, "gpus": plan.indexes, "notes": list(plan.warnings)}
 
 
-def _check_unmatched(label: str, entries: Sequence[config.Entry], gpus: Sequence[Gpu]) -> None:
+def _check_unmatched(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) -> None:
     """An imagined GPU has one of its model's PCI ids, and no real address or UUID. Check such entries anyway."""
 
     def usual(pci_id: int) -> int:

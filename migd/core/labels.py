@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from migd.core import capacity, names
-from migd.core.config import Device, Entry, Labels, is_device
+from migd.core.entries import Device, Entry, Labels, is_device
 from migd.core.errors import BadInput, Impossible, nearest, quote
 from migd.core.model import Gpu, Profile, name_gpus
 from migd.core.placement import Sizes, budget
@@ -20,16 +20,30 @@ class Layout(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the meaning of the layout, not with its comments or its place in the file."""
+        """Changes with the meaning of the layout, not with its comments or its place in the file.
+
+        It is stored, and a manual apply ends when it changes, so it must stay the same from release to release.
+        That is why the text that is hashed is spelled out, and owes nothing to the names in the code.
+        """
         from hashlib import sha256
 
-        meaning = self.entries and [entry._replace(origin="") for entry in self.entries]
-        return sha256(ascii((self.label, meaning)).encode()).hexdigest()[:16]
+        meaning = "None" if self.entries is None else f"[{', '.join(map(_spell_out, self.entries))}]"
+        return sha256(f"({self.label!a}, {meaning})".encode()).hexdigest()[:16]
 
     def select(self, gpus: Sequence[Gpu]) -> Selected:
         if self.entries is None:
             return _select_builtin(self.label, gpus)
         return _select_entries(self.label, self.entries, gpus)
+
+
+def _spell_out(entry: Entry) -> str:
+    counts = [
+        f"(Name(compute={name.compute}, slices={name.slices}, gb={name.gb}, suffix={name.suffix!a}), {count})"
+        for name, count in entry.counts
+    ]
+    listed = f"({counts[0]},)" if len(counts) == 1 else f"({', '.join(counts)})"
+    selector = f"devices={entry.devices!a}, filters={entry.filters!a}"
+    return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin='')"
 
 
 def find(label: str, labels: Labels, origin: str = "") -> Layout:

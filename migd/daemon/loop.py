@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from migd.core import settings as conf
 from migd.daemon import watch
 from migd.daemon.child import Child
 from migd.daemon.messages import Job, Result
@@ -16,6 +15,7 @@ from migd.edges import log, process, store, sysfs
 from migd.edges.conf import load_settings
 from migd.edges.host import Host
 from migd.edges.systemd import Notifier
+from migd.formats import conf
 
 TICK = 1.0
 QUIET = 1.0  # an editor may save in several writes

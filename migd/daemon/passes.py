@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from migd.core import checkpoint
+from migd.core import saved as saved_layouts
 from migd.core import settings as conf
 from migd.core.errors import BadInput, Busy, DriverError, Impossible, Interrupted, MigdError, RebootNeeded
-from migd.core.hookspec import Hooks
+from migd.core.hooks import Hooks
 from migd.core.model import losses
 from migd.daemon import boot, watch
 from migd.daemon.messages import Job, Result
@@ -20,6 +20,7 @@ from migd.flow.inputs import Selection
 from migd.flow.machine import Machine
 from migd.flow.reconcile import finish, probe, reconcile
 from migd.flow.request import Outcome, Request
+from migd.formats import checkpoint
 
 
 def run(host: Host, job: Job, report: Callable[[str], None], settled: Callable[[Result], None]) -> Result:
@@ -196,7 +197,7 @@ class _Pass:
     def _fall_back(self, problem: MigdError) -> tuple[Outcome, Callable[[], Result]]:
         machine, last = self.machine, store.load(self.machine.host, store.LastGood)
         machine.report(f"applying the last good layout, {last.label}")
-        select = partial(checkpoint.select, checkpoint.load(last.devices), origin=last.label, all_present=False)
+        select = partial(saved_layouts.select, checkpoint.load(last.devices), origin=last.label, all_present=False)
         request = self._request()
         variables = {**request.variables, "MIG_PARTED_SELECTED_CONFIG": last.label}
         outcome = reconcile(machine, replace(request, label=last.label, select=select, variables=variables))

@@ -6,26 +6,22 @@ from dataclasses import replace
 
 from migd.core import settings
 from migd.core.errors import BadInput, MigdError
-from migd.core.text import decode
 from migd.edges import files
 from migd.edges.host import Host
+from migd.formats import conf
 
 
-def load_settings(host: Host, environment: Mapping[str, str]) -> settings.Settings:
+def load_settings(host: Host, *environments: Mapping[str, str]) -> settings.Settings:
     path = host.path(settings.CONF)
     try:
-        return settings.parse(_read(host), str(path), environment)
+        return conf.parse(_read(host), str(path), *environments)
     except BadInput as error:
-        return replace(settings.parse(b"", str(path), environment), problems=(str(error),))
+        return replace(conf.parse(b"", str(path), *environments), problems=(str(error),))
 
 
 def save_selection(host: Host, label: str) -> None:
-    """The other lines keep their very bytes, unless the file is UTF-16."""
     path, old = host.path(settings.CONF), _read(host)
-    crlf, bom = b"\r\n" in old, old.startswith(b"\xef\xbb\xbf")
-    text = decode(old) if b"\0" in old else old.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
-    text = settings.assign(text, "selected_config", label)
-    new = (text.replace("\n", "\r\n") if crlf else text).encode("utf-8-sig" if bom else "utf-8", "surrogateescape")
+    new = conf.assign(old, str(path), "selected_config", label)
     try:
         if new != old:
             files.write(path, new)

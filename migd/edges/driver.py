@@ -53,6 +53,10 @@ class Driver:
     def refresh(self, gpu: Gpu) -> Gpu:
         return cast(Gpu, self._call("refresh", gpu))
 
+    def refresh_jobs(self, gpu: Gpu) -> Gpu:
+        """Far fewer calls than a whole reading."""
+        return replace(gpu, processes=self._call("processes", gpu))
+
     def version(self) -> str:
         return cast(str, self._call("driver_version"))
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from migd.core.errors import MigdError
-from migd.core.hookspec import Hook
+from migd.core.hooks import Hook
 from migd.edges import log, process
 from migd.edges.host import search_path
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from migd.core import catalogue, names
-from migd.core.config import pci_address
+from migd.core.entries import pci_address
 from migd.core.errors import DriverError, RebootNeeded
 from migd.core.model import Compute, ComputeProfile, Gpu, Instance, Process, Profile
 from migd.core.planner import Step
@@ -86,6 +86,9 @@ class Nvml:
 
     def refresh(self, gpu: Gpu) -> Gpu:
         return self._read(gpu, self._handle(gpu))
+
+    def processes(self, gpu: Gpu) -> tuple[Process, ...]:
+        return self._processes(self._handle(gpu))
 
     def set_mode(self, gpu: Gpu, enabled: bool) -> str:
         """Gives the activation status. Even SUCCESS proves nothing until the mode is read back."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from migd.core import checkpoint
 from migd.edges import files, log
 from migd.edges.host import Host
+from migd.formats import checkpoint
 
 VERSION = 1
 STATE, RUNTIME = "/var/lib/migd", "/run/migd"

@@ -6,13 +6,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from migd.core import config, hookspec, labels
+from migd.core import labels
 from migd.core import settings as conf
+from migd.core.entries import Labels
 from migd.core.errors import BadInput, refuse
+from migd.core.hooks import Hook, Hooks
 from migd.core.settings import Settings
 from migd.edges import files, process, store
 from migd.edges.host import SYSTEM_PATH, Host
 from migd.edges.systemd import UNIT_FOLDERS
+from migd.formats import config
+from migd.formats import hooks as hooks_format
 
 SHIPPED = {
     "cdi": ("post-apply",),
@@ -46,7 +50,7 @@ def config_paths(host: Host, settings: Settings) -> list[Path]:
     return list(dict.fromkeys([host.setting_path(settings, "config_file", conf.CONFIG_FILE), *extra]))
 
 
-def load_labels(host: Host, settings: Settings, file: str = "") -> config.Labels:
+def load_labels(host: Host, settings: Settings, file: str = "") -> Labels:
     """The labels of one file, or else those of the node's own files."""
     if file or settings.config_file == "-":
         return read_labels([file or "-"])
@@ -56,7 +60,7 @@ def load_labels(host: Host, settings: Settings, file: str = "") -> config.Labels
     return read_labels(map(str, paths))
 
 
-def read_labels(names: Iterable[str]) -> config.Labels:
+def read_labels(names: Iterable[str]) -> Labels:
     """`-` is standard input, and a folder stands for the YAML files in it."""
     found = [file for name in names for file in (_yaml_files(Path(name)) if os.path.isdir(name) else [name])]
     return config.parse([("<stdin>" if file == "-" else file, files.read(file)) for file in found])
@@ -96,7 +100,7 @@ def _require_definition(host: Host, settings: Settings, layout: labels.Layout) -
             )
 
 
-def load_hooks(host: Host, settings: Settings, file: str = "") -> hookspec.Hooks:
+def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
     """The site's hooks, after those that ship with migd."""
     hooks = shipped_hooks(host, settings)
     path = Path(file) if file else host.setting_path(settings, "hooks_file", conf.HOOKS_FILE)
@@ -105,13 +109,13 @@ def load_hooks(host: Host, settings: Settings, file: str = "") -> hookspec.Hooks
             if not file and settings.origins.get("hooks_file", conf.ENVIRONMENT) != conf.ENVIRONMENT:
                 files.require_trusted(host.path(conf.CONF), "which names a hooks file")
             files.require_trusted(path, "a hooks file")
-        for name, listed in hookspec.parse(str(path), files.read(path)).items():
-            hooks.setdefault(name, []).extend(listed)
+        for name, listed in hooks_format.parse(str(path), files.read(path)).items():
+            hooks.setdefault(name.value, []).extend(listed)
     return hooks
 
 
-def shipped_hooks(host: Host, settings: Settings) -> hookspec.Hooks:
-    hooks: hookspec.Hooks = {}
+def shipped_hooks(host: Host, settings: Settings) -> Hooks:
+    hooks: Hooks = {}
     for module, names in SHIPPED.items():
         if getattr(settings, module) and (module != "cdi" or _has_container_toolkit(host)):
             for name in names:
@@ -119,10 +123,10 @@ def shipped_hooks(host: Host, settings: Settings) -> hookspec.Hooks:
     return hooks
 
 
-def shipped_hook(module: str, name: str) -> hookspec.Hook:
+def shipped_hook(module: str, name: str) -> Hook:
     """It finds its modules where this process found them, and nowhere else."""
     start = f"import sys; sys.path[:] = {[*filter(None, sys.path)]!r}; import migd_hooks.{module} as hook; hook.main()"
-    return hookspec.Hook(sys.executable, ("-I", "-c", start, name), (("PATH", SYSTEM_PATH),), "/", module)
+    return Hook(sys.executable, ("-I", "-c", start, name), (("PATH", SYSTEM_PATH),), "/", module)
 
 
 def _has_container_toolkit(host: Host) -> bool:

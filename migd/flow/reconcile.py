@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from migd.core import checkpoint
+from migd.core import saved as saved_layouts
 from migd.core.errors import Busy, DriverError, Impossible, Interrupted, MigdError, ModePending, refuse
 from migd.core.model import Gpu, losses
 from migd.core.planner import Target, snapshot
@@ -19,6 +19,7 @@ from migd.flow.change import Changer
 from migd.flow.machine import Machine
 from migd.flow.request import Outcome, Request
 from migd.flow.survey import DRM, Aim, Survey, survey
+from migd.formats import checkpoint
 
 _FATAL_FOR_THE_RUN = ("NO_PERMISSION", "OPERATING_SYSTEM", "DRIVER_NOT_LOADED")
 
@@ -200,10 +201,10 @@ class _Run:
         self.leftovers.discard(gpu.uuid)
         try:
             if gpu.uuid in self.unfinished:
-                return checkpoint.target(self.unfinished[gpu.uuid], gpu)
+                return saved_layouts.target(self.unfinished[gpu.uuid], gpu)
         except Impossible as error:
             log.warning(f"{gpu}: cannot use the journal's record of it: {error}")
-        self.unfinished[gpu.uuid] = checkpoint.save(gpu)
+        self.unfinished[gpu.uuid] = saved_layouts.save(gpu)
         return snapshot(gpu)
 
     def _settled(self, gpu: Gpu) -> None:
@@ -216,7 +217,7 @@ class _Run:
         if not self.leftovers or self.machine.driver.hung or any(isinstance(e, Interrupted) for e in outcome.errors):
             return
         saved = {uuid: self.unfinished[uuid] for uuid in self.leftovers}
-        select = partial(checkpoint.select, saved, origin="the journal", all_present=False)
+        select = partial(saved_layouts.select, saved, origin="the journal", all_present=False)
         back = Request("the layout before", select, outcome.request.hooks, outcome.request.variables)
         verdict = outcome.selected, outcome.reached, outcome.in_place
         try:

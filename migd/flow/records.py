@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from migd.core import checkpoint, metrics
+from migd.core import saved as saved_layouts
 from migd.core.errors import Busy, Impossible, RebootNeeded
 from migd.core.model import Gpu, Holder
 from migd.core.planner import plan_node
@@ -15,6 +15,7 @@ from migd.flow import describe
 from migd.flow.inputs import Selection
 from migd.flow.machine import Machine
 from migd.flow.request import Outcome
+from migd.formats import checkpoint, metrics
 
 
 def state_of(outcome: Outcome) -> str:
@@ -63,14 +64,14 @@ def note_selected(machine: Machine, selection: Selection, outcome: Outcome) -> N
     old = checkpoint.load(store.load(host, store.LastGood).devices)
     selected = [outcome.gpus[index] for index in outcome.selected]
     new = {gpu.uuid: old[gpu.uuid] for gpu in selected if gpu.lost and gpu.uuid in old}
-    new |= {gpu.uuid: checkpoint.save(gpu) for gpu in selected if not gpu.lost}
+    new |= {gpu.uuid: saved_layouts.save(gpu) for gpu in selected if not gpu.lost}
     for gpu in selected:
         if gpu.uuid in old:
             _log_new_uuids(gpu, old[gpu.uuid])
     store.save(host, store.LastGood(outcome.request.label, from_file, True, checkpoint.dump(new)))
 
 
-def _log_new_uuids(gpu: Gpu, old: checkpoint.SavedGpu) -> None:
+def _log_new_uuids(gpu: Gpu, old: saved_layouts.SavedGpu) -> None:
     known = {(i.enum, i.start, c.enum, c.start): c.uuid for i in old.instances for c in i.computes}
     for instance in gpu.instances:
         for compute in instance.computes:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from migd.core.errors import Busy, MigdError, ModePending
-from migd.core.hookspec import Hooks
+from migd.core.hooks import Hooks
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Selected
 

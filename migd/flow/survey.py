@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from migd.core import checkpoint
+from migd.core import saved as saved_layouts
 from migd.core.errors import Impossible
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Change, Plan, Selected, Target, plan_node
@@ -13,6 +13,7 @@ from migd.edges import log, store, sysfs
 from migd.flow import hooking, units
 from migd.flow.machine import Machine
 from migd.flow.request import Request
+from migd.formats import checkpoint
 
 DRM = "nvidia_drm"
 
@@ -65,7 +66,7 @@ class Aim:
             return Target(target.enabled, origin=target.origin)
         if target.wanted and gpu.uuid in self._stored:
             with suppress(Impossible):
-                return replace(target, layout=checkpoint.target(self._stored[gpu.uuid], gpu).layout)
+                return replace(target, layout=saved_layouts.target(self._stored[gpu.uuid], gpu).layout)
         return target
 
     def in_creation_order(self, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:

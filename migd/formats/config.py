@@ -2,57 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from migd.core import names
+from migd.core.entries import Device, Entry, Labels, pci_address
 from migd.core.errors import BadInput, nearest, quote, refuse
-from migd.core.model import Gpu
-from migd.core.text import decode
-from migd.core.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
+from migd.formats.text import decode
+from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
 
 MOST_COUNT = 64  # far beyond any GPU, so that a layout which merely does not fit is told why
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
-_PASTED_SPACES = str.maketrans("\u00a0\u2007\u202f", "   ", "\u200b\ufeff")  # as web pages hand them out
+_PASTED_SPACES = str.maketrans("\u00a0\udca0\u2007\u202f", "    ", "\u200b\ufeff")  # as web pages hand them out
 _TOP_KEYS = ("version", "mig-configs")
 _ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices")
 _EMBEDDED = re.compile(r"""(^|[{,]) *["']?mig[-_]?(configs?|enabled)["']? *:""", re.IGNORECASE | re.MULTILINE)
 _INDEXES = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
-_ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 _UUID = re.compile(r"gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
-
-Device = range | str  # indexes, a PCI address or a UUID in lower case
-
-
-class Entry(NamedTuple):
-    devices: tuple[Device, ...] | None  # None: all
-    filters: tuple[tuple[int, int | None], ...]
-    enabled: bool
-    counts: tuple[tuple[names.Name, int], ...]
-    origin: str = ""
-
-    def selects(self, gpu: Gpu) -> bool:
-        # Hardware that is only imagined, or lost, has no subsystem id to compare.
-        passes = any(
-            pci_id == gpu.pci_id and (not gpu.subsystem or subsystem in (None, gpu.subsystem))
-            for pci_id, subsystem in self.filters
-        )
-        listed = self.devices is None or any(is_device(gpu, device) for device in self.devices)
-        return listed and (passes or not self.filters)
-
-
-Labels = dict[str, tuple[Entry, ...]]
-
-
-def is_device(gpu: Gpu, device: Device) -> bool:
-    return gpu.index in device if isinstance(device, range) else device in (gpu.address, gpu.uuid.lower())
-
-
-def pci_address(text: str) -> str | None:
-    """An address as sysfs writes it."""
-    match = _ADDRESS.fullmatch(text.lower())
-    return match and f"{int(match[1] or '0', 16):04x}:{match[2]}"
 
 
 def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
@@ -63,7 +29,7 @@ def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
     for name, data in files:
         reader = _ConfigReader(name)
         try:
-            for key, entries in reader.labels(decode(data)):
+            for key, entries in reader.labels(decode(name, data)):
                 label = key.text.strip()
                 if label in origins:
                     reader.problem(key, f"label {quote(label)} is given twice; first at {origins[label]}")
@@ -124,6 +90,7 @@ class _ConfigReader(Reader):
                 yield from self._unwrap(child, embedded, depth + 1)
 
     def _entries(self, label: Scalar, node: Node) -> tuple[Entry, ...]:
+        self.check_encoding(label)
         if not label.text.strip() or not label.text.strip().isprintable():
             self.problem(label, f"label {quote(label.text)} must be one line of printable text")
         if not isinstance(node, Items) or not node.items:

@@ -13,6 +13,7 @@ from migd.core.errors import MOST_PROBLEMS_SHOWN, BadInput, nearest, quote
 MOST_DEPTH = 32
 MOST_NODES = 1_000_000  # with aliases expanded; a 4 MiB config without any has about half as many
 MOST_CHARACTERS = 32 * 2**20  # likewise
+_UNREADABLE = "\ufffd"
 
 
 class Node:
@@ -101,6 +102,11 @@ class Reader:
         if node and word(node) != "v1":
             self.problem(node, f"unknown version {show(node)}; did you mean 'v1'?")
 
+    def check_encoding(self, node: Scalar) -> None:
+        """For text that is used as it stands, such as a label or a hook's argument."""
+        if _UNREADABLE in node.text:
+            self.problem(node, f"{show(node)} is not UTF-8; save the file as UTF-8")
+
     def documents(self, text: str, first_line: int = 1) -> list[Node]:
         import yaml
 
@@ -109,7 +115,9 @@ class Reader:
         if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", text):
             line = first_line + text.count("\n", 0, bad.start())
             raise BadInput(f"{self.file}:{line}: control character {bad[0]!a}; is this a text file?")
-        text = re.sub(r"[\x80-\x9f]", "\ufffd", text)  # left in comments by a wrong decoding; YAML forbids them
+        # Bytes that are not UTF-8, or what a wrong decoding left of them. They are harmless in a comment, but YAML
+        # forbids them even there.
+        text = re.sub(r"[\x80-\x9f\udc80-\udcff]", _UNREADABLE, text)
         self._first_line = first_line
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         try:

@@ -1,43 +1,21 @@
 """Hooks, read from mig-parted's v1 format."""
 
-from typing import NamedTuple
-
 from migd.core.errors import quote, refuse
-from migd.core.text import decode
-from migd.core.yamltree import Items, Map, Node, Null, Reader, Scalar, show
+from migd.core.hooks import Hook, HookPoint, Hooks
+from migd.formats.text import decode
+from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show
 
-# In the order in which they run. Those that mig-parted lacks: drain, inspect, post-apply, undrain.
-NAMES = (
-    "apply-start",
-    "drain",
-    "inspect",
-    "pre-apply-mode",
-    "pre-apply-config",
-    "post-apply",
-    "apply-exit",
-    "undrain",
-)
-
-
-class Hook(NamedTuple):
-    command: str
-    args: tuple[str, ...] = ()
-    envs: tuple[tuple[str, str], ...] = ()
-    workdir: str = ""
-    title: str = ""  # what the log calls it, if not by its command
-
-
-Hooks = dict[str, list[Hook]]
+NAMES = tuple(point.value for point in HookPoint)
 
 
 def parse(file: str, data: bytes) -> Hooks:
     reader = _HooksReader(file)
     hooks: Hooks = {}
-    for document in reader.documents(decode(data)):
+    for document in reader.documents(decode(file, data)):
         top = reader.fields(reader.mapping(document), ("version", "hooks"))
         reader.check_version(top.get("version"))
         for name, node in reader.fields(reader.mapping(top.get("hooks")), NAMES).items():
-            hooks.setdefault(name, []).extend(map(reader.hook, reader.listed(node)))
+            hooks.setdefault(HookPoint(name), []).extend(map(reader.hook, reader.listed(node)))
     refuse(reader.problems)
     return hooks
 
@@ -49,7 +27,7 @@ def document(hooks: Hooks) -> dict[str, object]:
         every = {"command": hook.command, "args": [*hook.args], "envs": dict(hook.envs), "workdir": hook.workdir}
         return {key: value for key, value in every.items() if value}
 
-    return {"version": "v1", "hooks": {name: [*map(fields, listed)] for name, listed in hooks.items()}}
+    return {"version": "v1", "hooks": {point.value: [*map(fields, listed)] for point, listed in hooks.items()}}
 
 
 class _HooksReader(Reader):
@@ -66,6 +44,8 @@ class _HooksReader(Reader):
     def text(self, node: Node | None) -> str:
         if node and (not isinstance(node, Scalar) or "\0" in node.text):
             self.problem(node, f"expected text, not {show(node)}")
+        elif isinstance(node, Scalar):
+            self.check_encoding(node)
         return node.text if isinstance(node, Scalar) and not isinstance(node, Null) else ""
 
     def hook(self, node: Node) -> Hook:

@@ -1,17 +1,12 @@
-"""Exact layouts by GPU UUID, in mig-parted's checkpoint format.
+"""Exact layouts by GPU UUID, as a checkpoint, the journal and the last good layout keep them."""
 
-migd's own stored layouts use the same format, with the placement and UUID of each compute instance added.
-"""
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import json
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
-
-from migd.core.errors import BadInput, Impossible, nearest, quote
+from migd.core.errors import Impossible, quote
 from migd.core.model import Compute, Gpu, Instance, bits
 from migd.core.placement import budget, fill
 from migd.core.planner import Selected, Target
-from migd.core.text import decode
 
 _COMPUTE_SLICES = {0: 1, 1: 2, 2: 3, 3: 4, 4: 7, 5: 8, 6: 6, 7: 1, 8: 7}
 
@@ -43,85 +38,6 @@ def save(gpu: Gpu) -> SavedGpu:
         return SavedInstance(each.profile.enum, each.start, each.profile.size, computes)
 
     return SavedGpu(bool(gpu.mode), tuple(map(instance, gpu.instances)))
-
-
-def dump(saved: Saved, detailed: bool = True) -> list[dict[str, Any]]:
-    def compute(each: SavedCompute) -> dict[str, Any]:
-        details = {"Start": each.start, "UUID": each.uuid} if detailed else {}
-        return {"ProfileID": each.enum, "EngProfileID": 0} | details
-
-    def instance(each: SavedInstance) -> dict[str, Any]:
-        return {
-            "ProfileID": each.enum,
-            "Placement": {"Start": each.start, "Size": each.size},
-            "ComputeInstances": [*map(compute, each.computes)],
-        }
-
-    return [
-        {"UUID": uuid, "MigMode": int(gpu.enabled), "GpuInstances": [*map(instance, gpu.instances)]}
-        for uuid, gpu in saved.items()
-    ]
-
-
-def load(devices: Any) -> Saved:
-    """The reverse of `dump`. Raises ValueError, naming the field, for anything else."""
-
-    def compute(each: Any) -> SavedCompute:
-        each = _record(each, "ProfileID", "EngProfileID", "Start", "UUID")
-        enum = _field(each, "ProfileID", int)
-        return SavedCompute(enum, _field(each, "Start", int, None), _field(each, "UUID", str, ""))
-
-    def instance(each: Any) -> SavedInstance:
-        each = _record(each, "ProfileID", "Placement", "ComputeInstances")
-        enum, place = _field(each, "ProfileID", int), _record(_field(each, "Placement", dict), "Start", "Size")
-        computes = tuple(map(compute, _field(each, "ComputeInstances", list, [])))
-        return SavedInstance(enum, _field(place, "Start", int), _field(place, "Size", int), computes)
-
-    saved: Saved = {}
-    for device in _field({"Devices": devices}, "Devices", list, []):
-        each = _record(device, "UUID", "MigMode", "GpuInstances")
-        uuid, mode = _field(each, "UUID", str), _field(each, "MigMode", int)
-        instances = tuple(map(instance, _field(each, "GpuInstances", list, [])))
-        if uuid in saved:
-            raise ValueError(f"{quote(uuid)} is given twice")
-        if mode not in (0, 1) or (instances and not mode):
-            raise ValueError(f"'MigMode' of {quote(uuid)} must be 1, or 0 with no instances")
-        saved[uuid] = SavedGpu(bool(mode), instances)
-    return saved
-
-
-def _record(value: Any, *keys: str) -> dict[str, Any]:
-    """Keys in any letter case, as Go reads them. A misspelt one must not pass for an empty list."""
-    if not isinstance(value, dict):
-        raise ValueError(f"expected an object with {', '.join(keys)}")
-    spellings = {key.lower(): key for key in keys}
-    if unknown := [key for key in value if key.lower() not in spellings]:
-        raise ValueError(f"unknown key {quote(unknown[0])}{nearest(unknown[0], keys)}")
-    return {spellings[key.lower()]: each for key, each in value.items()}
-
-
-def _field(record: dict[str, Any], key: str, kind: type, default: Any = ...) -> Any:
-    value = record.get(key)
-    if value is None and default is not ...:
-        return default
-    if type(value) is not kind:
-        raise ValueError(f"{quote(key)} is {'missing' if value is None else 'of the wrong type'}")
-    return value
-
-
-def document(gpus: Iterable[Gpu]) -> dict[str, Any]:
-    saved = {gpu.uuid: save(gpu) for gpu in gpus if gpu.mode is not None}
-    return {"Version": "v1", "MigState": {"Devices": dump(saved, detailed=False)}}
-
-
-def parse(file: str, data: bytes) -> Saved:
-    try:
-        top = _record(json.loads(decode(data)), "Version", "MigState")
-        if _field(top, "Version", str) != "v1":
-            raise ValueError(f"unknown version {quote(top['Version'])}")
-        return load(_record(_field(top, "MigState", dict), "Devices").get("Devices"))
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{file}: not a checkpoint: {error}") from None
 
 
 def select(saved: Saved, gpus: Sequence[Gpu], origin: str, all_present: bool) -> Selected:

@@ -1,0 +1,64 @@
+"""What the first release stored still opens. The files under stored/v1 were written by it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import THIRDS, entry
+
+from migd.core import labels
+from migd.edges import sysfs
+from migd.formats import config
+
+STORED = Path(__file__).with_name("stored") / "v1"
+MINE = {"3g.20gb": 1, "1g.5gb": 3}
+MINE_AT = {0: "3g.20gb", 4: "1g.5gb", 5: "1g.5gb", 6: "1g.5gb"}
+EVERY_KIND = """[
+  {devices: [0, 2-3, "3b:00.0", GPU-00000000-0000-0000-0000-000000000000], mig-enabled: true,
+   device-filter: [0x20B010DE, "0x233010DE:0x134F10DE"], mig-devices: {1c.3g: 2, 1g.5gb+me: 1}},
+  {devices: 7, mig-enabled: true, mig-devices: {}}]"""
+
+
+def upgraded(node, name, **traits):
+    """A node as that release left it, with the driver still loaded."""
+    bench = node("2xa100-40gb", **traits)
+    bench.labels(mine=[entry("all", MINE)])
+    bench.select("mine")
+    shutil.copytree(STORED / name, bench.host.root, dirs_exist_ok=True)
+    applied = bench.host.path("/run/migd/applied.json")
+    if applied.exists():
+        applied.write_text(json.dumps(json.loads(applied.read_text()) | {"driver": sysfs.driver_identity(bench.host)}))
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("label", "body", "fingerprint"),
+    [
+        ("all-balanced", None, "7dff310ee9abfc60"),
+        ("mine", json.dumps([entry("all", MINE)]), "cedce49fd09491e0"),
+        ("größe", json.dumps([entry("all", None)]), "fb7e54c740b0ab09"),
+        ("mine", EVERY_KIND, "cadb03eb8ee96568"),
+        ("one", json.dumps([entry([1], {"2g": 3})]), "1c943e1e4bf55b10"),
+    ],
+)
+def test_fingerprints_keep_their_values(label, body, fingerprint):
+    known = config.parse([("f", f"mig-configs: {{{label}: {body}}}".encode())]) if body else {}
+    assert labels.find(label, known).fingerprint == fingerprint
+
+
+def test_a_manual_apply_still_stands(node):
+    bench = upgraded(node, "manual")
+    bench.seed(dict.fromkeys((0, 2, 4), "2g.10gb"))
+    daemon = bench.daemon().ready()
+    daemon.says("all-2g.10gb was applied by hand")
+    assert (bench.changes(), bench.layout(), "warning" in daemon.text()) == ([], [THIRDS] * 2, False)
+
+
+@pytest.mark.parametrize("conf", ["MIGD_SELECTED_CONFIG=mine", "MIGD_SELECTED_CONFIG=mien"])
+def test_the_last_good_placements_return_at_boot(node, conf):
+    bench = upgraded(node, "manual")
+    bench.write("/etc/migd.conf", conf)
+    bench.sim.reboot()
+    bench.daemon().ready()
+    assert bench.placements(0) == bench.placements(1) == MINE_AT

@@ -1,7 +1,8 @@
 """From a label to a target for each GPU that it selects."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from migd.core import capacity, names
@@ -30,10 +31,27 @@ class Layout(NamedTuple):
         meaning = "None" if self.entries is None else f"[{', '.join(map(_spell_out, self.entries))}]"
         return sha256(f"({self.label!a}, {meaning})".encode()).hexdigest()[:16]
 
-    def select(self, gpus: Sequence[Gpu]) -> Selected:
+    def select(self, gpus: Sequence[Gpu], foreign: Mapping[str, str] | None = None) -> Selected:
+        """`foreign` has, by address, the driver of each NVIDIA card that is not bound to NVIDIA's."""
+        foreign = foreign or {}
         if self.entries is None:
-            return _select_builtin(self.label, gpus)
-        return _select_entries(self.label, self.entries, gpus)
+            selected = _select_builtin(self.label, gpus)
+        else:
+            selected = _select_entries(self.label, self.entries, gpus, foreign)
+        left_out = [
+            f"the card at {address} is bound to {driver}, so migd cannot reach it"
+            for address, driver in foreign.items()
+            if self._may_mean(address, gpus)
+        ]
+        return replace(selected, warnings=left_out + selected.warnings)
+
+    def _may_mean(self, address: str, gpus: Sequence[Gpu]) -> bool:
+        """A card of another driver has no index and no UUID, so any that is missing here may be meant for it."""
+        if self.entries is None or any(entry.devices is None for entry in self.entries):
+            return True
+        devices = [device for entry in self.entries for device in entry.devices or ()]
+        nameless = [device for device in devices if isinstance(device, range) or device.startswith("gpu-")]
+        return address in devices or any(_absent(device, gpus) for device in nameless)
 
 
 def _spell_out(entry: Entry) -> str:
@@ -113,13 +131,14 @@ def _builtin_devices(label: str, profiles: Sequence[Profile]) -> tuple[dict[Prof
     return capacity.whole(plain), ""
 
 
-def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) -> Selected:
+def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], foreign: Mapping[str, str]) -> Selected:
     winners: dict[int, Entry] = {}
     warnings = []
     problems: dict[tuple[str, str, str], list[int]] = {}
     notes: dict[tuple[str, str, str], list[int]] = {}
     for entry in entries:
-        if absent := [text for device in entry.devices or () if (text := _absent(device, gpus))]:
+        ours = [device for device in entry.devices or () if device not in foreign]
+        if absent := [text for device in ours if (text := _absent(device, gpus))]:
             warnings.append(f"{entry.origin}: this node has no {', '.join(absent[:8])}")
         for gpu in filter(entry.selects, gpus):
             if earlier := winners.get(gpu.index):

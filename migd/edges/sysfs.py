@@ -47,6 +47,11 @@ def gpus(host: Host) -> list[PciGpu]:
     ]
 
 
+def foreign(host: Host) -> dict[str, str]:
+    """By address, the driver of each NVIDIA GPU that is bound to another one, such as vfio-pci."""
+    return {gpu.address: gpu.driver for gpu in gpus(host) if gpu.driver not in ("", "nvidia")}
+
+
 def has_nvswitch(host: Host) -> bool:
     return bool(_nvidia_devices(host, "0x0680"))
 

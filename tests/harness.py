@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,15 +16,19 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import migd.cli.change
+import migd.consumers.kubernetes
+import migd.consumers.slurm
 import migd.daemon.loop
 import migd.daemon.passes
 import migd.edges.nvml
 import migd.sim.libnvml  # noqa: F401  (imported before the forks, so that each run need not)
 from migd.cli.main import main
 from migd.edges import process
+from migd.edges.host import Host
 from migd.sim import node as nodes
 from migd.sim import rules
 from migd.sim.host import SimulatedHost
+from migd.sim.systemd import cgroup_of
 
 SEVEN = {"1g.5gb": 7}
 THIRDS = {"2g.10gb": 3}
@@ -140,7 +145,15 @@ class Daemon(Run):
 
 
 class HookedHost(SimulatedHost):
+    """It runs the hooks and the programs that a test has put on the node, and still none of the host's."""
+
     runs_hooks = True
+
+    def ask(self, argv, timeout, environment=None):
+        program = self.path(argv[0].removeprefix(str(self.root))) if "/" in argv[0] else self.find_program(argv[0])
+        if not program:
+            return super().ask(argv, timeout)
+        return Host.ask(self, [str(program), *argv[1:]], timeout, {"ROOT": str(self.root), **(environment or {})})
 
 
 class Bench:
@@ -253,22 +266,56 @@ class Bench:
     def attached(self):
         return list(filter(process.alive, self.sim.read()["clients"]))
 
-    def holder(self, *files):
+    def program(self, name, script):
+        """A shell script on the node's PATH. It runs in the node's folder."""
+        self.write(f"/usr/bin/{name}", f'#!/bin/sh\ncd "$ROOT"\n{script}\n').chmod(0o755)
+
+    def unit(self, name, *processes, state="active", **settings):
+        """Add a unit to the stand-in systemd, with its main process first. A relation names one unit or a list."""
+        manager = self.host.systemd
+        if not manager.file.exists():
+            manager.create()
+        for key, value in settings.items():
+            if key[0].isupper() and isinstance(value, str) and key not in ("KillMode", "Type", "ExecStart"):
+                settings[key] = [value]
+        with manager.edit() as stored:
+            stored["units"][name] = {"state": state, "pids": [each.pid for each in processes], **settings}
+        for each in processes:
+            self.write(f"/proc/{each.pid}/cgroup", f"0::{cgroup_of(name)}\n")
+
+    def set_systemd(self, **fields):
+        with self.host.systemd.edit() as stored:
+            stored.update(fields)
+
+    def unit_log(self):
+        """What has happened to units since this was last asked."""
+        with self.host.systemd.edit() as stored:
+            happened, stored["log"] = stored["log"], []
+        return happened
+
+    def active(self, name):
+        return self.host.systemd.read()["units"][name]["state"] == "active"
+
+    def ended_by_units(self):
+        return self.host.systemd.read()["ended"]
+
+    def holder(self, *files, command="sleep", cgroup="/"):
         """A process that has these files of the node open."""
         opened = [os.open(self.host.path(name), os.O_RDONLY) for name in files]
         self.helpers.append(subprocess.Popen(["sleep", "3600"], pass_fds=opened))
         for descriptor in opened:
             os.close(descriptor)
+        self.host.show_process(self.helpers[-1].pid, command, cgroup)
         return self.helpers[-1]
 
-    def monitor(self, gpu=0):
-        helper = self.holder(f"/dev/nvidia{self.card(gpu)['minor']}")
+    def monitor(self, gpu=0, **how):
+        helper = self.holder(f"/dev/nvidia{self.card(gpu)['minor']}", **how)
         with self.sim.edit() as state:
             state["clients"].append(process.identity(helper.pid))
         return helper
 
-    def job(self, gpu=0, start=None, compute=0):
-        helper = self.holder()
+    def job(self, gpu=0, start=None, compute=0, **how):
+        helper = self.holder(**how)
         with self.sim.edit() as state:
             card = state["cards"][gpu]
             instance = next((each for each in card["instances"] if each["start"] == start), None)
@@ -276,7 +323,7 @@ class Bench:
             card["jobs"].append({"process": process.identity(helper.pid), **ids})
         return helper
 
-    @staticmethod
-    def end(helper):
+    def end(self, helper):
         helper.kill()
         helper.wait()
+        shutil.rmtree(self.host.path(f"/proc/{helper.pid}"), ignore_errors=True)

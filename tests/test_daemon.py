@@ -181,13 +181,22 @@ def test_the_daemon_outlives_a_hung_call_and_tries_again(bench):
     assert ("did not answer" in daemon.text(), bench.layout()) == (True, [BALANCED] * 2)
 
 
-@pytest.mark.parametrize(
-    ("error", "told"), [("LIBRARY_NOT_FOUND", "is not installed"), ("LIB_RM_VERSION_MISMATCH", "reboot needed")]
-)
-def test_a_driver_that_cannot_work_is_told_at_once(bench, error, told):
-    bench.fault(error, on="init", times=10**6)
-    bench.daemon().ready().says(told)
+def test_a_driver_that_cannot_work_is_told_at_once(bench):
+    bench.fault("LIB_RM_VERSION_MISMATCH", on="init", times=10**6)
+    bench.daemon().ready().says("reboot needed")
     assert bench.migd("status").code == 1
+
+
+def test_the_boot_waits_for_a_late_library_until_the_deadline(bench):
+    bench.fault("LIBRARY_NOT_FOUND", on="init", times=10**6)
+    bench.daemon(MIGD_DRIVER_WAIT="0.3").ready().says("is not installed")
+    bench.tidy()
+    daemon = bench.daemon()
+    daemon.says("library is not installed yet")
+    assert "READY=1" not in daemon.heard
+    bench.set(faults=[])
+    daemon.ready()
+    assert bench.layout() == [BALANCED] * 2
 
 
 def test_a_node_without_gpus_is_well(node):

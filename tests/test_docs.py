@@ -15,6 +15,7 @@ from harness import entry
 
 from migd.cli.arguments import COMMANDS
 from migd.core import catalogue, settings
+from migd.core.state import State, Verdict
 from migd.formats import conf, config, metrics
 from migd.formats import hooks as hooks_format
 
@@ -60,7 +61,7 @@ def test_every_setting_hook_command_model_and_metric_is_documented():
     expected = {
         "configuration": [f"`{name}`" for name in (*settings.KEYS, *hooks_format.NAMES)],
         "commands": [*(f"`migd {name}" for name in COMMANDS), *catalogue.models()],
-        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", "", False, [], 0, 0, 0)),
+        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", Verdict(State.FAILED), [], 0, 0, 0)),
     }
     assert [word for name, words in expected.items() for word in words if word not in page(name)] == []
 
@@ -94,4 +95,4 @@ def test_imports_point_down_and_each_library_has_one_importer():
                 importers.get(top, set()).add(path.name)
                 if top == "migd" and layer and layer != path.parent.name:
                     assert ranks[layer] < ranks[path.parent.name], path
-    assert importers == {"pynvml": {"nvml.py"}, "dbus_next": {"systemd.py"}, "sdnotify": {"systemd.py"}}
+    assert importers == {"pynvml": {"nvml.py"}, "dbus_next": {"bus.py"}, "sdnotify": {"systemd.py"}}

@@ -43,7 +43,7 @@ FORMAT = Flag("-o --output-format", "yaml (default) or json", "FORMAT", "OUTPUT_
 CHECKPOINT = Flag("-f --checkpoint-file", "the checkpoint", "FILE", "CHECKPOINT_FILE")
 GPUS = Flag("--gpus", "answer for this hardware, such as 8xh100-80gb; or: here", "GPUS")
 JSON = Flag("--json", "print JSON")
-WAIT = Flag("--wait", f"wait for busy GPUs, at most this long (default {WAIT_DEFAULT:g})", "SECONDS")
+WAIT = Flag("--wait", "wait for busy GPUs, at most this long, such as 90, 30s or 5m (default 1h)", "TIME")
 
 COMMANDS = {
     "status": Command(
@@ -51,7 +51,9 @@ COMMANDS = {
         "show the selection, how it stands, and every slice",
         "migd status --wait 60",
         (
-            Flag("--wait", f"wait until the daemon is done, at most this long (default {WAIT_DEFAULT:g})", "SECONDS"),
+            Flag(
+                "--wait", "wait until the daemon is done, at most this long, such as 90, 30s or 5m (default 1h)", "TIME"
+            ),
             Flag("--ready", "exit 0 if the selected layout or the fallback is in place"),
             JSON,
         ),
@@ -191,7 +193,7 @@ def _add(parser: argparse.ArgumentParser, flags: tuple[Flag, ...], default: obje
     for flag in flags:
         how: dict[str, Any] = {"metavar": flag.value} if flag.value else {"action": "store_true"}
         if flag.dest == "wait":
-            how |= {"nargs": "?", "const": WAIT_DEFAULT, "type": settings.seconds}
+            how |= {"nargs": "?", "const": WAIT_DEFAULT, "type": _time}
         parser.add_argument(*flag.names.split(), help=flag.help, default=default, **how)
 
 
@@ -199,7 +201,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = build(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)  # building them all takes 10 ms
     if argv[:1] in (["help"], ["h"]):
         argv = [*argv[1:2], "--help"]
-    bare = [word for before, word in zip(["", *argv], argv, strict=False) if word[:1] != "-" and before != "--simulate"]
+    bare = _bare_words(argv)
     if bare and bare[0] not in COMMANDS:
         parser.error(f"unknown command {quote(bare[0])}{nearest(bare[0], COMMANDS)}")
     words, switched_off = _respell(argv)
@@ -230,10 +232,28 @@ def _respell(argv: list[str]) -> tuple[list[str], list[str]]:
             words.append(flag.names.split()[-1] + (equals + value if flag.value else ""))
         else:
             words.append(word)
-        if word == "--wait" and command and command.operand and argv[-1] != word:
-            following = argv[argv.index(word) + 1]
-            words[-1] += "" if following.replace(".", "").isdecimal() else f"={WAIT_DEFAULT:g}"  # so a label may follow
+        if word == "--wait" and command and command.operand and _label_follows_wait(argv):
+            words[-1] += f"={WAIT_DEFAULT:g}"
     return words, switched_off
+
+
+def _label_follows_wait(argv: list[str]) -> bool:
+    """`--wait` may have a time or not. In `switch --wait 5m` the 5m is the label, since nothing else could be."""
+    position = argv.index("--wait") + 1
+    if position == len(argv) or argv[position].replace(".", "").isdecimal():
+        return False
+    return not (argv[position][:1].isdecimal() and len(_bare_words(argv)) > 2)
+
+
+def _bare_words(argv: list[str]) -> list[str]:
+    return [word for before, word in zip(["", *argv], argv, strict=False) if word[:1] != "-" and before != "--simulate"]
+
+
+def _time(text: str) -> float:
+    try:
+        return settings.seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}, not {quote(text)}") from None
 
 
 def fill_from_environment(options: argparse.Namespace) -> None:

@@ -12,8 +12,9 @@ from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.edges import log
 from migd.edges.conf import load_settings
 from migd.edges.host import Host
+from migd.edges.machine import Machine
 from migd.flow import inputs
-from migd.flow.machine import Machine
+from migd.flow.goal import Goal, Kind, Request, resolve
 
 
 @dataclass
@@ -23,25 +24,45 @@ class Context:
 
     @cached_property
     def settings(self) -> Settings:
-        settings = load_settings(self.host, os.environ)
+        settings = inputs.command_settings(self.host, os.environ)
         for warning in settings.warnings:
             log.warning(warning)
         refuse(settings.problems)
         return settings
 
-    def daemon_settings(self) -> Settings:
-        """As the daemon sees them, whose environment is not this shell's."""
-        return load_settings(self.host, inputs.daemon_environment(self.host) or {})
-
     def machine(self) -> Machine:
-        return Machine(self.host, self.settings)
+        return Machine(self.host, lambda: inputs.command_settings(self.host, os.environ))
+
+    def manual_request(self) -> Request:
+        """What the flags of `apply`, `plan` or `assert` ask for."""
+        flags, layout = vars(self.options), self.layout()
+        mode_only = flags["mode_only"]
+        if mode_only is None:
+            # The setting is about the selection. `plan` previews a switch too, whereas `apply -c` means what it says.
+            named = flags["selected_config"] or flags["config_file"]
+            mode_only = self.settings.mode_only and (not named or flags["command"] == "plan")
+        return Request(
+            Kind.MANUAL,
+            label=layout.label,
+            layout=layout,
+            config_file=flags["config_file"] or "",
+            hooks_file=flags.get("hooks_file") or "",
+            mode_only=mode_only,
+            skip_reset=bool(flags.get("skip_reset")),
+        )
+
+    def goal(self, machine: Machine, request: Request) -> Goal:
+        """As things stand. A request that cannot be met is refused here, before the lock is waited for."""
+        goal = resolve(self.host, machine.settings, request)
+        if goal.problem:
+            raise goal.problem
+        return goal
 
     def gpus(self) -> tuple[Gpu, ...]:
         """Those that --gpus names, else this node's."""
         if (spec := getattr(self.options, "gpus", None)) not in (None, "here"):
             return catalogue.imagine(str(spec))
-        # Looking must work while the conf is being mended.
-        with Machine(self.host, load_settings(self.host, os.environ)) as machine:
+        with self.machine() as machine:  # without `settings`, as looking must work while the conf is being mended
             return machine.observe()
 
     def layout(self) -> labels.Layout:
@@ -59,10 +80,16 @@ class Context:
         if options.config_file and not known:
             raise BadInput(f"{options.config_file}: there is no label; 'mig-configs' is missing or empty")
         if settings.origins.get("selected_config") != ENVIRONMENT:
-            if len(known) == 1 and (options.config_file or settings.origins.get("config_file") == ENVIRONMENT):
+            shells = load_settings(self.host, os.environ)
+            if len(known) == 1 and (options.config_file or shells.origins.get("config_file") == ENVIRONMENT):
                 return labels.find(next(iter(known)), known)
-            settings = self.daemon_settings()
+            settings = inputs.daemon_settings(self.host)
         label = settings.selected_config
         if label and options.config_file:
             log.info(f"taking the label {quote(label)} from {settings.origins['selected_config']}")
-        return labels.find(label, known, settings.origins["selected_config"]) if label else None
+        if not label:
+            return None
+        layout = labels.find(label, known, settings.origins["selected_config"])
+        if not options.config_file:
+            inputs.require_definition(self.host, layout)
+        return layout

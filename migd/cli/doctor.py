@@ -1,6 +1,7 @@
 """`migd doctor`: what would get in migd's way, each with its remedy."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,23 +9,21 @@ from typing import Any, NamedTuple
 from migd.cli import output
 from migd.cli.context import Context
 from migd.cli.listing import profile_facts
-from migd.core import catalogue
+from migd.core import blockers, catalogue
 from migd.core.errors import DriverError, MigdError, RebootNeeded
-from migd.core.model import Gpu, losses, name_gpus
-from migd.core.planner import plan_node
-from migd.edges import holders, locks, sysfs, systemd
-from migd.edges.conf import load_settings
+from migd.core.model import Gpu, devices, losses, name_gpus
+from migd.edges import files, holders, inventory, locks, sysfs, systemd, unitgraph
+from migd.edges.holders import DRM
 from migd.edges.host import search_path
-from migd.flow import inputs, units
-from migd.flow.machine import Machine
-from migd.flow.survey import DRM
+from migd.edges.machine import Machine
+from migd.flow import facts, inputs
 
 CONSUMERS = ("slurmd", "kubelet", "k3s", "rke2-agent", "rke2-server", "docker", "containerd", "crio", "nvidia-dcgm")
 MOST_HOLDERS_SHOWN = 10
 _DRIVER_REMEDIES = {
     "LIBRARY_NOT_FOUND": "install the NVIDIA driver with its libraries",
     "DRIVER_NOT_LOADED": "run `modprobe nvidia`, and see `dmesg` if that fails",
-    "NO_PERMISSION": "run this as root",
+    "NO_PERMISSION": "run migd on the host, outside any container, with the capability CAP_SYS_ADMIN",
 }
 
 
@@ -37,16 +36,22 @@ class Finding(NamedTuple):
 
 def doctor(context: Context) -> int:
     host = context.host
-    environment = inputs.daemon_environment(host)
-    with Machine(host, load_settings(host, os.environ if environment is None else environment)) as machine:
+    checks = {"reset": _resets, "holders": _holders, "config": _config, "cdi": _cdi, "unit": _unit}
+    with Machine(host, lambda: inputs.daemon_settings(host, if_no_daemon=os.environ)) as machine:
         version, gpus, findings = _driver(machine)
         reports = [_report(gpu) for gpu in gpus]
-        for name, check in {"reset": _resets, "holders": _holders, "config": _config, "unit": _unit}.items():
+        for name, check in checks.items():
             try:
                 findings += check(machine, gpus)
             except MigdError as error:
                 findings.append(Finding(name, "fail", str(error), "mend that, and run `migd doctor` again"))
-    findings += [*_modes(gpus), *_catalogue(reports), _rival(machine)]
+    findings += [
+        *_other_drivers(machine),
+        *_modes(gpus),
+        *_empty_gpus(machine, gpus),
+        *_catalogue(reports),
+        _rival(machine),
+    ]
     healthy = all(each.level != "fail" for each in findings)
     if context.options.json:
         listed = [each._asdict() for each in findings]
@@ -65,12 +70,7 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
         with locks.gpus_lock(machine.host, machine.settings.lock_timeout, changing=False):
             version, gpus = machine.driver.version(), machine.observe()
     except MigdError as error:
-        remedy = _DRIVER_REMEDIES.get(error.code if isinstance(error, DriverError) else "", "see `dmesg`")
-        return (
-            None,
-            (),
-            [Finding("driver", "fail", str(error), "reboot" if isinstance(error, RebootNeeded) else remedy)],
-        )
+        return None, (), [Finding("driver", "fail", str(error), _remedy_for(error))]
     capable = sum(gpu.mode is not None and not gpu.lost for gpu in gpus)
     text = f"version {version}; {output.plural(len(gpus), 'GPU')}, {capable} with MIG"
     found = [
@@ -86,6 +86,15 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
     )
 
 
+def _remedy_for(error: MigdError) -> str:
+    code = error.code if isinstance(error, DriverError) else ""
+    if isinstance(error, RebootNeeded):
+        return "reboot"
+    if code == "NO_PERMISSION" and os.geteuid() != 0:
+        return "run this as root"
+    return _DRIVER_REMEDIES.get(code, "see `dmesg`")
+
+
 def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, needing = machine.host, [gpu for gpu in gpus if gpu.needs_reset]
     trouble = []
@@ -94,9 +103,10 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         trouble.append((text, "reboot when migd exits 4, or set MIGD_ALLOW_REBOOT=yes"))
     if not host.simulated and not shutil.which("nvidia-smi", path=search_path()):
         trouble.append(("nvidia-smi is missing, and only it can reset a GPU", "install the driver's utilities"))
-    if sysfs.module_users(host, DRM) is not None and not machine.settings.unload_drm:
-        trouble.append((f"the module {DRM} is loaded, and blocks a reset", "unload it, or set MIGD_UNLOAD_DRM=yes"))
-    if sysfs.has_nvswitch(host) and not holders.fabric_manager_runs():
+    if holders.drm_may_hold(host) and not machine.settings.unload_drm:
+        text = f"the module {DRM} is loaded with modeset, which blocks a reset on drivers before R595"
+        trouble.append((text, "if a change of mode is refused, unload it, or set MIGD_UNLOAD_DRM=yes"))
+    if sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host):
         text = "the fabric manager is not running, so all linked GPUs would be reset together"
         trouble.append((text, "systemctl start nvidia-fabricmanager"))
     if needing and trouble:
@@ -106,9 +116,10 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 
 def _holders(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    settings = machine.settings
-    listed = units.affected(machine.systemd, settings.stop_units + settings.reset_stop_units) if machine.systemd else []
-    found = [each for each in holders.find(machine.host, gpus) if not any(unit.excuses(each) for unit in listed)]
+    host, names = machine.host, machine.settings.stop_units + machine.settings.reset_stop_units
+    listed = unitgraph.going_down(host, machine.systemd, names) if machine.systemd else ()
+    found = [each for each in holders.find(host, gpus) if not any(unit.excuses(each) for unit in listed)]
+    found = [each for each in found if not blockers.is_persistenced(each)]
     processes = {each.pid: each for each in reversed(found)}
     for holder in list(reversed(processes.values()))[:MOST_HOLDERS_SHOWN]:
         stop = f"add {holder.unit} to MIGD_STOP_UNITS" if holder.unit.endswith(".service") else "end it before a change"
@@ -129,20 +140,51 @@ def _modes(gpus: Sequence[Gpu]) -> Iterator[Finding]:
         yield Finding("mode", "ok", "no change of mode is pending")
 
 
+def _other_drivers(machine: Machine) -> Iterator[Finding]:
+    for address, driver in sysfs.foreign(machine.host).items():
+        text = f"the card at {address} is bound to {driver}, so migd cannot reach it"
+        yield Finding("driver", "warn", text, "bind it to nvidia if it is to be partitioned")
+
+
+def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    empty = [gpu.index for gpu in gpus if gpu.mode and not gpu.lost and not devices(gpu.instances)]
+    if empty:
+        text = f"{name_gpus(empty)}: MIG is on with no instances, so CUDA finds no device there"
+        if machine.settings.mode_only:
+            yield Finding("mode", "warn", text, "check the program that is to make the instances")
+        else:
+            yield Finding("mode", "warn", text, "`migd switch` to a label with instances, or to all-disabled")
+
+
+def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Refreshes go to /var/run/cdi, so a spec that was once written to /etc/cdi goes on offering old devices."""
+    if not gpus or any(gpu.lost for gpu in gpus):
+        return
+    slices = [each for gpu in inventory.node(machine.host, gpus) for each in gpu["slices"] if each["uuid"]]
+    nodes, uuids = {file for each in slices for file in each["files"]}, {each["uuid"] for each in slices}
+    for path in sorted(machine.host.path("/etc/cdi").glob("*")):
+        text = files.kernel_text(path) if path.suffix in (".yaml", ".json") else ""
+        if not re.search(r"""kind["']?\s*:\s*["']?nvidia\.com/gpu""", text):
+            continue
+        listed_nodes = set(re.findall(r"/dev/nvidia-caps/nvidia-cap\d+", text))
+        listed_uuids = set(re.findall(r"MIG-[0-9a-f-]{36}", text))
+        if listed_nodes != nodes or not listed_uuids <= uuids:
+            remedy = f"remove {path}; the current spec is kept in /var/run/cdi"
+            yield Finding("cdi", "warn", f"{path} is stale: it lists other MIG devices than the node has", remedy)
+
+
 def _config(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, settings = machine.host, machine.settings
     for text in (*settings.overridden, *settings.warnings):
         yield Finding("config", "warn", text, "remove it from the environment; see `systemctl cat migd`")
     selection = inputs.load_selection(host, settings)
-    if selection.error:
-        raise selection.error
+    if selection.problem:
+        raise selection.problem
     if not selection.layout:
-        inputs.load_labels(host, settings)  # a selection has read them already
-    inputs.load_hooks(host, settings)
-    if not selection.layout:
+        inputs.load_labels(host, settings)  # a selection has read these already
+        inputs.load_hooks(host, settings)
         yield Finding("config", "warn", "nothing is selected", "`migd list`, then `migd switch LABEL`")
-    elif gpus:
-        plan = plan_node(gpus, selection.layout.select(gpus))
+    elif plan := facts.plan_of(host, selection, gpus or None):
         yield from (Finding("config", "warn", each, "check that this is meant") for each in plan.warnings)
         if plan.changes:
             yield Finding("config", "warn", f"{selection.label} fits, but is not in place", "`migd status` says why")
@@ -164,6 +206,9 @@ def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     else:
         text = f"migd.service is {bus.get(unit, 'UnitFileState')} and {unit.state}"
         yield Finding("unit", "fail", text, "systemctl enable --now migd")
+    if cycle := unitgraph.ordering_cycle(bus, unit):
+        text = f"at the next boot systemd will drop a unit to break this cycle: {' after '.join(cycle)}"
+        yield Finding("unit", "fail", text, f"remove the After= that closes it; see `systemctl cat {cycle[1]}`")
     before, after = bus.get(unit, "Before"), bus.get(unit, "After")
     consumers = [each.name for each in bus.units(f"{name}.service" for name in CONSUMERS) if each.load == "loaded"]
     for name in consumers:

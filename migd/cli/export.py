@@ -7,8 +7,7 @@ from migd.cli.context import Context
 from migd.core.errors import BadInput, MigdError, quote
 from migd.core.model import losses
 from migd.core.text import printable
-from migd.edges import files, log
-from migd.flow import describe
+from migd.edges import files, inventory, log
 from migd.formats import checkpoint as checkpoints
 from migd.formats import export as configs
 from migd.formats import gres
@@ -20,7 +19,7 @@ def export(context: Context) -> int:
     gpus = context.gpus()
     if output_format == "gres":
         notes = [f"{gpu} is left out: {gpu.lost}" for gpu in gpus if gpu.lost]
-        text = gres.render(describe.node(context.host, gpus))
+        text = gres.render(inventory.node(context.host, gpus))
     else:
         notes = configs.inexpressible(gpus)
         text = configs.render(configs.document({label: configs.current(gpus)}), output_format)

@@ -87,7 +87,7 @@ def _labels(context: Context) -> None:
         gpus = ()
     layouts = [labels.Layout(*each) for each in known.items()]
     layouts += [each for each in labels.builtins(gpus) if each.label not in known]
-    selected = context.daemon_settings().selected_config.lower()
+    selected = inputs.daemon_settings(context.host).selected_config.lower()
     rows = [fit(each, gpus) | {"selected": each.label.lower() == selected} for each in layouts]
     if context.options.json:
         return output.emit(context.host, {"labels": rows})

@@ -47,7 +47,17 @@ def _fail(context: Context, message: str, status: int) -> int:
     return status
 
 
+def open_closed_streams() -> None:
+    """Or the next file to be opened, such as the lock, would take a stream's number and get its text."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # the lowest free number, which is this stream's
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w" if number else "r"))
+
+
 def run() -> NoReturn:
+    open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # most of a short run is imports, which leave no garbage

@@ -4,39 +4,41 @@ from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core import capacity, names
+from migd.core import blockers, capacity, names
 from migd.core.errors import Busy
 from migd.core.model import Instance, devices, losses, name_gpus, summarise
 from migd.core.planner import Change
-from migd.flow import describe, inputs
-from migd.flow.reconcile import probe
-from migd.flow.request import Request
-from migd.flow.survey import DRM, Survey
+from migd.edges import holders, inventory
+from migd.flow.session import Session
+from migd.flow.survey import Survey
 
 BAR = 72  # columns for the whole GPU: nine to each of eight slices
 _COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green", "busy": "yellow"}
 
 
 def plan(context: Context) -> int:
-    options, layout = context.options, context.layout()
-    hooks = inputs.load_hooks(context.host, context.settings, options.hooks_file or "")
+    options, request = context.options, context.manual_request()
     with context.machine() as machine:
-        request = Request(layout.label, layout.select, hooks, mode_only=bool(options.mode_only))
-        found = probe(machine, request, drain=False)
+        found = Session(machine, context.goal(machine, request)).look(draining=False)
+    resets = found.impact.resets if found.impact else ()
+    may_unload = resets and context.settings.unload_drm and holders.drm_may_hold(context.host)
     data = {
-        "label": layout.label,
+        "label": request.label,
         "changes": bool(found.plan.changes),
         "gpus": [_gpu(change, found) for change in found.plan.selected],
         "untouched": sorted({gpu.index for gpu in found.plan.gpus} - set(found.plan.indexes)),
         "lost": losses(found.plan.lost),
-        "resets": found.resets,
-        "stop_units": [unit.name for unit in found.stop],
-        "restart_units": found.restart,
-        "unload_modules": [DRM] * found.unload_drm,
-        "blockers": [*map(describe.holder, found.blockers)],
+        "resets": resets,
+        "stop_units": [unit.name for unit in found.inspection.stops],
+        "restart_units": found.inspection.restart_units,
+        "unload_modules": [holders.DRM] if may_unload else [],
+        "blockers": [*map(inventory.holder, found.blockers)],
         "warnings": list(found.plan.warnings),
     }
-    output.emit(context.host, data) if options.json else _show(data)
+    if options.json:
+        output.emit(context.host, data)
+    else:
+        _show(data)
     if options.exit_code and found.blockers:
         return Busy.exit_code
     return int(bool(found.plan.lost or (options.exit_code and found.plan.changes)))
@@ -44,7 +46,8 @@ def plan(context: Context) -> int:
 
 def _gpu(change: Change, found: Survey) -> dict[str, Any]:
     gpu = change.gpu
-    users = [(each.gpu, each.instance) for each in found.holders] + [(gpu.index, p.instance) for p in gpu.processes]
+    in_use = [*found.impact.holders, *blockers.staying(found.impact, found.inspection)] if found.impact else []
+    users = [(each.gpu, each.instance) for each in in_use] + [(gpu.index, each.instance) for each in gpu.processes]
 
     def instance(each: Instance, action: str, busy: bool) -> dict[str, Any]:
         steps = [step for step in change.steps if step.instance.place == each.place]
@@ -104,7 +107,7 @@ def _show(data: dict[str, Any]) -> None:
     lines = {head: name_gpus(indexes) for head, indexes in about_gpus.items() if indexes}
     lines["Stop, then start"] = ", ".join(data["stop_units"])
     lines["Restart if running"] = ", ".join(data["restart_units"])
-    lines["Unload, then load"] = ", ".join(data["unload_modules"])
+    lines["Unload, if the reset needs it"] = ", ".join(data["unload_modules"])
     for head, text in lines.items():
         if text:
             output.say(text, f"{head}: ")

@@ -2,13 +2,13 @@
 
 import os
 import time
-from dataclasses import asdict
 from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.settings import CONF
-from migd.flow.status import PASSING, WELL, Status, assess
+from migd.core.state import State
+from migd.flow.status import Status, assess
 
 POLL = 1.0
 
@@ -18,25 +18,40 @@ def status(context: Context) -> int:
     deadline = time.monotonic() + (options.wait or 0)
     while True:
         found = assess(context.host, os.environ)
-        underway = found.state == "applying" or (found.daemon and found.state in PASSING)
+        verdict = found.verdict
+        underway = verdict.state is State.APPLYING or (found.daemon and verdict.state.passing)
         if not underway or time.monotonic() >= deadline:
             break
         time.sleep(min(POLL, max(deadline - time.monotonic(), 0)))
     if options.json:
-        output.emit(context.host, asdict(found) | {"ok": found.state in WELL})
+        data = {
+            "label": found.label,
+            "source": found.source,
+            "daemon": found.daemon,
+            "state": verdict.state.value,
+            "reason": verdict.reason,
+            "ready": verdict.ready,
+            "live": found.live,
+            "notes": found.notes,
+            "holders": verdict.holders,
+            "gpus": found.gpus,
+            "ok": verdict.state.well,
+        }
+        output.emit(context.host, data)
     else:
         _show(found, with_gpus=not options.ready)
-    return 0 if (found.ready if options.ready else found.state in WELL) else 1
+    return 0 if (verdict.ready if options.ready else verdict.state.well) else 1
 
 
 def _show(found: Status, with_gpus: bool) -> None:
     nothing = f"nothing; `migd switch LABEL` selects a layout in {CONF}"
     output.say(f"{found.label} (from {found.source})" if found.label else nothing, "Selected: ")
-    if found.state != "unselected":
-        colour = "green" if found.state in WELL else "yellow" if found.state in PASSING else "red"
-        print(f"State:    {output.paint(found.state.replace('-', ' '), colour)}")
-    if found.reason:
-        output.say(found.reason, "Why:      ")
+    state = found.verdict.state
+    if state is not State.UNSELECTED:
+        colour = "green" if state.well else "yellow" if state.passing else "red"
+        print(f"State:    {output.paint(state.value.replace('-', ' '), colour)}")
+    if found.verdict.reason:
+        output.say(found.verdict.reason, "Why:      ")
     output.say("running" if found.daemon else "not running", "Daemon:   ")
     for note in found.notes + (["the GPUs are shown as migd last saw them"] if found.gpus and not found.live else []):
         output.say(note, "Note:     ")

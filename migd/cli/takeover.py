@@ -26,7 +26,7 @@ LIVE_LABEL = "imported"
 
 
 def take_over(context: Context) -> None:
-    host, seen = context.host, context.daemon_settings()  # this shell's variables may name the old files
+    host, seen = context.host, inputs.daemon_settings(context.host)  # this shell's variables may name the old files
     refuse(seen.problems)
     theirs = _their_environment(host)
     label = theirs.get("MIG_PARTED_SELECTED_CONFIG") or "all-disabled"
@@ -38,7 +38,7 @@ def take_over(context: Context) -> None:
     if hooks := _site_hooks(host, theirs.get("MIG_PARTED_HOOKS_FILE") or f"{RIVAL_FOLDER}/hooks.yaml"):
         writes[hooks_path] = export.render(hooks_format.document(hooks)).encode()
 
-    ours = {path: files.read(path) for path in inputs.config_paths(host, seen) if path.exists()}
+    ours = {path: files.read(path) for path in conf.expand(conf.config_paths(host, seen)) if path.exists()}
     ours |= {config_path: custom} if custom else {}
     layout = labels.find(label, config.parse([(str(path), data) for path, data in ours.items()]), RIVAL)
     label = layout.label

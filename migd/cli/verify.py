@@ -10,10 +10,8 @@ from migd.core.entries import Entry
 from migd.core.errors import BadInput, Impossible, MigdError
 from migd.core.model import Gpu, devices, losses, summarise
 from migd.core.planner import Change, grouped, plan_node
-from migd.edges import log
+from migd.edges import log, sysfs
 from migd.flow import inputs
-from migd.flow.request import Request
-from migd.flow.survey import Aim
 
 
 def assert_applied(context: Context) -> None:
@@ -21,18 +19,18 @@ def assert_applied(context: Context) -> None:
     if options.valid_config:
         context.layout_if_any()
         return print("Selected MIG configuration is valid")
-    layout = context.layout()
-    with context.machine() as machine:
-        gpus = machine.observe()
-        plan = plan_node(gpus, Aim(machine, Request("", layout.select, mode_only=bool(options.mode_only))).select(gpus))
+    request, gpus = context.manual_request(), context.gpus()
+    assert request.layout
+    selected = request.layout.select(gpus, sysfs.foreign(context.host))
+    plan = plan_node(gpus, selected.modes_only() if request.mode_only else selected)
     for warning in plan.warnings:
         log.warning(warning)
     differences: dict[tuple[str, str, str], list[int]] = {}
     for change in plan.changes:
         differences.setdefault(("", change.gpu.name, _difference(change)), []).append(change.gpu.index)
     if found := grouped(differences) + losses(plan.lost):
-        raise MigdError("\n".join([f"{layout.label} is not currently applied", *found]))
-    subject = "mode settings from configuration" if options.mode_only else "configuration"
+        raise MigdError("\n".join([f"{request.label} is not currently applied", *found]))
+    subject = "mode settings from configuration" if request.mode_only else "configuration"
     print(f"Selected MIG {subject} currently applied")
 
 

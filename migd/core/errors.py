@@ -1,6 +1,6 @@
 """Errors an operator can act on. The type decides the exit status and whether the daemon retries."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from migd.core.model import Holder
 
@@ -24,8 +24,10 @@ class Impossible(BadInput):
 class Busy(MigdError):
     exit_code = 3
 
-    def __init__(self, holders: Sequence[Holder]) -> None:
-        super().__init__("\n".join(holder.describe() for holder in holders))
+    def __init__(self, holders: Sequence[Holder], refusal: str = "") -> None:
+        """`refusal` is what the driver said, where migd had not foreseen that these were in the way."""
+        lines = [refusal] if refusal else []
+        super().__init__("\n".join(lines + [holder.describe() for holder in holders]))
         self.holders = tuple(holders)
 
 
@@ -41,6 +43,22 @@ class Interrupted(MigdError):
     """SIGTERM or Ctrl-C, noticed at a safe point."""
 
 
+class TimedOut(MigdError):
+    """A program that migd asked did not answer in time."""
+
+
+class BeingEdited(MigdError):
+    """The configuration changed after the daemon had found it quiet."""
+
+
+class UnitsDown(MigdError):
+    """Units did not come up after a change. Another run would not help them."""
+
+
+class NotReady(MigdError):
+    """A scheduler cannot take the node back yet. The drain stays, and the daemon asks again every few seconds."""
+
+
 class DriverError(MigdError):
     """A driver call failed. `code` is NVML's name for the cause, such as IN_USE."""
 
@@ -51,6 +69,20 @@ class DriverError(MigdError):
 
 class DriverHung(MigdError):
     """A call passed its deadline and may still finish, so nothing may be tried beside it."""
+
+
+def exit_code(errors: Iterable[MigdError]) -> int:
+    """The lowest code wins: a failure outranks bad input, a busy GPU and a needed reboot, in that order."""
+    return min((each.exit_code for each in errors), default=0)
+
+
+def errors_of(action: Callable[[], object]) -> tuple[MigdError, ...]:
+    """Run a step whose failure must not keep the next steps from running."""
+    try:
+        action()
+    except MigdError as error:
+        return (error,)
+    return ()
 
 
 def refuse(problems: Sequence[str], kind: type[BadInput] = BadInput) -> None:

@@ -22,7 +22,6 @@ class Hook(NamedTuple):
     args: tuple[str, ...] = ()
     envs: tuple[tuple[str, str], ...] = ()
     workdir: str = ""
-    title: str = ""
 
 
 Hooks = dict[HookPoint, list[Hook]]

@@ -81,6 +81,10 @@ class Selected:
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
+    def modes_only(self) -> "Selected":
+        targets = {index: Target(target.enabled, origin=target.origin) for index, target in self.targets.items()}
+        return Selected(targets, self.warnings, self.problems)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -92,6 +96,11 @@ class Plan:
     @property
     def changes(self) -> list[Change]:
         return [change for change in self.selected if change.needed]
+
+    @property
+    def disruptive(self) -> list[Change]:
+        """The changes that others could notice. Withdrawing a pending mode is not one."""
+        return [change for change in self.selected if change.switches_mode or change.steps]
 
     @property
     def indexes(self) -> list[int]:

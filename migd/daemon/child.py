@@ -1,14 +1,12 @@
 """A pass in a process of its own, which the daemon can abandon and whose memory it does not keep."""
 
-import json
 import os
+import pickle
 import signal
 import time
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from migd.daemon.messages import Job, Result
+from migd.daemon.messages import Crashed, Finished, Job, Message
 from migd.edges import log, process
 from migd.edges.host import Host
 
@@ -26,12 +24,13 @@ class Child:
         os.close(writing)
         self.identity = process.identity(self._pid)
         self.settled = False  # it has done its work on the GPUs
+        self.ended = ""  # how
         os.set_blocking(self.pipe, False)
         self._unread = b""
 
-    def messages(self) -> Iterator[tuple[str, Any]]:
-        """What has arrived: "step", "settled", "warned" and "result", then "exit" once the process is gone."""
-        ended = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    def messages(self) -> list[Message]:
+        """What has arrived. Once the process is gone, `ended` is set, and this was the last of it."""
+        gone = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         try:
             while data := os.read(self.pipe, 2**16):
                 self._unread += data
@@ -40,23 +39,23 @@ class Child:
         else:
             time.sleep(0.002)  # the pipe closes just before the exit can be seen
         *lines, self._unread = self._unread.split(b"\n")
-        for kind, body in map(json.loads, lines):
+        if lines:
             self.heard = time.monotonic()
-            yield kind, Result(**body) if kind in ("settled", "result") else body
-        if ended:
-            os.waitpid(self._pid, 0)
+        if gone:
+            status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            self.ended = f"signal {-status}" if status < 0 else f"status {status}"
             os.close(self.pipe)
-            yield "exit", None
+        return [pickle.loads(bytes.fromhex(line.decode())) for line in lines]
 
     def signal(self, number: int) -> None:
         os.kill(self._pid, number)
 
 
 def _run(host: Host, job: Job, parent: int, pipe: int) -> NoReturn:
-    def send(kind: str, body: object) -> None:
+    def send(message: Message) -> None:
         try:
             with open(pipe, "w", closefd=False) as stream:
-                stream.write(json.dumps([kind, body]) + "\n")
+                stream.write(pickle.dumps(message).hex() + "\n")
         except OSError:  # the daemon is gone; what was begun must still be finished
             pass
 
@@ -68,12 +67,12 @@ def _run(host: Host, job: Job, parent: int, pipe: int) -> NoReturn:
         log.forget_warnings(except_for=list(job.warned))
         from migd.daemon import passes
 
-        result = passes.run(host, job, lambda step: send("step", step), lambda early: send("settled", asdict(early)))
-        send("warned", log.warnings_given())
-        send("result", asdict(result))
-    except BaseException:
+        result = passes.run(host, job, send)
+        send(Finished(result, tuple(log.warnings_given())))
+    except BaseException as error:
         import traceback
 
         log.error(traceback.format_exc())
+        send(Crashed(repr(error)))
     finally:
         os._exit(0)

@@ -5,52 +5,68 @@ import select
 import signal
 import time
 from contextlib import suppress
-from typing import Any
 
-from migd.daemon import watch
+from migd.core.state import State
 from migd.daemon.child import Child
-from migd.daemon.messages import Job, Result
+from migd.daemon.messages import Crashed, Finished, Job, Message, Result, Settled, Step
 from migd.daemon.schedule import Schedule
-from migd.edges import log, process, store, sysfs
-from migd.edges.conf import load_settings
+from migd.daemon.watch import OtherRuns
+from migd.edges import conf, log, process, sysfs
 from migd.edges.host import Host
 from migd.edges.systemd import Notifier
-from migd.formats import conf
+from migd.flow import drain, ledger
+from migd.flow.goal import Kind, Request
+from migd.flow.retry import Occasion, Retry
+from migd.formats.conf import relevant
 
 TICK = 1.0
 QUIET = 1.0  # an editor may save in several writes
 DRIVER_QUIET = 5.0  # an upgrade unloads and loads several modules in turn
 BOOT_PATIENCE = 5.0  # for a holder at boot, which is mostly some other unit's nvidia-smi
 STALL = 180.0  # without progress, after which the boot goes on
-STOP_PATIENCE = 60.0
+FAREWELL_PATIENCE = 60.0  # for the last pass, which only ends a drain and writes the metrics
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
+
+_LOG_LEVELS = {
+    State.FAILED: log.error,
+    State.FALLBACK: log.error,
+    State.WAITING: log.warning,
+    State.DRIFTED: log.warning,
+    State.REBOOT_NEEDED: log.warning,
+}
+_AWAITED_PARTS = {
+    Retry.WHEN_DRIVER_COMES: "the NVIDIA driver is not loaded yet",
+    Retry.WHEN_LIBRARY_COMES: "the NVIDIA driver's library is not installed yet",
+}
 
 
 class Daemon:
     def __init__(self, host: Host) -> None:
         self._host, self._notifier = host, Notifier()
         self._started = self._progressed = time.monotonic()
-        self._ready = self._stopping = self._forced = False
+        self._ready = False  # READY=1 has been sent, so the boot goes on
+        self._stopping = self._reload = False
         self._child: Child | None = None
-        self._result: Result | None = None  # of the pass that is running
-        self._last = Result("")
+        self._ending: Finished | Crashed | None = None  # what the running pass has said of its end
+        self._last = Result(None)
+        self._shown = ""
         self._warned: tuple[str, ...] = ()
         self._next_drift = self._next_watchdog = 0.0
-        self._driver, self._others = sysfs.driver_identity(host), watch.OtherRuns(host)
-        self._schedule = Schedule("apply")
-        self._load()
+        self._driver, self._others = sysfs.driver_identity(host), OtherRuns(host)
+        self._schedule = Schedule(host, Occasion.APPLY)
+        self._read_settings()
         with suppress(OSError):
             host.path(UPGRADE_MARK).unlink()
-            self._schedule.now("resume")
+            self._schedule.now(Occasion.CATCH_UP)
 
     def run(self) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
-        store.save(self._host, store.DaemonInfo(process.identity(os.getpid()), conf.relevant(os.environ)))
+        ledger.record_daemon(self._host, relevant(os.environ))
         while not self._stopping:
-            self._look()
+            self._notice_changes()
             self._start_if_due()
             self._keep_deadlines()
             wait = self._schedule.not_before - time.monotonic()
@@ -62,118 +78,147 @@ class Daemon:
     def _on_signals(self, numbers: bytes) -> None:
         self._stopping = signal.SIGTERM in numbers or signal.SIGINT in numbers
         if signal.SIGHUP in numbers:
-            self._forced = True
+            self._reload = True
             self._afresh(0)
 
-    def _load(self) -> None:
-        self._settings = load_settings(self._host, os.environ)
-        self._watched = watch.paths(self._host, self._settings)
-        self._signature = watch.stamps(self._watched)
+    def _read_settings(self) -> None:
+        self._settings = conf.load_settings(self._host, os.environ)
+        self._stamps = conf.stamps(self._host, self._settings)
 
     def _afresh(self, quiet: float) -> None:
         self._schedule.afresh(quiet)
         self._warned = ()
 
-    def _look(self) -> None:
-        if watch.stamps(self._watched) != self._signature:
-            self._load()
-            age = watch.age(self._signature)
+    def _notice_changes(self) -> None:
+        if conf.stamps(self._host, self._settings) != self._stamps:
+            self._read_settings()
+            age = time.time() - max((each.changed_ns for each in self._stamps if each), default=0) / 1e9
             self._afresh(QUIET - age if 0 <= age <= TICK else QUIET)  # another clock, as on NFS, earns no credit
         if (driver := sysfs.driver_identity(self._host)) != self._driver:
             self._driver = driver
             if driver:
                 self._afresh(DRIVER_QUIET if self._ready else QUIET)
             elif self._ready:
-                self._schedule.now("unloaded")
+                self._schedule.now(Occasion.DRIVER_GONE)
         if not self._child and self._others.abandoned():
-            self._schedule.now("apply")
+            self._schedule.now(Occasion.APPLY)
         elif not self._child and self._others.concluded():
-            self._schedule.unless_sooner(QUIET, "resume")
+            self._schedule.unless_sooner(QUIET, Occasion.CATCH_UP)
 
     def _start_if_due(self) -> None:
-        kind = self._schedule.peek()
+        occasion = self._schedule.due()
         if self._child:
-            if kind and self._child.settled:  # it is only waiting to see units come up
+            if occasion and self._child.settled:  # it is only waiting to see consumers come up
                 self._child.settled = False
                 self._child.signal(signal.SIGTERM)
-        elif kind:
-            self._start(kind)
+        elif occasion:
+            self._start(occasion)
         elif self._schedule.empty and self._drift_check_is_due():
-            self._start("drift")
+            self._start(Occasion.DRIFT)
 
     def _drift_check_is_due(self) -> bool:
-        last = self._last
-        was_in_place = last.state in ("in-place", "drifted") or (last.state == "failed" and last.ready)
-        return was_in_place and self._settings.drift_interval > 0 and time.monotonic() >= self._next_drift
+        last = self._last.verdict
+        if not last or last.state is State.FALLBACK or not self._settings.drift_interval:
+            return False
+        return (last.in_place or last.state is State.DRIFTED) and time.monotonic() >= self._next_drift
 
-    def _start(self, kind: str) -> None:
-        self._settings = load_settings(self._host, os.environ)  # in case it was half saved when first read
-        job = Job(kind, self._signature, self._forced, not self._ready, self._warned)
+    def _start(self, occasion: Occasion) -> None:
+        self._settings = conf.load_settings(self._host, os.environ)  # in case it was half saved when first read
+        request = Request(
+            Kind.SELECTED,
+            owner=process.own_identity(),
+            waits=True,
+            stamps=self._stamps,
+            reload=self._reload,
+            booting=not self._ready,
+        )
         self._schedule.clear()
+        self._ending, self._reload = None, False
         try:
-            self._child, self._result, self._forced = Child(self._host, job), None, False
+            self._child = Child(self._host, Job(occasion, request, self._warned))
         except OSError as error:
-            self._conclude(job, Result("failed", f"cannot start a pass: {error.strerror}", retry="backoff"))
+            self._conclude(request, self._crash(f"cannot start a pass: {error.strerror}"))
 
     def _listen(self, others: list[int], timeout: float) -> None:
         child = self._child
         select.select([*others, *([child.pipe] if child else [])], [], [], timeout)
-        if child:
-            for kind, body in child.messages():
-                self._on_message(child, kind, body)
-
-    def _on_message(self, child: Child, kind: str, body: Any) -> None:
-        if kind == "step" and (child.job.kind == "apply" or not body.startswith("running")):
-            self._note_progress()
-            self._notifier.send(STATUS=body)
-        elif kind == "settled" and not self._holds_boot(body):
-            child.settled = True
-            self._show(body)
-            self._release_boot()
-        elif kind == "warned":
-            self._warned = tuple(body[:200]) if self._schedule.empty else ()
-        elif kind == "result":
-            self._result = body
-        elif kind == "exit":
+        if not child:
+            return
+        for message in child.messages():
+            self._on_message(child, message)
+        if child.ended:
             self._child = None
+            if isinstance(self._ending, Finished):
+                result = self._ending.result
+            else:
+                cause = self._ending.cause if self._ending else child.ended
+                result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
-            died = Result("failed", "a pass ended unexpectedly", self._last.label, "backoff", disturbed=True)
-            self._conclude(child.job, self._result or died)
+            self._conclude(child.job.request, result)
+
+    def _on_message(self, child: Child, message: Message) -> None:
+        if isinstance(message, Step):
+            if message.shown:
+                self._note_progress()
+                self._notifier.send(STATUS=message.text)
+        elif isinstance(message, Settled):
+            child.settled = True
+            self._show(message.result)
+            self._release_boot()
+        else:
+            self._ending = message
+            if isinstance(message, Finished):
+                self._warned = message.warned[:200] if self._schedule.empty else ()
+
+    def _crash(self, reason: str) -> Result:
+        verdict = ledger.record_crash(self._host, self._settings, reason)
+        return Result(verdict, Retry.BACK_OFF, self._settings.selected_config, disturbed=True)
 
     def _note_progress(self) -> None:
         self._progressed = time.monotonic()
         if not self._ready:
-            self._notifier.send(EXTEND_TIMEOUT_USEC=int((STALL + 30) * 1e6))
+            self._extend_timeout()
+
+    def _extend_timeout(self) -> None:
+        self._notifier.send(EXTEND_TIMEOUT_USEC=int((STALL + 30) * 1e6))
 
     def _holds_boot(self, result: Result) -> bool:
-        waited = time.monotonic() - self._started
-        patience = {"driver": self._settings.driver_wait, "probe": BOOT_PATIENCE, "soon": STALL}
-        return not self._ready and waited < patience.get(result.retry, 0) and not result.disturbed
+        if self._ready or not result.worth_holding_the_boot:
+            return False
+        if result.retry in _AWAITED_PARTS:
+            patience = self._settings.driver_wait
+        else:
+            patience = BOOT_PATIENCE if result.retry is Retry.WHEN_FREE else STALL
+        return time.monotonic() - self._started < patience
 
-    def _conclude(self, job: Job, result: Result) -> None:
+    def _conclude(self, request: Request, result: Result) -> None:
         holds = self._holds_boot(result)
-        if holds and result.retry == "driver":
+        if holds and result.retry in _AWAITED_PARTS:
             self._note_progress()  # this wait has a deadline of its own
-            result = Result("waiting", "the NVIDIA driver is not loaded yet", result.label, "driver")
-        self._show(result)
+            self._say(f"{result.label}: waiting: {_AWAITED_PARTS[result.retry]}", State.WAITING)
+        else:
+            self._show(result)
         if not holds and not result.rebooting:
             self._release_boot()
         self._next_drift = time.monotonic() + self._settings.drift_interval
-        if result.retry == "soon":
-            self._forced |= job.forced
-            self._load()
+        if result.retry is Retry.WHEN_QUIET:
+            self._reload |= request.reload
+            self._read_settings()
             self._afresh(QUIET)
         else:
-            self._schedule.after(result, holds, bool(sysfs.driver_identity(self._host)))
+            self._schedule.after(result, holds)
 
     def _show(self, result: Result) -> None:
-        if result.text != self._last.text and result.retry != "soon":
-            levels = dict.fromkeys(("failed", "fallback"), log.error)
-            levels |= dict.fromkeys(("waiting", "drifted", "reboot-needed"), log.warning)
+        if result.verdict:
+            self._last = result
+            self._say(result.text, result.verdict.state)
+
+    def _say(self, text: str, state: State) -> None:
+        if text != self._shown:
             log.forget_warnings(except_for=[])
-            levels.get(result.state, log.info)(result.text)
-        self._last = result
-        self._notifier.send(STATUS="; ".join([result.text.replace("\n", "; "), *self._settings.overridden]))
+            _LOG_LEVELS.get(state, log.info)(text)
+        self._shown = text
+        self._notifier.send(STATUS="; ".join([text.replace("\n", "; "), *self._settings.overridden]))
 
     def _release_boot(self) -> None:
         if not self._ready:
@@ -181,13 +226,11 @@ class Daemon:
             self._notifier.send(READY=1)
 
     def _keep_deadlines(self) -> None:
-        now, settings = time.monotonic(), self._settings
+        now = time.monotonic()
         if not self._ready and now - self._progressed > STALL:
             log.error(f"no progress for {STALL:g} s; letting the boot go on")
             self._release_boot()
-        # Every wait in a pass has its own deadline, so this catches only the unforeseen.
-        waits = (settings.lock_timeout, settings.unit_timeout, settings.hook_timeout, 8 * settings.driver_timeout)
-        if self._child and now - self._child.heard > STALL + max(waits):
+        if self._child and self._has_stalled(self._child):
             log.error("abandoning a pass that has stalled")
             self._child.signal(signal.SIGKILL)
             self._child.heard = now
@@ -195,19 +238,25 @@ class Daemon:
             self._next_watchdog = now + int(period) / 4e6
             self._notifier.send(WATCHDOG=1)
 
+    def _has_stalled(self, child: Child) -> bool:
+        """Every wait in a pass has its own deadline, so this catches only the unforeseen."""
+        settings = self._settings
+        waits = (settings.lock_timeout, settings.unit_timeout, settings.hook_timeout, 8 * settings.driver_timeout)
+        return time.monotonic() - child.heard > STALL + max(waits)
+
     def _stop(self) -> None:
-        """Let a pass finish its GPU and start its units. The partitions stay."""
+        """Let a pass finish its GPU and start its units, however slow the driver is. The partitions stay."""
         self._ready = True
         self._notifier.send(STOPPING=1)
         if self._child:
             self._child.signal(signal.SIGTERM)
-        self._await_child()
-        if not self._child and store.load(self._host, store.Drained).drained:
-            self._start("withdraw")
-            self._await_child()
-        store.save(self._host, store.DaemonInfo())
-
-    def _await_child(self) -> None:
-        deadline = time.monotonic() + STOP_PATIENCE
-        while self._child and time.monotonic() < deadline:
+        while self._child and not self._has_stalled(self._child):
+            self._extend_timeout()
             self._listen([], TICK)
+
+        if not self._child and (self._settings.metrics_file or drain.is_open(self._host)):
+            self._start(Occasion.STOP)
+            deadline = time.monotonic() + FAREWELL_PATIENCE
+            while self._child and time.monotonic() < deadline:
+                self._listen([], TICK)
+        ledger.record_daemon(self._host, None)

@@ -1,23 +1,27 @@
-"""When the next pass is due, and of which kind."""
+"""When the next pass is due, and on which occasion."""
 
 import math
 import time
 
 from migd.daemon.messages import Result
-from migd.edges import process
+from migd.edges import holders, sysfs
+from migd.edges.host import Host
+from migd.flow.retry import Occasion, Retry
 
 PROBE = 3.0  # between looks at a busy GPU
 BOOT_PROBE = 1.0  # the same while the boot waits
+UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
 BACKOFF = (5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 STEEP_BACKOFF = (5.0, 30.0, 300.0, 1800.0, 7200.0, 21600.0)  # after passes that stopped units or touched GPUs
 
 
 class Schedule:
-    def __init__(self, kind: str) -> None:
-        self._due, self._kind = 0.0, kind
+    def __init__(self, host: Host, occasion: Occasion) -> None:
+        self._host = host
+        self._due, self._occasion = 0.0, occasion
         self.not_before = 0.0
         self._failures = self._disturbances = 0
-        self._awaited: list[str] = []  # processes whose end makes a retry due at once
+        self._awaited: tuple[str, ...] = ()  # holders whose end makes a retry due at once
 
     @property
     def empty(self) -> bool:
@@ -27,34 +31,44 @@ class Schedule:
         """Something has changed, so past failures no longer count."""
         self.not_before = max(self.not_before, time.monotonic() + quiet)
         self._failures = self._disturbances = 0
-        self.now("apply")
+        self.now(Occasion.APPLY)
 
-    def now(self, kind: str) -> None:
-        self._due, self._kind, self._awaited = 0.0, kind, []
+    def now(self, occasion: Occasion) -> None:
+        self._due, self._occasion, self._awaited = 0.0, occasion, ()
 
-    def unless_sooner(self, delay: float, kind: str) -> None:
+    def unless_sooner(self, delay: float, occasion: Occasion) -> None:
         if time.monotonic() + delay < self._due:
-            self._due, self._kind = time.monotonic() + delay, kind
+            self._due, self._occasion = time.monotonic() + delay, occasion
 
-    def peek(self) -> str:
-        """The kind of pass that is due, if any."""
+    def due(self) -> Occasion | None:
         now = time.monotonic()
-        freed = self._awaited and not any(map(process.alive, self._awaited))
-        return self._kind if now >= self.not_before and (now >= self._due or freed) else ""
+        freed = self._awaited and not any(holders.remains(self._host, each) for each in self._awaited)
+        return self._occasion if now >= self.not_before and (now >= self._due or freed) else None
 
     def clear(self) -> None:
-        self._due, self._awaited = math.inf, []
+        self._due, self._awaited = math.inf, ()
 
-    def after(self, result: Result, holds_boot: bool, driver_loaded: bool) -> None:
+    def after(self, result: Result, holds_boot: bool) -> None:
         """Plan the retry that a result calls for."""
-        if not result.retry:
+        if result.retry is Retry.NEVER:
             self._failures = self._disturbances = 0
-        elif holds_boot or (result.retry == "probe" and not result.disturbed):
-            self.unless_sooner(BOOT_PROBE if holds_boot else PROBE, "probe")
-        elif result.retry != "driver" or driver_loaded:  # or else NVML would load the module in mid-upgrade
-            self._failures += 1
-            self._disturbances += result.disturbed
-            pauses, count = (STEEP_BACKOFF, self._disturbances) if result.disturbed else (BACKOFF, self._failures)
-            self.unless_sooner(pauses[min(count, len(pauses)) - 1], "probe" if result.retry == "probe" else "apply")
-            # A holder that showed only once units had stopped. One that keeps coming back must not bounce them.
-            self._awaited = result.blockers if self._disturbances < len(STEEP_BACKOFF) else []
+        elif holds_boot:
+            self.unless_sooner(BOOT_PROBE, Occasion.BUSY)
+        elif result.retry is Retry.WHEN_FREE and not result.disturbed:
+            self.unless_sooner(PROBE, Occasion.BUSY)
+        elif result.retry is Retry.UNDRAIN:
+            self.unless_sooner(UNDRAIN_PROBE, Occasion.UNDRAIN)
+        elif result.retry is Retry.WHEN_DRIVER_COMES and not sysfs.driver_identity(self._host):
+            pass  # the loop sees it come; a try would load the module in the middle of an upgrade
+        else:
+            self._back_off(result)
+
+    def _back_off(self, result: Result) -> None:
+        self._failures += 1
+        if result.disturbed:
+            self._disturbances += 1
+        pauses, count = (STEEP_BACKOFF, self._disturbances) if result.disturbed else (BACKOFF, self._failures)
+        occasion = Occasion.BUSY if result.retry is Retry.WHEN_FREE else Occasion.APPLY
+        self.unless_sooner(pauses[min(count, len(pauses)) - 1], occasion)
+        # A holder that showed only once units had stopped. One that keeps coming back must not bounce them.
+        self._awaited = result.awaited if self._disturbances < len(STEEP_BACKOFF) else ()

@@ -1,14 +1,17 @@
-"""/etc/migd.conf on disk."""
+"""/etc/migd.conf on disk, and where the files are that it names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from migd.core import settings
 from migd.core.errors import BadInput, MigdError
 from migd.edges import files
 from migd.edges.host import Host
 from migd.formats import conf
+
+Stamps = tuple[files.Stamp | None, ...]
 
 
 def load_settings(host: Host, *environments: Mapping[str, str]) -> settings.Settings:
@@ -38,3 +41,31 @@ def require_writable(host: Host) -> None:
 def _read(host: Host) -> bytes:
     path = host.path(settings.CONF)
     return files.read(path) if os.path.exists(path) else b""
+
+
+def yaml_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
+
+
+def config_paths(host: Host, chosen: settings.Settings) -> list[Path]:
+    """Every file or folder that may hold labels, whether or not the first exists."""
+    main = host.setting_path(chosen, "config_file", settings.CONFIG_FILE)
+    return list(dict.fromkeys([main, *yaml_files(host.path(settings.CONFIG_FOLDER))]))
+
+
+def hooks_path(host: Host, chosen: settings.Settings) -> Path:
+    return host.setting_path(chosen, "hooks_file", settings.HOOKS_FILE)
+
+
+def expand(paths: Iterable[Path]) -> list[Path]:
+    """A folder stands for the YAML files in it."""
+    return [file for path in paths for file in (yaml_files(path) if os.path.isdir(path) else [path])]
+
+
+def stamps(host: Host, chosen: settings.Settings) -> Stamps:
+    """Differs after any edit of the conf, the layouts or the hooks.
+
+    A few stat calls see through renames and symlinks, where inotify would need a watch for each.
+    """
+    paths = [host.path(settings.CONF), hooks_path(host, chosen), *expand(config_paths(host, chosen))]
+    return tuple(map(files.stamp, paths))

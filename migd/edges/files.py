@@ -5,10 +5,27 @@ import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from migd.core.errors import BadInput
 
 MOST_BYTES = 4 * 2**20
+
+
+class Stamp(NamedTuple):
+    path: Path
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+def stamp(path: Path) -> Stamp | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return Stamp(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 def read(path: Path | str) -> bytes:

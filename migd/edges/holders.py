@@ -1,73 +1,95 @@
 """Who uses the GPUs: jobs from NVML's lists, and everyone else from open device files."""
 
 import os
-import pwd
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
+from migd.core.errors import MigdError, TimedOut
 from migd.core.model import Gpu, Holder
-from migd.core.text import printable
-from migd.edges import caps, process
+from migd.edges import caps, process, procfs, sysfs
 from migd.edges.files import kernel_text
 from migd.edges.host import Host
 
 WORKER_NAME = "migd-nvml"
+DRM = "nvidia_drm"
+NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change; the user's number will do
+
 _GPU_MAJOR = 195
 _FABRIC_MANAGER = "nv-fabricmanage"  # the kernel cuts names at 15 characters
+_DRM_HOLDER = f"the kernel module {DRM}"
+_EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/.*)")
+# These answer stat() from memory. A network or FUSE file system asks its server, and may wait for ever.
+_LOCAL_FILE_SYSTEMS = ("devtmpfs", "tmpfs", "ramfs", "rootfs", "ext4", "xfs", "btrfs", "zfs")
 
 Use = tuple[int, int, int | None, int | None]  # pid, GPU index, instance id, compute id
 
+_user_names: dict[str, str] = {}
 
-def jobs(gpus: Sequence[Gpu]) -> list[Holder]:
-    uses = ((each.pid, gpu.index, each.instance, each.compute) for gpu in gpus for each in gpu.processes)
-    return [_holder(gpus, use, job=True) for use in dict.fromkeys(uses)]
+
+def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    uses = [(each.pid, gpu.index, each.instance, each.compute) for gpu in gpus for each in gpu.processes]
+    return _holders(host, gpus, uses, job=True)
 
 
 def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Jobs first. Leaves out migd's own readers, which give way, and the fabric manager, which a reset needs."""
-    others = (_holder(gpus, use, job=False) for use in dict.fromkeys(_open_files(host, gpus)))
-    return jobs(gpus) + [
-        each
-        for each in others
-        if each.command not in (WORKER_NAME, _FABRIC_MANAGER) and each.unit != "nvidia-fabricmanager.service"
+    uses = [
+        use for use in _open_files(host, gpus) if procfs.command(host, use[0]) not in (WORKER_NAME, _FABRIC_MANAGER)
     ]
+    others = _holders(host, gpus, uses, job=False)
+    return jobs(host, gpus) + [each for each in others if each.unit != "nvidia-fabricmanager.service"]
 
 
-def once_each(holders: Iterable[Holder]) -> list[Holder]:
-    """A process shows up through NVML and through several files; the first sighting says the most."""
-    first: dict[object, Holder] = {}
-    for holder in holders:
-        first.setdefault((holder.gpu, holder.pid), holder)
-    return list(first.values())
+def fabric_manager_runs(host: Host) -> bool:
+    return procfs.any_runs(host, _FABRIC_MANAGER)
 
 
-def fabric_manager_runs() -> bool:
-    return process.any_runs(_FABRIC_MANAGER)
+def drm_may_hold(host: Host) -> bool:
+    """Without modeset the module never opens a GPU. With it, whether it is in the way depends on the driver."""
+    loaded = sysfs.module_users(host, DRM) is not None
+    return loaded and kernel_text(host.path(f"/sys/module/{DRM}/parameters/modeset")) != "N"
 
 
-def cgroup(pid: int | str) -> str:
-    lines = kernel_text(Path(f"/proc/{pid}/cgroup"))
-    found = re.search(r"(?m)^\d+:name=systemd:(/.+)$", lines) or re.search(r"(?m)^0::(.*)$", lines)
-    return found[1] if found else ""
+def drm_holder(remedy: str) -> Holder:
+    return Holder(None, f"{_DRM_HOLDER}; {remedy}")
 
 
-def unit_of(group: str) -> str:
-    return next((part for part in group.split("/") if part.endswith((".service", ".scope"))), "")
+def traces(holders: Sequence[Holder]) -> tuple[str, ...]:
+    """Names by which `remains` can tell, with no driver call, whether these processes and modules are gone."""
+    processes = [process.identity(each.pid) for each in holders if each.pid]
+    modules = [DRM for each in holders if each.command.startswith(_DRM_HOLDER)]
+    return (*processes, *modules)
 
 
-def _holder(gpus: Sequence[Gpu], use: Use, job: bool) -> Holder:
-    pid, index, instance_id, compute_id = use
-    uid = re.search(r"(?m)^Uid:\s*(\d+)", kernel_text(Path(f"/proc/{pid}/status")))
-    try:
-        user = pwd.getpwuid(int(uid[1])).pw_name if uid else ""
-    except KeyError:
-        user = uid[1] if uid else ""
-    instances = (each for gpu in gpus if gpu.index == index for each in gpu.instances if each.id == instance_id)
-    device = next((f"{each.profile.name} at slice {each.start}" for each in instances), "")
-    command, group = printable(kernel_text(Path(f"/proc/{pid}/comm"))) or "unknown", cgroup(pid)
-    return Holder(index, command, pid, user, unit_of(group), group, instance_id, compute_id, job, device)
+def remains(host: Host, trace: str) -> bool:
+    return drm_may_hold(host) if trace == DRM else process.alive(trace)
+
+
+def _holders(host: Host, gpus: Sequence[Gpu], uses: Sequence[Use], job: bool) -> list[Holder]:
+    uids = {pid: procfs.uid(host, pid) for pid, *_ in uses}
+    _look_up_users(host, set(uids.values()))
+    found = []
+    for pid, index, instance_id, compute_id in dict.fromkeys(uses):
+        instances = (each for gpu in gpus if gpu.index == index for each in gpu.instances if each.id == instance_id)
+        device = next((f"{each.profile.name} at slice {each.start}" for each in instances), "")
+        command, group = procfs.command(host, pid) or "unknown", procfs.cgroup(host, pid)
+        user, unit = _user_names.get(uids[pid], ""), procfs.unit_of(group)
+        found.append(Holder(index, command, pid, user, unit, group, instance_id, compute_id, job, device))
+    return found
+
+
+def _look_up_users(host: Host, uids: set[str]) -> None:
+    """Through getent, since a look-up inside this process could not be given a deadline."""
+    new = sorted(uids - _user_names.keys() - {""})
+    _user_names.update({uid: uid for uid in new})
+    for uid in new:
+        try:
+            _user_names[uid] = host.ask(["getent", "passwd", uid], NAME_TIMEOUT).partition(":")[0]
+        except TimedOut:
+            return  # the others would wait as long
+        except MigdError:
+            continue  # a container's user often has no name here
 
 
 def _open_files(host: Host, gpus: Sequence[Gpu]) -> Iterator[Use]:
@@ -84,20 +106,33 @@ def _open_files(host: Host, gpus: Sequence[Gpu]) -> Iterator[Use]:
 def _open_devices(host: Host) -> Iterator[tuple[int, bool, int]]:
     """Each open GPU device: by whom, whether it is a capability, and its minor."""
     by_name = re.compile(re.escape(str(host.path("/dev"))) + r"/nvidia(-caps/nvidia-cap)?(\d+)( \(deleted\))?")
-    majors = () if host.simulated else (_GPU_MAJOR, caps.major(host))
-    for pid in process.pids():
-        try:
-            descriptors = os.listdir(f"/proc/{pid}/fd")
-        except OSError:
-            continue
-        for link in (f"/proc/{pid}/fd/{each}" for each in descriptors):
-            try:
-                target = os.readlink(link)
-                # A container may know the device by another name. Other files are left alone: NFS can hang.
-                found = os.stat(link) if "/dev/" in target else None
-            except OSError:
-                continue
-            if found and stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) in majors:
-                yield pid, os.major(found.st_rdev) != _GPU_MAJOR, os.minor(found.st_rdev)
+    majors = (_GPU_MAJOR, caps.major(host))
+    for pid in procfs.pids(host):
+        for target, device in _open_below_dev(host, pid):
+            # The number outranks the name, since a container may know the device by another name.
+            if device and os.major(device) in majors:
+                yield pid, os.major(device) != _GPU_MAJOR, os.minor(device)
             elif named := by_name.fullmatch(target):
                 yield pid, bool(named[1]), int(named[2])
+
+
+def _open_below_dev(host: Host, pid: int) -> Iterator[tuple[str, int | None]]:
+    """The path of each file that a process has open below some /dev, and its device number if it has one."""
+    folder = host.path(f"/proc/{pid}/fd")
+    try:
+        descriptors = os.listdir(folder)
+    except OSError:
+        return
+    mounts = None
+    for descriptor in descriptors:
+        try:
+            target = os.readlink(f"{folder}/{descriptor}")
+            if "/dev/" not in target or _EVERYDAY_DEVICE.fullmatch(target):
+                continue
+            mounts = mounts or procfs.mounts(host, pid)
+            mount_id = re.search(r"(?m)^mnt_id:\s*(\d+)", procfs.text(host, pid, f"fdinfo/{descriptor}"))
+            mount = mounts.get(mount_id[1]) if mount_id else None
+            found = os.stat(f"{folder}/{descriptor}") if mount and mount.kind in _LOCAL_FILE_SYSTEMS else None
+        except OSError:
+            continue  # it has closed the file, or ended
+        yield target, found.st_rdev if found and stat.S_ISCHR(found.st_mode) else None

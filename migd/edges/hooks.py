@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from migd.core.errors import MigdError
-from migd.core.hooks import Hook
+from migd.core.hooks import Hook, HookPoint
 from migd.edges import log, process
 from migd.edges.host import search_path
 
@@ -36,9 +36,9 @@ class _Stream:
             (log.info if self.logged else log.debug)(f"{self.title}: {line}")
 
 
-def run(name: str, hook: Hook, variables: Mapping[str, str], timeout: float) -> list[str]:
+def run(point: HookPoint, hook: Hook, variables: Mapping[str, str], timeout: float) -> list[str]:
     """Gives the lines of its standard output. The answer of `inspect` is kept out of the log."""
-    title = f"{name} hook {hook.title or hook.command}"
+    title = f"{point.value} hook {hook.command}"
     found = shutil.which(hook.command, path=search_path())
     parent = os.getpid()
     try:
@@ -56,7 +56,7 @@ def run(name: str, hook: Hook, variables: Mapping[str, str], timeout: float) -> 
         raise MigdError(f"{title} cannot run: {error}") from None
     assert child.stdout
     assert child.stderr
-    output, errors = _Stream(title, name != "inspect"), _Stream(title, True)
+    output, errors = _Stream(title, point is not HookPoint.INSPECT), _Stream(title, True)
     streams = {child.stdout.fileno(): output, child.stderr.fileno(): errors}
     deadline = time.monotonic() + timeout
     try:
@@ -89,7 +89,7 @@ def run(name: str, hook: Hook, variables: Mapping[str, str], timeout: float) -> 
 
 def _end_session(leader: int) -> None:
     """Its own group first, then those that programs such as `timeout` make for themselves."""
-    with suppress(ProcessLookupError):
+    with suppress(ProcessLookupError, PermissionError):  # without CAP_KILL, one that changed user is out of reach
         os.killpg(leader, signal.SIGKILL)
     for pid in process.pids():
         with suppress(OSError):

@@ -1,11 +1,13 @@
 """The seam between migd and the machine it runs on. The simulator puts another in its place."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from migd.core.errors import MigdError
+from migd.core.errors import MigdError, TimedOut
 from migd.core.settings import ENVIRONMENT, Settings
 from migd.edges import process
+from migd.edges.bus import Bus, SystemBus
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -32,6 +34,14 @@ class Host:
     def nvml_library(self) -> object | None:
         """What pynvml should call in place of libnvidia-ml.so.1, if anything."""
         return None
+
+    def system_bus(self) -> Bus | None:
+        """None where systemd does not run."""
+        return SystemBus() if self.path("/run/systemd/system").is_dir() else None
+
+    def find_program(self, name: str) -> Path | None:
+        candidates = (self.path(f"{folder}/{name}") for folder in SYSTEM_PATH.split(":"))
+        return next((path for path in candidates if os.access(path, os.X_OK)), None)
 
     def require_root(self, purpose: str) -> None:
         if os.geteuid() != 0:
@@ -60,3 +70,27 @@ class Host:
             child.kill()  # and do not wait: one that is stuck in the driver cannot die
             raise TimeoutError from None
         return child.returncode, " ".join(output.decode(errors="replace").split())
+
+    def ask(self, argv: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None) -> str:
+        """Run a program that does not touch the GPUs, and give its standard output. It must succeed in time."""
+        import subprocess
+
+        command = " ".join(argv)
+        try:
+            done = subprocess.run(
+                argv,
+                env={"PATH": SYSTEM_PATH, **(environment or {})},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                start_new_session=True,
+                timeout=timeout,
+            )
+        except OSError as error:
+            raise MigdError(f"cannot run {argv[0]}: {error.strerror}") from None
+        except subprocess.TimeoutExpired:
+            raise TimedOut(f"`{command}` did not finish within {timeout:g} s") from None
+        if done.returncode:
+            raise MigdError(f"`{command}` failed: {' '.join((done.stderr or done.stdout).split())}")
+        return done.stdout

@@ -1,4 +1,4 @@
-"""The two locks. Both are flocks that only root can open, and they end with their last holder."""
+"""The three locks. They are flocks that only root can open, and they end with their last holder."""
 
 import fcntl
 import os
@@ -11,28 +11,44 @@ from migd.edges import files, log, process
 from migd.edges.host import Host
 
 _RUN = "/run/migd/lock"  # one run at a time
+_DRAIN = "/run/migd/drain.lock"  # one drain or undrain at a time
 _GPUS = "/run/migd/gpus.lock"  # keeps migd's own readers off the GPUs during a change
 
 
 @contextmanager
 def run_lock(host: Host, timeout: float) -> Iterator[None]:
     """A driver worker inherits this lock, so one that hangs keeps the next run out until it has died."""
+    with _exclusive(host, _RUN, timeout) as descriptor:
+        process.held_locks.append(descriptor)
+        try:
+            yield
+        finally:
+            process.held_locks.clear()
+
+
+@contextmanager
+def drain_lock(host: Host, timeout: float) -> Iterator[None]:
+    """Drains begin and end outside the run's lock too. Without this, one run could undrain under another."""
+    with _exclusive(host, _DRAIN, timeout):
+        yield
+
+
+@contextmanager
+def _exclusive(host: Host, name: str, timeout: float) -> Iterator[int]:
     try:
-        descriptor = _open(host, _RUN)
+        descriptor = _open(host, name)
     except OSError as error:
-        raise MigdError(f"cannot open the lock {host.path(_RUN)}: {error.strerror}") from None
+        raise MigdError(f"cannot open the lock {host.path(name)}: {error.strerror}") from None
     try:
         if not _take(descriptor, fcntl.LOCK_EX, 0.5):
             log.info("waiting for another run of migd to finish")
             if not _take(descriptor, fcntl.LOCK_EX, timeout - 0.5):
                 raise MigdError(
-                    f"another run of migd still holds {host.path(_RUN)} after {timeout:g} s; "
+                    f"another run of migd still holds {host.path(name)} after {timeout:g} s; "
                     "`migd status` shows what it is doing"
                 )
-        process.held_locks.append(descriptor)
-        yield
+        yield descriptor
     finally:
-        process.held_locks.clear()
         os.close(descriptor)
 
 

@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from migd.core.errors import Interrupted
@@ -10,6 +12,7 @@ from migd.edges.files import kernel_text
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _stop_signals: list[int] = []
+_finishing = False
 held_locks: list[int] = []  # descriptors that a system tool inherits, so that one which hangs keeps the lock
 
 
@@ -20,12 +23,23 @@ def defer_stop_signals() -> None:
             signal.signal(number, lambda received, _: _stop_signals.append(received))
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Work that must be finished once it is begun. A signal that comes meanwhile takes effect afterwards."""
+    global _finishing
+    _finishing = True
+    try:
+        yield
+    finally:
+        _finishing = False
+
+
 def stopping() -> bool:
-    return bool(_stop_signals)
+    return bool(_stop_signals) and not _finishing
 
 
 def check_stop() -> None:
-    if _stop_signals:
+    if stopping():
         raise Interrupted(f"stopped by {signal.Signals(_stop_signals[0]).name}")
 
 
@@ -57,14 +71,14 @@ def pids() -> list[int]:
     return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
 
 
-def any_runs(*commands: str) -> bool:
-    return any(kernel_text(Path(f"/proc/{pid}/comm")) in commands for pid in pids())
-
-
 def identity(pid: int) -> str:
     """Tells a process from a later one with its id. Empty if it has ended."""
     fields = kernel_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
     return f"{pid}:{fields[19]}" if fields and fields[0] not in "ZX" else ""
+
+
+def own_identity() -> str:
+    return identity(os.getpid())
 
 
 def alive(known: str) -> bool:

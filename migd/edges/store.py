@@ -29,6 +29,8 @@ class LastGood(Record):
     PATHS = (f"{STATE}/last-good.json",)
     label: str = ""
     from_file: bool = False  # as opposed to built in
+    file: str = ""  # the one that defined it
+    mode_only: bool = False
     selected: bool = False  # false once the selection was removed on purpose
     devices: list[dict[str, Any]] = field(default_factory=list)
 
@@ -43,14 +45,18 @@ class Journal(Record):
     restart: list[str] = field(default_factory=list)
     modules: list[str] = field(default_factory=list)
     untold: list[str] = field(default_factory=list)  # indexes of GPUs whose change no post-apply hook has heard of
+    process: str = ""  # the run that wrote this
 
 
 @dataclass
 class Drained(Record):
     PATHS = (f"{STATE}/drained.json", f"{RUNTIME}/drained.json")
     drained: bool = False
-    process: str = ""  # the command that waits, if it is not the daemon
-    shipped: list[str] = field(default_factory=list)  # these hooks must undrain, even if turned off since
+    process: str = ""  # the one waiter that the first release recorded; only read
+    waiters: list[str] = field(default_factory=list)  # the processes that need the drain to stay
+    # Whoever ends the drain undrains through these, even if it has other settings or hooks itself.
+    shipped: list[str] = field(default_factory=list)
+    hooks_files: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -61,12 +67,24 @@ class RebootGuard(Record):
 
 @dataclass
 class Applied(Record):
-    """The last run that reached its goal since the driver was loaded."""
+    """What runs have done to the GPUs. A field that holds a load of the driver counts only during that load."""
 
     PATHS = (f"{RUNTIME}/applied.json",)
-    driver: str = ""
+    driver: str = ""  # the load in which a run last reached its goal
+    begun: str = ""  # the load in which a usable layout was last taken up, however that ended
+    mode_pending: str = ""  # the load in which a run left a mode waiting for a reboot
     manual: str = ""  # what was applied by hand, while it stands
     selection: str = ""  # the fingerprint of the selection at that time
+
+
+@dataclass
+class Switched(Record):
+    """The last switch that was saved, for those that still wait. Times are on the monotonic clock."""
+
+    PATHS = (f"{RUNTIME}/switched.json",)
+    label: str = ""
+    began: float = 0.0
+    ended: float = 0.0
 
 
 @dataclass
@@ -83,11 +101,12 @@ class Verdict(Record):
     holders: list[dict[str, Any]] = field(default_factory=list)
     time: float = 0.0
     process: str = ""
+    crashed: bool = False  # the daemon's pass died, so there is no fingerprint
 
 
 @dataclass
 class Seen(Record):
-    """The GPUs as last observed, for `status` without root and for the shipped hooks."""
+    """The GPUs as last observed, for `status` without root and for the consumers."""
 
     PATHS = (f"{RUNTIME}/gpus.json",)
     gpus: list[dict[str, Any]] = field(default_factory=list)
@@ -137,9 +156,9 @@ def load(host: Host, kind: type[R]) -> R:
 
 
 def save(host: Host, record: Record) -> bool:
-    """Store a record, or remove its file if it is empty. Says whether that worked."""
-    empty = record == type(record)()
+    """Store a record in the first place that takes it, or remove it if it is empty. Says whether that worked."""
     data = json.dumps({"version": VERSION} | vars(record)).encode()
+    wanted = None if record == type(record)() else data
     saved = False
     for name in record.PATHS:
         path = host.path(name)
@@ -148,15 +167,17 @@ def save(host: Host, record: Record) -> bool:
             with suppress(ValueError, RecursionError):
                 if old and _is_newer(path, json.loads(old)):
                     continue
-            if empty or saved:
-                if old is not None:
-                    path.unlink()
-                    files.sync_folder(path.parent)
-            elif old != data:
-                files.write(path, data, durable=name.startswith(STATE))
-            saved = True
+            if wanted is None and old is not None:
+                path.unlink()
+                files.sync_folder(path.parent)
+            elif wanted is not None and wanted != old:
+                files.write(path, wanted, durable=name.startswith(STATE))
         except OSError as error:
             log.warning(f"cannot write {path}: {error.strerror}")
+            # A stale file may stay behind here. `load` prefers the later place, so even an empty record goes there.
+            wanted = data
+        else:
+            saved, wanted = True, None
     return saved
 
 

@@ -1,163 +1,195 @@
-"""Bringing GPUs to their targets, and back again when that fails."""
+"""Changing GPUs a batch at a time, so that each ends in its old layout or its new one, never between."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from migd.core.errors import Busy, DriverError, DriverHung, MigdError, ModePending, RebootNeeded
-from migd.core.model import Gpu, Holder, devices, name_gpus, summarise
-from migd.core.planner import Change, Target, plan_gpu, snapshot
-from migd.edges import holders as holding
-from migd.flow.machine import Machine
+from migd.consumers.units import Units
+from migd.core import blockers, saved
+from migd.core.errors import (
+    Busy,
+    DriverError,
+    DriverHung,
+    Impossible,
+    Interrupted,
+    MigdError,
+    ModePending,
+    RebootNeeded,
+    refuse,
+)
+from migd.core.model import Gpu, name_gpus
+from migd.core.planner import Plan, Target, snapshot
+from migd.core.results import Ending, GpuResult
+from migd.edges import holders, locks, log, process
+from migd.edges.journal import Journal
+from migd.edges.machine import Machine
+from migd.flow.converge import Converger
+from migd.flow.goal import Goal
+from migd.flow.survey import Batch, Survey
 
-REPLANS = 3
-_WORTH_REPLANNING = ("INSUFFICIENT_RESOURCES", "INVALID_ARGUMENT", "UNINITIALIZED", "NOT_FOUND", "CRASHED")
+# These are about the driver or about migd's rights, so the next GPU would only be taken apart to fail as well.
+_FATAL_CODES = ("NO_PERMISSION", "OPERATING_SYSTEM", "DRIVER_NOT_LOADED")
 
-Aiming = Callable[[Gpu], Target]  # asked again after a mode switch, when the driver may know more
+
+class Halted(MigdError):
+    """A GPU is stranded, for a cause that would strike the next one too."""
+
+
+def ends_the_run(error: MigdError | None) -> bool:
+    """Whether no further GPU may be begun after this."""
+    fatal = isinstance(error, DriverError) and error.code in _FATAL_CODES
+    return fatal or isinstance(error, Busy | DriverHung | Interrupted | Halted)
+
+
+def untouched(plan: Plan) -> dict[int, GpuResult]:
+    """The result of each selected GPU for as long as nothing is done."""
+    results = {gpu.index: GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost}
+    for change in plan.selected:
+        results[change.gpu.index] = GpuResult(
+            change.gpu, change.gpu, Ending.NOT_BEGUN if change.needed else Ending.KEPT
+        )
+    return results
 
 
 class Changer:
-    """Holds the latest reading of each GPU, with its instances in the order in which they were made."""
+    """The changes of one plan."""
 
-    def __init__(self, machine: Machine, gpus: Sequence[Gpu], holders: Sequence[Holder], skip_reset: bool) -> None:
-        self.gpus = list(gpus)
-        self.touched: set[int] = set()
-        self.stranded: set[int] = set()  # neither as wanted nor as before
-        self.created = self.destroyed = 0
-        self._machine, self._driver = machine, machine.driver
-        self._holders, self._skip_reset = holders, skip_reset
-        self._order = {gpu.index: [each.place for each in gpu.instances] for gpu in gpus}
+    def __init__(self, machine: Machine, journal: Journal, units: Units, goal: Goal, found: Survey) -> None:
+        self._machine, self._journal, self._goal, self._found = machine, journal, goal, found
+        self._before = found.plan.gpus
+        self._wanted = {change.gpu.index: change.target for change in found.plan.changes}
+        self._owed_before = dict(journal.gpus)
+        in_use = blockers.staying(found.impact, found.inspection) if found.impact else []
+        self._converger = Converger(machine, units, self._before, in_use)
 
-    def change(self, batch: Sequence[int], aim: Aiming, before: dict[int, Target]) -> dict[int, MigdError]:
-        """Change one GPU, or a group that shares a reset. Those that fail go back to `before`."""
-        self.stranded.update(batch)
-        errors = self._converge(batch, aim, self._skip_reset)
-        failed = [index for index, error in errors.items() if not isinstance(error, ModePending)]
-        if failed:
-            self._machine.report(f"{name_gpus(failed)}: putting the old layout back")
-            back = {index: before[index] if index in failed else snapshot(self.gpus[index]) for index in batch}
-            keep = [index for index in batch if index in failed or index not in errors]
-            try:
-                again = self._converge(keep, lambda gpu: back[gpu.index], False, reread=True)
-            except DriverHung as error:
-                again = dict.fromkeys(keep, error)
-            for index in dict.fromkeys([*failed, *again]):
-                errors[index] = self._explain(index, errors.get(index), again.get(index))
-            self.stranded.difference_update(set(batch) - set(again))
-        else:
-            self.stranded.difference_update(batch)
-        return errors
+    def change(self, batches: Sequence[Batch]) -> tuple[list[GpuResult], list[MigdError]]:
+        """Gives the results of the GPUs that were begun, and every error."""
+        machine = self._machine
+        results: list[GpuResult] = []
+        errors: list[MigdError] = []
+        with locks.gpus_lock(machine.host, machine.settings.driver_timeout, changing=True):
+            for position, batch in enumerate(batches):
+                still_to_do = [index for each in batches[position:] for index in each]
+                try:
+                    process.check_stop()
+                    self._require_no_new_job(still_to_do)
+                except MigdError as error:
+                    return results, [*errors, error]
+                with process.uninterrupted():
+                    done = self._change_batch(batch)
+                results += done
+                errors += [each.error for each in done if each.error]
+                if machine.driver.hung or any(map(ends_the_run, errors)):
+                    break
+        return results, errors
 
-    def _explain(self, index: int, first: MigdError | None, second: MigdError | None) -> MigdError:
-        gpu = self.gpus[index]
-        if second:
-            return MigdError(
-                f"{gpu}: {first or 'it was reset with its peers'}\n{gpu}: the rollback failed too: {second}"
-            )
-        if isinstance(first, Busy):
-            return first
-        code = first.code if isinstance(first, DriverError) else ""
-        message = f"{gpu}: {first}; it has its old layout"
-        return RebootNeeded(message) if code == "RESET_REQUIRED" else DriverError(message, code)
-
-    def _converge(
-        self, batch: Sequence[int], aim: Aiming, skip_reset: bool, reread: bool = False
-    ) -> dict[int, MigdError]:
-        errors: dict[int, MigdError] = {}
-
-        def attempt(indexes: Sequence[int], action: Callable[..., None], *args: object) -> None:
-            try:
-                if not errors.keys() & indexes:
-                    action(*args)
-            except DriverHung as error:
-                raise DriverHung(f"{self.gpus[indexes[0]]}: {error}; the next run will finish it") from None
-            except MigdError as error:
-                errors.update(dict.fromkeys(indexes, error))
-
-        for index in batch:
-            if reread:
-                attempt([index], self._refresh, index)
-            attempt([index], self._set_mode, index, aim)
-        pending = [n for n in batch if n not in errors and self.gpus[n].mode != self.gpus[n].pending]
-        if pending and skip_reset:
-            errors.update({n: self._pending(n, "the reset was skipped") for n in pending})
-        elif pending:
-            attempt(pending, self._reset, batch, pending)
-        for index in batch:
-            attempt([index], self._build, index, aim)
-        return errors
-
-    def _refresh(self, index: int) -> None:
-        self.gpus[index] = self._driver.refresh(self.gpus[index]).in_order(self._order[index])
-
-    def _set_mode(self, index: int, aim: Aiming) -> None:
-        target = aim(self.gpus[index])
-        if self.gpus[index].mode == self.gpus[index].pending == target.enabled:
+    def _require_no_new_job(self, indexes: Sequence[int]) -> None:
+        """A job may have come since the survey. It must be seen before its GPU's idle neighbours are destroyed."""
+        impact, gpus = self._found.impact, []
+        if not impact:
             return
-        if not target.enabled:
-            self._build(index, lambda _: Target(True, {}) if self.gpus[index].mode else target)
-        self._machine.report(f"{self.gpus[index]}: turning MIG {'on' if target.enabled else 'off'}")
-        self.touched.add(index)
-        for _ in range(REPLANS):
-            self._driver.set_mode(self.gpus[index], target.enabled)
-            self._refresh(index)
-            if self.gpus[index].pending == target.enabled:
-                return
-        raise DriverError("the driver accepts the new MIG mode, but does not store it")
+        for index in indexes:
+            try:
+                gpus.append(self._machine.driver.refresh_jobs(self._converger.gpus[index]))
+            except DriverError:
+                continue  # that GPU fails at its own turn, and holds up no other
+        jobs = holders.jobs(self._machine.host, gpus)
+        if late := [job for job in jobs if blockers.in_the_way(job, impact.changes, impact.resets)]:
+            raise Busy(blockers.once_each(late))
 
-    def _reset(self, batch: Sequence[int], pending: Sequence[int]) -> None:
-        self._raise_if_held(lambda holder: holder.gpu in batch)
-        self._machine.report(f"{name_gpus(batch)}: resetting")
-        self.touched.update(batch)
-        why = "the reset did not take effect"
+    def _change_batch(self, batch: Batch) -> list[GpuResult]:
+        converger = self._converger
+        old = {index: _way_back(self._journal, self._before[index]) for index in batch}
+        self._journal.owe_gpus([self._before[index] for index in batch], self._found.inspection.restart_units)
+        errors = converger.converge(batch, self._target_of, self._goal.request.skip_reset)
+
+        failed = [index for index, error in errors.items() if not isinstance(error, ModePending)]
+        if self._machine.driver.hung:
+            rollback_errors = errors  # the call may still finish, so nothing may be tried beside it
+        elif failed:
+            self._machine.report(f"{name_gpus(failed)}: putting the old layout back")
+            # The rollback may need a reset, which wipes the healthy peers too. They are built again as they are now.
+            targets = {index: snapshot(converger.gpus[index]) for index in batch if index not in errors}
+            targets |= {index: old[index] for index in failed}
+            rollback_errors = converger.converge(sorted(targets), lambda gpu: targets[gpu.index], read_first=True)
+        else:
+            rollback_errors = {}
+
+        results = [self._result(index, errors.get(index), rollback_errors.get(index)) for index in batch]
+        for result in results:
+            # A pending mode stays in the journal until the run knows that its label is kept.
+            if result.ending not in (Ending.STRANDED, Ending.MODE_PENDING):
+                self._journal.settle(result.before.uuid)
+        return results
+
+    def _target_of(self, gpu: Gpu) -> Target:
+        before = self._before[gpu.index]
+        if gpu.index not in self._wanted:
+            return _way_back(self._journal, before)  # a peer that only shares the reset
+        if gpu.profiles == before.profiles:
+            return self._wanted[gpu.index]
+        # With MIG on, the driver has told profiles that it hid before, or that differ from the catalogue's.
+        selected = self._goal.select(self._machine.host, self._converger.gpus, self._owed_before)
+        refuse(selected.problems, Impossible)
+        if gpu.index not in selected.targets:
+            raise Impossible(f"{self._goal.label} does not fit the profiles that the driver now lists")
+        return selected.targets[gpu.index]
+
+    def _result(self, index: int, error: MigdError | None, rollback_error: MigdError | None) -> GpuResult:
+        converger, before = self._converger, self._before[index]
+        after = converger.gpus[index]
+        if rollback_error:
+            ending, after, error = Ending.STRANDED, _unknown(after), _stranded(before, error, rollback_error)
+        elif isinstance(error, ModePending):
+            ending = Ending.MODE_PENDING
+        elif error:
+            ending, error = Ending.PUT_BACK, _put_back(before, error)
+        else:
+            ending = Ending.CHANGED if index in self._wanted else Ending.KEPT
+        touched = index in converger.touched
+        return GpuResult(before, after, ending, error, touched, converger.created[index], converger.destroyed[index])
+
+
+def withdraw_mode(
+    machine: Machine, journal: Journal, units: Units, gpus: Sequence[Gpu], result: GpuResult
+) -> GpuResult:
+    """Take back a pending mode, which would otherwise come true at the next boot for a label that is not kept."""
+    converger, index = Converger(machine, units, gpus, ()), result.index
+    old = _way_back(journal, result.before)
+    with process.uninterrupted():
+        error = converger.converge([index], lambda _: old, skip_reset=True, read_first=True).get(index)
+    if error:
+        stranded = _stranded(result.before, MigdError("its new mode is pending"), error)
+        return replace(result, after=_unknown(result.after), ending=Ending.STRANDED, error=stranded)
+    journal.settle(result.before.uuid)
+    return replace(result, after=converger.gpus[index], ending=Ending.PUT_BACK, error=None)
+
+
+def _way_back(journal: Journal, gpu: Gpu) -> Target:
+    """A GPU that an earlier run left half done goes back to before that run, not to the half."""
+    if gpu.uuid in journal.gpus:
         try:
-            self._driver.reset([self.gpus[index] for index in batch])
-        except DriverError as error:
-            if error.code == "IN_USE":
-                self._raise_if_held(lambda holder: holder.gpu in batch)
-                raise
-            if error.code != "NOT_SUPPORTED" and not self.gpus[pending[0]].passthrough:
-                raise
-            why = str(error)
-        for index in batch:
-            self._refresh(index)
-        if stuck := [index for index in pending if self.gpus[index].mode != self.gpus[index].pending]:
-            raise self._pending(stuck[0], why)
+            return saved.target(journal.gpus[gpu.uuid], gpu)
+        except Impossible as error:
+            log.warning(f"{gpu}: cannot use the journal's record of it: {error}")
+            journal.settle(gpu.uuid)
+    return snapshot(gpu)
 
-    def _pending(self, index: int, why: str) -> ModePending:
-        return ModePending(f"{self.gpus[index]}: the new MIG mode is pending and needs a reboot: {why}")
 
-    def _build(self, index: int, aim: Aiming) -> None:
-        """Plan, take the steps and read back, until the plan is empty."""
-        for replans_left in range(REPLANS, -1, -1):
-            gpu = self.gpus[index]
-            change = plan_gpu(gpu, aim(gpu), self._holders)
-            if change.switches_mode:
-                raise DriverError("the MIG mode does not read back as it was set")
-            if not change.steps:
-                return
-            if replans_left:
-                self._take_steps(change, replans_left > 1)
-        raise DriverError("the layout does not read back as it was made")
+def _unknown(gpu: Gpu) -> Gpu:
+    """The last reading of a stranded GPU may be stale, so nobody is to be told of its slices."""
+    return replace(gpu, lost="a change of it did not finish", instances=())
 
-    def _take_steps(self, change: Change, may_replan: bool) -> None:
-        gpu, order = change.gpu, self._order[change.gpu.index]
-        self._machine.report(f"{gpu}: {summarise(devices(gpu.instances))} -> {summarise(devices(change.after))}")
-        self.touched.add(gpu.index)
-        try:
-            for step in change.steps:
-                self._driver.take(gpu, step)
-                if not step.compute and step.action == "destroy":
-                    self.destroyed += 1
-                elif not step.compute:
-                    self.created += 1
-                    order[:] = [*(each for each in order if each != step.instance.place), step.instance.place]
-        except DriverError as error:
-            if error.code == "IN_USE":
-                self._refresh(gpu.index)
-                self._raise_if_held(change.disturbs)
-            if not (may_replan and error.code in _WORTH_REPLANNING):
-                raise
-        self._refresh(gpu.index)
 
-    def _raise_if_held(self, matters: Callable[[Holder], bool]) -> None:
-        if found := holding.once_each(filter(matters, holding.find(self._machine.host, self.gpus))):
-            raise Busy(found)
+def _stranded(gpu: Gpu, error: MigdError | None, rollback_error: MigdError) -> MigdError:
+    if rollback_error is error:
+        return DriverHung(f"{gpu}: {error}; the next run will finish it")
+    text = f"{gpu}: {error or 'it was reset with its peers'}\n{gpu}: the rollback failed too: {rollback_error}"
+    return Halted(text) if ends_the_run(error) or ends_the_run(rollback_error) else MigdError(text)
+
+
+def _put_back(gpu: Gpu, error: MigdError) -> MigdError:
+    if isinstance(error, Busy):
+        return error
+    code = error.code if isinstance(error, DriverError) else ""
+    message = f"{gpu}: {error}; it has its old layout"
+    return RebootNeeded(message) if code == "RESET_REQUIRED" else DriverError(message, code)

@@ -5,19 +5,21 @@ from dataclasses import replace
 from migd.core import catalogue
 from migd.core.errors import BadInput, MigdError, ModePending, refuse
 from migd.core.model import Gpu
+from migd.core.results import Ending, GpuResult
 from migd.edges import bar0, log, sysfs
-from migd.flow.machine import Machine
-from migd.flow.request import Outcome, Request
+from migd.edges.machine import Machine
+from migd.flow.goal import Goal
+from migd.flow.outcome import Outcome
 
 
-def apply(machine: Machine, request: Request) -> Outcome:
+def apply(machine: Machine, goal: Goal) -> Outcome:
     """Checks every selected GPU before it writes to any."""
-    host, outcome = machine.host, Outcome(request)
+    host, results = machine.host, []
     devices = sysfs.gpus(host)
     gpus = [_from_pci(index, each) for index, each in enumerate(devices)]
-    if not gpus or not request.select:
+    if not gpus or not goal.layout:
         raise MigdError("this node has no NVIDIA GPU")
-    selected = request.select(gpus)
+    selected = goal.layout.select(gpus)
     for warning in selected.warnings:
         log.warning(warning)
     bound = [
@@ -34,12 +36,15 @@ def apply(machine: Machine, request: Request) -> Outcome:
             continue
         machine.report(f"{gpu}: turning MIG {'on' if target.enabled else 'off'} through BAR0")
         bar0.request_mode(host, gpu, target.enabled)
-        outcome.changed.append(index)
-        if mode != target.enabled and not request.skip_reset and bar0.reset(host, gpu):
+        if mode != target.enabled and not goal.request.skip_reset and bar0.reset(host, gpu):
             mode = bar0.read_mode(host, gpu)[0]
-        if mode != target.enabled:
-            outcome.errors.append(ModePending(f"{gpu}: the new MIG mode is pending and needs a reboot"))
-    return outcome
+        after = replace(gpu, mode=mode, pending=target.enabled)
+        if mode == target.enabled:
+            results.append(GpuResult(gpu, after, Ending.CHANGED, touched=True))
+        else:
+            error = ModePending(f"{gpu}: the new MIG mode is pending and needs a reboot")
+            results.append(GpuResult(gpu, after, Ending.MODE_PENDING, error, touched=True))
+    return Outcome(goal, tuple(each.error for each in results if each.error), results=tuple(results))
 
 
 def _from_pci(index: int, device: sysfs.PciGpu) -> Gpu:

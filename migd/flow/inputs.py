@@ -1,135 +1,131 @@
 """Loading what the administrator wrote: settings, labels, hooks and the selection."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from migd.core import labels
-from migd.core import settings as conf
 from migd.core.entries import Labels
 from migd.core.errors import BadInput, refuse
-from migd.core.hooks import Hook, Hooks
-from migd.core.settings import Settings
-from migd.edges import files, process, store
-from migd.edges.host import SYSTEM_PATH, Host
-from migd.edges.systemd import UNIT_FOLDERS
+from migd.core.hooks import Hooks
+from migd.core.settings import CONF, CONFIG_FILE, ENVIRONMENT, HOOKS_FILE, Settings
+from migd.edges import conf, files, procfs
+from migd.edges.host import Host
+from migd.flow import recall
 from migd.formats import config
 from migd.formats import hooks as hooks_format
-
-SHIPPED = {
-    "cdi": ("post-apply",),
-    "slurm": ("drain", "inspect", "post-apply", "undrain"),
-    "kubernetes": ("inspect", "pre-apply-mode", "pre-apply-config"),
-}
+from migd.formats.conf import NAMES
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
     """What the daemon is to keep in place."""
 
-    label: str
-    source: str
-    layout: labels.Layout | None
-    error: BadInput | None
+    label: str = ""
+    source: str = ""
+    layout: labels.Layout | None = None
+    problem: BadInput | None = None  # why it cannot be used; a mistake in the hooks leaves the layout known
+    mode_only: bool = False
 
     @property
     def fingerprint(self) -> str:
         return self.layout.fingerprint if self.layout else ""
 
 
-def daemon_environment(host: Host) -> Mapping[str, str] | None:
-    """The settings in the running daemon's environment, or None if none is running."""
-    daemon = store.load(host, store.DaemonInfo)
-    return daemon.environment if process.alive(daemon.process) else None
+def daemon_settings(host: Host, if_no_daemon: Mapping[str, str] | None = None) -> Settings:
+    """As the daemon sees them, whose environment is not this shell's."""
+    environment = recall.daemon_environment(host)
+    return conf.load_settings(host, (if_no_daemon or {}) if environment is None else environment)
 
 
-def config_paths(host: Host, settings: Settings) -> list[Path]:
-    """Every file that may hold labels, whether or not the first exists."""
-    extra = map(Path, _yaml_files(host.path(conf.CONFIG_FOLDER)))
-    return list(dict.fromkeys([host.setting_path(settings, "config_file", conf.CONFIG_FILE), *extra]))
+def command_settings(host: Host, shell: Mapping[str, str]) -> Settings:
+    """A command is as careful as the daemon, unless its own environment says otherwise."""
+    return conf.load_settings(host, _without(recall.daemon_environment(host) or {}, "selected_config"), shell)
+
+
+def switch_settings(host: Host, shell: Mapping[str, str]) -> Settings:
+    """The daemon has to keep what a switch makes, so its environment outranks the shell's."""
+    shell = _without(shell, "selected_config", "config_file", "mode_only")
+    return conf.load_settings(host, shell, recall.daemon_environment(host) or {})
+
+
+def _without(environment: Mapping[str, str], *names: str) -> dict[str, str]:
+    return {key: value for key, value in environment.items() if NAMES.get(key) not in names}
 
 
 def load_labels(host: Host, settings: Settings, file: str = "") -> Labels:
     """The labels of one file, or else those of the node's own files."""
     if file or settings.config_file == "-":
         return read_labels([file or "-"])
-    paths = config_paths(host, settings)
-    if settings.config_file in ("", conf.CONFIG_FILE) and not os.path.lexists(paths[0]):
+    paths = conf.config_paths(host, settings)
+    if settings.config_file in ("", CONFIG_FILE) and not os.path.lexists(paths[0]):
         del paths[0]
     return read_labels(map(str, paths))
 
 
 def read_labels(names: Iterable[str]) -> Labels:
     """`-` is standard input, and a folder stands for the YAML files in it."""
-    found = [file for name in names for file in (_yaml_files(Path(name)) if os.path.isdir(name) else [name])]
-    return config.parse([("<stdin>" if file == "-" else file, files.read(file)) for file in found])
+    found = [file for name in names for file in (conf.yaml_files(Path(name)) if os.path.isdir(name) else [name])]
+    return config.parse([("<stdin>" if file == "-" else str(file), files.read(file)) for file in found])
 
 
-def _yaml_files(folder: Path) -> list[str]:
-    return sorted(str(path) for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
+def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
+    """Those of one file, or else the node's own."""
+    path = Path(file) if file else conf.hooks_path(host, settings)
+    if not file and settings.hooks_file in ("", HOOKS_FILE) and not os.path.lexists(path):
+        return {}
+    if host.runs_hooks:
+        if not file and settings.origins.get("hooks_file", ENVIRONMENT) != ENVIRONMENT:
+            files.require_trusted(host.path(CONF), "which names a hooks file")
+        files.require_trusted(path, "a hooks file")
+    return hooks_format.parse(str(path), files.read(path))
 
 
 def load_selection(host: Host, settings: Settings) -> Selection:
+    """Never raises. `settings` must be the daemon's."""
     label, source = settings.selected_config, settings.origins.get("selected_config", "")
     problems, layout = list(settings.problems), None
+    if settings.blank and not label and not problems and recall.last_good(host).selected:
+        problems.append(f"{host.path(CONF)} is empty or missing")  # commenting a selection out is what removes it
     try:
         if label:
-            layout = labels.find(label, load_labels(host, settings), source)
-            _require_definition(host, settings, layout)
+            require_daemon_sees(host, conf.expand(conf.config_paths(host, settings)))
+            found = labels.find(label, load_labels(host, settings), source)
+            require_definition(host, found)
+            layout = None if problems else found
+            require_daemon_sees(host, [conf.hooks_path(host, settings)])
+            load_hooks(host, settings)
     except BadInput as error:
         problems += str(error).split("\n")
     try:
         refuse(problems)
     except BadInput as error:
-        return Selection(label, source, None, error)
-    return Selection(label, source, layout, None)
+        return Selection(label, source, layout, error, settings.mode_only)
+    return Selection(label, source, layout, None, settings.mode_only)
 
 
-def _require_definition(host: Host, settings: Settings, layout: labels.Layout) -> None:
-    """A file that overrode a built-in label must not hand over to it by being emptied or lost."""
-    if layout.entries is not None:
-        return
-    last = store.load(host, store.LastGood)
-    if (last.label.lower(), last.selected, last.from_file) == (layout.label, True, True):
-        found = [path for path in config_paths(host, settings) if path.exists()]
-        if not found or any(not files.read(path).strip() for path in found):
+def require_daemon_sees(host: Host, paths: Iterable[Path]) -> None:
+    """A command is not sandboxed, so it would find all well with a file that the daemon cannot read at boot."""
+    running = recall.daemon(host)
+    for path in paths:
+        if running and not procfs.sees(host, running.process.partition(":")[0], path):
             raise BadInput(
-                f"the file that defined {layout.label} is empty or missing; "
-                f"`migd switch {layout.label}` selects the built-in layout instead"
+                f"the daemon's sandbox hides {os.path.realpath(path)}; move the file below /etc/migd, "
+                "or widen the sandbox with `systemctl edit migd`"
             )
 
 
-def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
-    """The site's hooks, after those that ship with migd."""
-    hooks = shipped_hooks(host, settings)
-    path = Path(file) if file else host.setting_path(settings, "hooks_file", conf.HOOKS_FILE)
-    if file or settings.hooks_file not in ("", conf.HOOKS_FILE) or os.path.lexists(path):
-        if host.runs_hooks:
-            if not file and settings.origins.get("hooks_file", conf.ENVIRONMENT) != conf.ENVIRONMENT:
-                files.require_trusted(host.path(conf.CONF), "which names a hooks file")
-            files.require_trusted(path, "a hooks file")
-        for name, listed in hooks_format.parse(str(path), files.read(path)).items():
-            hooks.setdefault(name.value, []).extend(listed)
-    return hooks
-
-
-def shipped_hooks(host: Host, settings: Settings) -> Hooks:
-    hooks: Hooks = {}
-    for module, names in SHIPPED.items():
-        if getattr(settings, module) and (module != "cdi" or _has_container_toolkit(host)):
-            for name in names:
-                hooks.setdefault(name, []).append(shipped_hook(module, name))
-    return hooks
-
-
-def shipped_hook(module: str, name: str) -> Hook:
-    """It finds its modules where this process found them, and nowhere else."""
-    start = f"import sys; sys.path[:] = {[*filter(None, sys.path)]!r}; import migd_hooks.{module} as hook; hook.main()"
-    return Hook(sys.executable, ("-I", "-c", start, name), (("PATH", SYSTEM_PATH),), "/", module)
-
-
-def _has_container_toolkit(host: Host) -> bool:
-    signs = [f"{folder}/nvidia-cdi-refresh.service" for folder in UNIT_FOLDERS]
-    signs += [f"{folder}/nvidia-ctk" for folder in SYSTEM_PATH.split(":")]
-    return any(os.path.exists(host.path(sign)) for sign in signs)
+def require_definition(host: Host, layout: labels.Layout) -> None:
+    """A file that overrode a built-in label must not hand over to it by being lost or emptied."""
+    if layout.entries is not None:
+        return
+    last = recall.last_good(host)
+    if not (last.selected and last.from_file and last.label.lower() == layout.label):
+        return
+    if os.path.exists(last.file) and read_labels([last.file]):
+        return  # the label was taken out of the file on purpose
+    raise BadInput(
+        f"{last.file or 'the file'}, which defined {layout.label}, is empty or missing; "
+        f"`migd switch {layout.label}` or `systemctl reload migd` selects the built-in layout instead"
+    )

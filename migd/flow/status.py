@@ -2,139 +2,71 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from migd.core.errors import MigdError, RebootNeeded
-from migd.core.model import losses, name_gpus
-from migd.core.planner import plan_node
-from migd.edges import process, store, sysfs, systemd
-from migd.edges.conf import load_settings
+from migd.core.errors import Impossible, MigdError
+from migd.core.model import Gpu
+from migd.core.state import Facts, Verdict, judge, manual_reason
+from migd.edges import inventory, store
 from migd.edges.host import Host
-from migd.flow import describe, inputs, records
-from migd.flow.inputs import Selection
-from migd.flow.machine import Machine
-
-WELL = ("in-place", "unselected", "no-gpu")
-PASSING = ("applying", "pending", "waiting")
-RIVAL_REASON = (
-    f"{systemd.RIVAL} is enabled, so the daemon changes nothing; "
-    "run `migd import`, disable that service, then `systemctl reload migd`"
-)
+from migd.edges.journal import Journal
+from migd.edges.machine import Machine
+from migd.flow import drain, facts, inputs, recall
 
 
-@dataclass
+@dataclass(frozen=True)
 class Status:
     label: str
     source: str
+    verdict: Verdict
     daemon: bool
-    state: str = ""
-    reason: str = ""
-    ready: bool = False  # the selected layout, or the fallback, is in place
-    live: bool = False  # read from the driver just now, not from what the last run saw
-    notes: list[str] = field(default_factory=list)
-    holders: list[dict[str, Any]] = field(default_factory=list)
-    gpus: list[dict[str, Any]] = field(default_factory=list)
-
-    def set(self, state: str, reason: str = "", ready: bool = False) -> "Status":
-        self.state, self.reason, self.ready = state, reason, ready or state in WELL
-        return self
+    live: bool  # the GPUs were read from the driver just now, and are not as the last run saw them
+    notes: list[str]
+    gpus: list[dict[str, Any]]
 
 
 def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
-    environment = inputs.daemon_environment(host)
-    settings = load_settings(host, own_environment if environment is None else environment)
+    settings = inputs.daemon_settings(host, if_no_daemon=own_environment)
     selection = inputs.load_selection(host, settings)
-    status = Status(
-        selection.label, selection.source, environment is not None, notes=[*settings.overridden, *settings.warnings]
-    )
-    status.notes += ["the node is still drained for a change"] * store.load(host, store.Drained).drained
-    status.gpus = store.load(host, store.Seen).gpus
-    progress, verdict = store.load(host, store.Progress), store.load(host, store.Verdict)
     privileged = host.simulated or os.geteuid() == 0
-    if not privileged and selection.error and "Permission denied" in str(selection.error):
-        status.label, status.source = verdict.label, verdict.source
-    elif (verdict.label, verdict.fingerprint) != (selection.label, selection.fingerprint):
-        verdict = store.Verdict()  # about something else
-    if verdict.state == "waiting":
-        status.holders = verdict.holders
+    step = recall.step_in_progress(host)
 
-    if process.alive(progress.process):
-        return status.set("applying", progress.step, verdict.in_place)
-    if store.load(host, store.Journal).devices:
-        status.notes.append("a run left a GPU half done; the next one that can will finish or undo that")
-    if privileged:
-        with Machine(host, settings) as machine:
-            return _assess_live(machine, selection, verdict, status)
-    if verdict.state == "in-place" and not records.same_driver(host):
-        return status.set("pending", "the driver has been unloaded since the layout was applied")
-    if verdict.state:
-        return status.set(verdict.state, verdict.reason, verdict.in_place)
-    if selection.error:
-        return status.set("failed", str(selection.error))
-    return status.set("pending", _not_yet(status)) if selection.label else status.set("unselected")
+    gpus: tuple[Gpu, ...] | None = None
+    errors: list[MigdError] = []
+    if privileged and not step:
+        try:
+            with Machine(host, lambda: settings) as machine:
+                gpus = machine.observe()
+        except MigdError as error:
+            errors.append(error)
 
+    notes = [*settings.overridden, *settings.warnings]
+    if drain.is_open(host):
+        notes.append("the node is still drained for a change")
+    if Journal(host).gpus and not step:
+        notes.append("a run left a GPU half done; the next one that can will finish or undo that")
+    with suppress(Impossible):  # the verdict has it
+        plan = facts.plan_of(host, selection, gpus)
+        notes += plan.warnings if plan else ()
+    if not selection.label:
+        # With nothing selected, neither of these is a fault.
+        notes += [manual_reason(manual)] if (manual := recall.manual(host, "")) else []
+        notes += map(str, errors)
 
-def _assess_live(machine: Machine, selection: Selection, verdict: store.Verdict, status: Status) -> Status:
-    host, trouble, differing = machine.host, None, []
-    try:
-        gpus = machine.observe()
-        status.gpus, status.live = describe.node(host, gpus), True
-        if selection.layout:
-            plan = plan_node(gpus, selection.layout.select(gpus))
-            status.notes += plan.warnings
-            differing = [change.gpu.index for change in plan.changes]
-            if plan.lost:
-                raise MigdError("\n".join(losses(plan.lost)))
-    except MigdError as error:
-        trouble = error
-        status.gpus = status.gpus if status.live else []
+    known = facts.at_a_look(host, selection, gpus, errors if selection.label else ())
+    label, source = selection.label, selection.source
+    if not privileged and "Permission denied" in known.problem:
+        # The files are fine for all that this user can tell, so the last verdict is all there is.
+        stored = store.load(host, store.Verdict)
+        label, source = stored.label, stored.source
+        known = Facts(daemon_runs=known.daemon_runs, same_driver=known.same_driver, last=facts.verdict_of(stored))
 
-    manual = records.standing(host, selection)
-    if verdict.state == "fallback" and (trouble or not selection.layout):
-        return status.set("fallback", verdict.reason, verdict.in_place and status.live)
-    if selection.error:
-        return status.set("failed", str(selection.error))
-    if not selection.layout:
-        status.notes += [records.manual_reason(manual)] * bool(manual) + [str(trouble)] * bool(trouble)
-        blank = verdict.state == "failed" and machine.settings.blank
-        return status.set("failed", verdict.reason) if blank else status.set("unselected")
-    if not sysfs.gpus(host) and not status.gpus:
-        return status.set(*no_gpus(host))
-    if trouble:
-        return status.set("reboot-needed" if isinstance(trouble, RebootNeeded) else "failed", str(trouble))
-    if not differing:
-        status.holders = []
-        failure = verdict.reason if verdict.state == "failed" and verdict.in_place else _obstacle(machine)
-        return status.set("failed", failure, True) if failure else status.set("in-place")
-    if manual:
-        return status.set("manual", records.manual_reason(manual))
-    if verdict.state in ("waiting", "failed", "reboot-needed", "fallback"):
-        return status.set(verdict.state, verdict.reason)
-    if verdict.state in ("in-place", "drifted") and records.same_driver(host):
-        return status.set("drifted", drift_reason(differing))
-    return status.set("pending", _not_yet(status))
-
-
-def _obstacle(machine: Machine) -> str:
-    """What would keep the daemon from applying the selection at the next boot."""
-    try:
-        inputs.load_hooks(machine.host, machine.settings)
-    except MigdError as error:
-        return str(error)
-    return RIVAL_REASON if systemd.rival_enabled(machine.host) else ""
-
-
-def no_gpus(host: Host) -> tuple[str, str]:
-    """One image can serve nodes with and without GPUs. A node that has lost them all is another matter."""
-    if store.load(host, store.LastGood).devices:
-        return "failed", "this node had NVIDIA GPUs, and now shows none"
-    return "no-gpu", "this node has no NVIDIA GPU"
-
-
-def drift_reason(indexes: list[int]) -> str:
-    return f"{name_gpus(indexes)}: no longer as selected; `migd apply` puts that right"
-
-
-def _not_yet(status: Status) -> str:
-    return "the daemon has not applied it yet" if status.daemon else "no daemon runs; `migd apply` applies it"
+    if gpus is not None:
+        shown = inventory.node(host, gpus)
+    elif errors:
+        shown = []  # the driver has just failed, so what it once said is no guide
+    else:
+        shown = store.load(host, store.Seen).gpus
+    return Status(label, source, judge(replace(known, step=step)), known.daemon_runs, gpus is not None, notes, shown)

@@ -1,136 +1,76 @@
-"""Everything a change would take, found out before any of it is done."""
+"""Everything that a change would take, found out before any of it is done. Nothing here changes the node."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from migd.core import saved as saved_layouts
-from migd.core.errors import Impossible
+from migd.consumers.group import Consumers
+from migd.core import blockers
+from migd.core.blockers import Impact, Inspection
+from migd.core.errors import Busy
 from migd.core.model import Gpu, Holder
-from migd.core.planner import Change, Plan, Selected, Target, plan_node
-from migd.edges import holders as holding
-from migd.edges import log, store, sysfs
-from migd.flow import hooking, units
-from migd.flow.machine import Machine
-from migd.flow.request import Request
-from migd.formats import checkpoint
+from migd.core.planner import Plan, Selected, plan_node
+from migd.core.saved import Saved
+from migd.edges import holders, log, sysfs
+from migd.edges.machine import Machine
+from migd.flow.goal import Goal
 
-DRM = "nvidia_drm"
+Batch = tuple[int, ...]  # one GPU, or those that share a reset
 
 
-@dataclass
+@dataclass(frozen=True)
 class Survey:
+    selected: Selected
     plan: Plan
-    holders: list[Holder] = field(default_factory=list)
-    blockers: list[Holder] = field(default_factory=list)
-    stop: list[units.Stop] = field(default_factory=list)
-    restart: list[str] = field(default_factory=list)
-    bounced: list[units.Stop] = field(default_factory=list)  # what those restarts take down for a moment
-    resets: list[int] = field(default_factory=list)
-    linked: bool = False  # the GPUs in `resets` can only be reset together
-    unload_drm: bool = False
-
-    @property
-    def disruptive(self) -> list[Change]:
-        """The changes that others could notice. Withdrawing a pending mode is not one."""
-        return [change for change in self.plan.changes if change.switches_mode or change.steps]
-
-    @property
-    def facts(self) -> dict[str, str]:
-        """For hooks: the GPUs that will change, and the UUIDs of the devices that will go."""
-        changes, gpus = self.disruptive, self.plan.gpus
-        whole = {*self.resets, *(change.gpu.index for change in changes if change.switches_mode)}
-        going = [gpus[index].uuid for index in sorted(whole)]
-        going += [
-            each.uuid for index in sorted(whole) for instance in gpus[index].instances for each in instance.computes
-        ]
-        going += [s.compute.uuid for change in changes for s in change.steps if s.action == "destroy" and s.compute]
-        indexes = sorted(whole | {change.gpu.index for change in changes})
-        return {"MIGD_RUN_GPUS": " ".join(map(str, indexes)), "MIGD_RUN_UUIDS": " ".join(dict.fromkeys(going))}
+    impact: Impact | None = None  # None if nobody could notice the plan
+    linked: bool = False  # the GPUs that need a reset can only be reset together
+    inspection: Inspection = field(default_factory=Inspection)
+    blockers: tuple[Holder, ...] = ()
 
 
-class Aim:
-    """A request's targets, steered by the placements that these very cards last had."""
-
-    def __init__(self, machine: Machine, request: Request) -> None:
-        self.request = request
-        self._stored = checkpoint.load(store.load(machine.host, store.LastGood).devices)
-
-    def select(self, gpus: Sequence[Gpu]) -> Selected:
-        selected = self.request.select(gpus) if self.request.select else Selected({})
-        targets = {index: self._adjust(target, gpus[index]) for index, target in selected.targets.items()}
-        return replace(selected, targets=targets)
-
-    def _adjust(self, target: Target, gpu: Gpu) -> Target:
-        if self.request.mode_only:
-            return Target(target.enabled, origin=target.origin)
-        if target.wanted and gpu.uuid in self._stored:
-            with suppress(Impossible):
-                return replace(target, layout=saved_layouts.target(self._stored[gpu.uuid], gpu).layout)
-        return target
-
-    def in_creation_order(self, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-        """The driver does not tell in which order instances were made, but the stored layout may."""
-
-        def ordered(gpu: Gpu) -> Gpu:
-            saved = self._stored[gpu.uuid].instances if gpu.uuid in self._stored else ()
-            return gpu.in_order([(each.enum, each.start) for each in saved])
-
-        return tuple(map(ordered, gpus))
+def read_gpus(machine: Machine, goal: Goal) -> tuple[Gpu, ...]:
+    return tuple(map(goal.in_creation_order, machine.observe()))
 
 
-def survey(machine: Machine, aim: Aim, gpus: Sequence[Gpu], drain: bool = False, cleared: bool = False) -> Survey:
-    """Plan, and find who is in the way. With `cleared`, all that will be stopped has been."""
-    request, settings = aim.request, machine.settings
-    selected = aim.select(gpus)
-    found = Survey(plan_node(gpus, selected))
-    for warning in found.plan.warnings:
+def survey(machine: Machine, goal: Goal, gpus: Sequence[Gpu], owed: Saved, second_look: bool = False) -> Survey:
+    """Plan the whole node. Raises Impossible if the goal does not fit."""
+    host = machine.host
+    selected = goal.select(host, gpus, owed)
+    plan = plan_node(gpus, selected)
+    for warning in plan.warnings:
         log.warning(warning)
-    if not found.disruptive:
-        return found
+    if not plan.disruptive:
+        return Survey(selected, plan)
     if machine.systemd:
         machine.systemd.system_state()  # without the bus, nothing may change, even if no unit is listed
-    if not request.skip_reset:
-        _find_resets(machine, found)
-    if drain:
-        hooking.drain(machine, request, found.facts)
 
-    found.holders = holding.find(machine.host, gpus)
-    if machine.systemd and not cleared:
-        found.stop = units.affected(machine.systemd, settings.stop_units)
-    found.plan = plan_node(gpus, selected, _staying(found))
+    # Only now is it worth going through every process. Of equal instances, the new plan keeps those in use.
+    using = tuple(holders.find(host, gpus))
+    plan = plan_node(gpus, selected, using)
 
-    inspection = hooking.inspect(machine, request, found.facts)
-    if machine.systemd and not cleared:
-        in_reset = [each for each in found.holders if each.gpu in found.resets]
-        candidates = units.affected(machine.systemd, settings.reset_stop_units) if in_reset else []
-        holding_one = [u.name for u in candidates if u.cause == "listed" and any(map(u.ends, in_reset))]
-        if more := holding_one + inspection.stop_units:
-            found.stop = units.affected(machine.systemd, [*settings.stop_units, *more])
-        found.restart = [*settings.restart_units, *inspection.restart_units]
-        found.bounced = units.affected(machine.systemd, found.restart)
-
-    staying = [each for each in _staying(found) if cleared or each.job or each.pid not in inspection.will_stop]
-    found.blockers = holding.once_each(each for each in staying if _blocks(found, each)) + inspection.allocations
-    if found.resets and (users := sysfs.module_users(machine.host, DRM)) is not None:
-        found.unload_drm = settings.unload_drm and not users and not cleared
-        if not found.unload_drm:
-            advice = "stop the display server" if settings.unload_drm else "unload it, or set MIGD_UNLOAD_DRM=yes"
-            found.blockers.append(Holder(None, f"the kernel module {DRM}, which blocks a GPU reset; {advice}"))
-    return found
+    resets = [] if goal.request.skip_reset else [change.gpu.index for change in plan.disruptive if change.needs_reset]
+    linked = bool(resets) and sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host)
+    if linked:
+        resets = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.lost]
+    return Survey(selected, plan, Impact(plan.gpus, tuple(plan.disruptive), tuple(resets), using, second_look), linked)
 
 
-def _find_resets(machine: Machine, found: Survey) -> None:
-    found.resets = [change.gpu.index for change in found.disruptive if change.needs_reset]
-    if found.resets and sysfs.has_nvswitch(machine.host) and not holding.fabric_manager_runs():
-        found.linked = True
-        found.resets = [gpu.index for gpu in found.plan.gpus if gpu.needs_reset and not gpu.lost]
+def inspect(found: Survey, consumers: Consumers) -> Survey:
+    """Ask the consumers, plan around what they have allocated, and find who is in the way."""
+    if not found.impact:
+        return found
+    inspection = consumers.inspect(found.impact)
+    plan = plan_node(found.plan.gpus, found.selected, blockers.staying(found.impact, inspection))
+    impact = replace(found.impact, changes=tuple(plan.disruptive))
+    if impact.devices != found.impact.devices:
+        inspection = consumers.inspect(impact)  # their answers were about devices that now stay
+    in_the_way = tuple(blockers.find(impact, inspection))
+    return replace(found, plan=plan, impact=impact, inspection=inspection, blockers=in_the_way)
 
 
-def _staying(found: Survey) -> list[Holder]:
-    return [holder for holder in found.holders if not any(unit.excuses(holder) for unit in found.stop)]
-
-
-def _blocks(found: Survey, holder: Holder) -> bool:
-    would_be_ended = holder.job and any(unit.ends(holder) for unit in (*found.stop, *found.bounced))
-    return would_be_ended or holder.gpu in found.resets or any(each.disturbs(holder) for each in found.disruptive)
+def admit(found: Survey) -> list[Batch]:
+    """All or none: one blocker holds up every GPU."""
+    if found.blockers:
+        raise Busy(found.blockers)
+    together = found.impact.resets if found.impact and found.linked else ()
+    alone: list[Batch] = [(change.gpu.index,) for change in found.plan.changes if change.gpu.index not in together]
+    return [together, *alone] if together else alone

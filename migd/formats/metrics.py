@@ -4,23 +4,25 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from migd.core.state import State, Verdict
+
 
 def render(
     label: str,
-    state: str,
-    in_place: bool,
+    verdict: Verdict,
     gpus: Sequence[Mapping[str, Any]],
     failures: int,
     last_apply: float,
     last_seconds: float,
 ) -> str:
     slices = Counter((gpu["index"], each["profile"]) for gpu in gpus for each in gpu["slices"] if each["uuid"])
-    well = state in ("unselected", "no-gpu") or (in_place and state != "fallback")
+    state = verdict.state
+    well = verdict.ready and state is not State.FALLBACK
     families: list[tuple[str, str, list[tuple[dict[str, object], float]]]] = [
-        ("status_info", "The selected label and how it stands.", [({"label": label, "state": state}, 1)]),
+        ("status_info", "The selected label and how it stands.", [({"label": label, "state": state.value}, 1)]),
         ("layout_in_place", "1 if the GPUs are as selected, or nothing is selected.", [({}, well)]),
-        ("waiting", "1 while a busy GPU holds up a change.", [({}, state == "waiting")]),
-        ("reboot_needed", "1 if the change can only finish after a reboot.", [({}, state == "reboot-needed")]),
+        ("waiting", "1 while a busy GPU holds up a change.", [({}, state is State.WAITING)]),
+        ("reboot_needed", "1 if the change can only finish after a reboot.", [({}, state is State.REBOOT_NEEDED)]),
         ("slices", "MIG devices by GPU and profile.", [({"gpu": g, "profile": p}, n) for (g, p), n in slices.items()]),
         ("failures_total", "Runs that failed since boot.", [({}, failures)]),
         ("last_apply_timestamp_seconds", "When a run last changed a GPU; 0 if none since boot.", [({}, last_apply)]),

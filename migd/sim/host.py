@@ -1,15 +1,18 @@
-"""A host whose /etc, /run, /sys and GPUs all live in one folder."""
+"""A host whose /etc, /run, /sys, /proc and GPUs all live in one folder."""
 
 import os
 import shutil
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from migd.core import catalogue
 from migd.core.errors import MigdError
+from migd.edges.bus import Bus
 from migd.edges.host import Host
 from migd.sim import rules
 from migd.sim.node import Node
+from migd.sim.systemd import Manager
 
 
 class SimulatedHost(Host):
@@ -19,11 +22,27 @@ class SimulatedHost(Host):
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.node = Node(self.root)
+        self.systemd = Manager(self.node)
 
     def nvml_library(self) -> object:
         from migd.sim.libnvml import Library
 
         return Library(self.node)
+
+    def system_bus(self) -> Bus | None:
+        return self.systemd if self.systemd.file.exists() else None
+
+    def show_process(self, pid: int, command: str, cgroup: str = "/") -> None:
+        """Put a real process on this node's process list, which is otherwise empty."""
+        folder = self.path(f"/proc/{pid}")
+        folder.mkdir()
+        for name in ("fd", "fdinfo", "mountinfo", "status"):
+            (folder / name).symlink_to(f"/proc/{pid}/{name}")
+        (folder / "comm").write_text(f"{command[:15]}\n")
+        (folder / "cgroup").write_text(f"0::{cgroup}\n")
+
+    def ask(self, argv: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None) -> str:
+        raise MigdError(f"{argv[0]} is not simulated")
 
     def require_root(self, purpose: str) -> None:
         pass

@@ -31,6 +31,11 @@ def jobs(card: Card) -> list[dict[str, Any]]:
     return [job for job in card["jobs"] if process.alive(job["process"])]
 
 
+def persistenced_runs(state: State) -> bool:
+    """The trait "persistenced" lists the processes that act as nvidia-persistenced."""
+    return any(map(process.alive, state.get("persistenced", ())))
+
+
 def reset(card: Card) -> None:
     card.update(mode=card["pending"], instances=[], resets=card["resets"] + 1)
 
@@ -86,8 +91,13 @@ class Node:
     def in_use(self, state: State, card: Card, by_other_than: int = 0) -> bool:
         """Whether anything would block a reset."""
         clients = [each for each in state["clients"] if not each.startswith(f"{by_other_than}:")]
-        drm = (self.root / "sys/module/nvidia_drm").exists()
-        return drm or bool(jobs(card)) or any(map(process.alive, clients))
+        return self._drm_holds_the_gpus(state) or bool(jobs(card)) or any(map(process.alive, clients))
+
+    def _drm_holds_the_gpus(self, state: State) -> bool:
+        """Without modeset the module never opens a GPU, and from R595 on its reference is not counted."""
+        module = self.root / "sys/module/nvidia_drm"
+        modeset = files.kernel_text(module / "parameters/modeset")
+        return module.exists() and modeset != "N" and state["driver"] < 595
 
     def load_driver(self, loaded: bool = True) -> None:
         """Unload the driver and perhaps load it again. Ampere remembers the mode; later GPUs do not."""

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from itertools import count
 from typing import Any
 
@@ -28,32 +29,37 @@ def require(condition: object, otherwise: str) -> None:
 def change(node: Node, kind: str, card_index: int = 0) -> Iterator[tuple[State, Card]]:
     """One logged change of the node, unless a fault strikes first.
 
-    A fault is {"on": kind or "change", "skip": calls to let by, "times": n, "do": an error, "hang" or "crash"},
-    and may name one "gpu".
+    A fault is {"on": kind or "change", "skip": calls to let by, "times": n, "do": an action}, and may name one
+    "gpu". The action is the name of an error, "hang", "crash", "ignore" (the call answers as if it had worked,
+    and changes nothing) or "slow" (the call works after "seconds").
     """
     with node.edit() as state:
-        struck = _strike(state, kind, card_index)
-    if struck == "crash":
+        fault = _strike(state, kind, card_index)
+    action = fault.get("do", "")
+    if action == "crash":
         os._exit(1)
-    if struck == "hang":
+    if action == "hang":
         time.sleep(3600)
-    with node.edit() as state:
-        require(not struck, struck)
-        require(state["loaded"], "DRIVER_NOT_LOADED")
+    if action == "slow":
+        time.sleep(fault["seconds"])
+    with node.edit() as stored:
+        require(action in ("", "ignore", "slow"), action)
+        require(stored["loaded"], "DRIVER_NOT_LOADED")
+        state = deepcopy(stored) if action == "ignore" else stored
         yield state, state["cards"][card_index] if kind != "init" else {}
         if kind != "init":
             state["changes"].append([kind, card_index])
 
 
-def _strike(state: State, kind: str, card_index: int) -> str:
+def _strike(state: State, kind: str, card_index: int) -> dict[str, Any]:
     for fault in state["faults"]:
         applies = fault["on"] == kind or (fault["on"] == "change" and kind != "init")
         if applies and fault["times"] and fault.get("gpu", card_index) == card_index:
             if not fault["skip"]:
                 fault["times"] -= 1
-                return str(fault["do"])
+                return dict(fault)
             fault["skip"] -= 1
-    return ""
+    return {}
 
 
 def profile_of(card: Card, profile_id: int) -> Profile:
@@ -74,6 +80,8 @@ def set_mode(node: Node, state: State, card: Card, enabled: bool) -> str:
             return "NOT_SUPPORTED"
         if state.get("manual_reset") or node.in_use(state, card, by_other_than=os.getpid()):
             return "IN_USE"
+        if nodes.persistenced_runs(state):
+            return "IN_USE"  # it gives way to nvidia-smi's reset, but not to the driver's own
     elif nodes.jobs(card):
         return "IN_USE"
     nodes.reset(card)

@@ -1,22 +1,25 @@
-"""The collaborators of a run."""
+"""What a run works with: the host, its settings, the driver and systemd."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from migd.core.model import Gpu
 from migd.core.settings import Settings
-from migd.edges import locks, log, process, store, systemd
+from migd.edges import locks, log, process, store
 from migd.edges.driver import Driver
 from migd.edges.host import Host
+from migd.edges.systemd import Systemd
+
+Listener = Callable[[str, bool], None]  # hears each step, and whether it is part of a run and not of a mere look
 
 
 class Machine:
-    def __init__(self, host: Host, settings: Settings, listener: Callable[[str], None] | None = None) -> None:
-        self.host, self.settings = host, settings
-        self.driver = Driver(host, settings.driver_timeout)
-        self.systemd = systemd.Systemd() if systemd.runs_on(host) else None
-        self._listener = listener
+    def __init__(self, host: Host, read_settings: Callable[[], Settings], listener: Listener | None = None) -> None:
+        self.host, self.settings = host, read_settings()
+        self.driver = Driver(host, self.settings.driver_timeout)
+        bus = host.system_bus()
+        self.systemd = Systemd(bus) if bus else None
+        self._read_settings, self._listener = read_settings, listener
         self._locked = False
 
     def __enter__(self) -> "Machine":
@@ -27,13 +30,20 @@ class Machine:
         if self.systemd:
             self.systemd.close()
 
+    def read_settings_again(self) -> Settings:
+        self.settings = self._read_settings()
+        return self.settings
+
     def report(self, step: str, quietly: bool = False) -> None:
         """Tell the log, `migd status` and systemd what happens now."""
-        (log.debug if quietly else log.info)(step)
+        if quietly:
+            log.debug(step)
+        else:
+            log.info(step)
         if self._locked:
-            store.save(self.host, store.Progress(process.identity(os.getpid()), step))
+            store.save(self.host, store.Progress(process.own_identity(), step))
         if self._listener:
-            self._listener(step)
+            self._listener(step, self._locked)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,10 +1,10 @@
 """The daemon's dealings with the boot: the one reboot it may ask for, and migd-ready.service."""
 
 from migd.core.errors import MigdError, ModePending
-from migd.edges import log, store
+from migd.edges import log, procfs, store
+from migd.edges.machine import Machine
 from migd.edges.systemd import Systemd
-from migd.flow.machine import Machine
-from migd.flow.request import Outcome
+from migd.flow.outcome import Outcome
 
 UNIT, GATE = "migd.service", "migd-ready.service"
 MOST_REBOOTS = 3  # without a success between, in case the wanted state differs at every boot
@@ -17,13 +17,16 @@ def reboot_once(machine: Machine, outcome: Outcome) -> bool:
     if not (pending and systemd and machine.settings.allow_reboot):
         return False
     gpus = outcome.gpus or ()
-    wanted = " ".join(f"{index}:{'on' if gpus[index].pending else 'off'}" for index in outcome.selected)
+    modes = sorted((each.index, each.after.pending) for each in outcome.results or ())
+    wanted = " ".join(f"{index}:{'on' if pending else 'off'}" for index, pending in modes)
     guard = store.load(machine.host, store.RebootGuard)
     try:
         if wanted in guard.tried or len(guard.tried) >= MOST_REBOOTS:
             raise MigdError("a reboot has been tried, and did not bring the wanted mode")
         if any(gpu.processes for gpu in gpus) or not _early_in_boot(systemd):
             raise MigdError("the boot is over, or a consumer has started")
+        if not procfs.outlasts_reboot(machine.host, store.STATE):
+            raise MigdError(f"{store.STATE} is in memory, so the guard against a reboot loop would not outlast it")
         if not store.save(machine.host, store.RebootGuard([*guard.tried, wanted])):
             raise MigdError("the guard against a reboot loop cannot be stored")
         machine.report("rebooting, so that the new MIG mode takes effect")

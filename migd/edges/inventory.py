@@ -1,4 +1,4 @@
-"""GPUs and holders as the plain data that JSON output, the status file and the shipped hooks share."""
+"""GPUs and holders as the plain data that JSON output, the stored state and the consumers share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def holder(each: Holder) -> dict[str, Any]:
 
 def node(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None = None) -> list[dict[str, Any]]:
     minors = caps.minors(host) if table is None else table
-    jobs = holders.jobs(gpus)
+    jobs = holders.jobs(host, gpus)
 
     def files(gpu: Gpu, instance: int | None, compute: int | None) -> list[str]:
         keys = [(gpu.minor, instance, None), (gpu.minor, instance, compute)]

@@ -1,0 +1,104 @@
+"""The site's hooks: when they run, what they are told and what `inspect` may answer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from migd.consumers.protocol import Consumer, News
+from migd.core.blockers import Allocation, Impact, Inspection
+from migd.core.errors import MigdError, quote
+from migd.core.hooks import HookPoint, Hooks
+from migd.core.settings import unit_names
+from migd.edges import log
+from migd.edges.machine import Machine
+
+_TIDYING = (HookPoint.POST_APPLY, HookPoint.APPLY_EXIT, HookPoint.UNDRAIN)  # all of these run, even if one fails
+
+
+class SiteHooks(Consumer):
+    name = "hooks"
+
+    def __init__(self, machine: Machine, hooks: Hooks, variables: Mapping[str, str]) -> None:
+        self._machine, self._hooks, self._variables = machine, hooks, variables
+        self.drains = bool(hooks.get(HookPoint.DRAIN))
+
+    def begin(self) -> None:
+        self._run(HookPoint.APPLY_START, {})
+
+    def drain(self, impact: Impact) -> None:
+        self._run(HookPoint.DRAIN, _before(impact))
+
+    def inspect(self, impact: Impact, found: Inspection) -> Inspection:
+        for line in self._run(HookPoint.INSPECT, _before(impact)):
+            found = _with_answer(found, line)
+        return replace(found, prepares=True) if self._due(impact) else found
+
+    def prepare(self, impact: Impact, found: Inspection) -> None:
+        for point in self._due(impact):
+            self._run(point, _before(impact))
+
+    def publish(self, news: News) -> None:
+        self._run(HookPoint.POST_APPLY, _after(news))
+
+    def end(self, news: News) -> None:
+        self._run(HookPoint.APPLY_EXIT, _after(news))
+
+    def undrain(self, news: News) -> None:
+        self._run(HookPoint.UNDRAIN, _after(news))
+
+    def _due(self, impact: Impact) -> list[HookPoint]:
+        points = []
+        if any(change.switches_mode for change in impact.changes):
+            points.append(HookPoint.PRE_APPLY_MODE)
+        if any(change.steps for change in impact.changes):
+            points.append(HookPoint.PRE_APPLY_CONFIG)
+        return [point for point in points if self._hooks.get(point)]
+
+    def _run(self, point: HookPoint, facts: Mapping[str, str]) -> list[str]:
+        """Run every hook of one point, and give their output."""
+        machine, output, errors = self._machine, [], []
+        variables = {**self._variables, "MIGD_RUN_HOOK": point.value, **facts}
+        for hook in self._hooks.get(point, ()):
+            if not machine.host.runs_hooks:
+                log.info(f"simulating, so not running the {point.value} hook {hook.command}")
+                continue
+            from migd.edges import hooks  # with subprocess, which most runs never need
+
+            machine.report(f"running the {point.value} hook {hook.command}", quietly=True)
+            try:
+                output += hooks.run(point, hook, variables, machine.settings.hook_timeout)
+            except MigdError as error:
+                if point not in _TIDYING:
+                    raise
+                errors.append(str(error))
+        if errors:
+            raise MigdError("\n".join(errors))
+        return output
+
+
+def _before(impact: Impact) -> dict[str, str]:
+    return {"MIGD_RUN_GPUS": " ".join(map(str, impact.indexes)), "MIGD_RUN_UUIDS": " ".join(impact.devices)}
+
+
+def _after(news: News) -> dict[str, str]:
+    return {
+        "MIGD_RUN_GPUS": " ".join(map(str, news.touched)),
+        "MIGD_RUN_CHANGED": str(bool(news.touched)).lower(),
+        "MIGD_RUN_SUCCEEDED": str(news.succeeded).lower(),
+        "MIGD_RUN_FIRST": str(news.first).lower(),
+    }
+
+
+def _with_answer(found: Inspection, line: str) -> Inspection:
+    verb, _, rest = line.partition(" ")
+    try:
+        if verb == "allocated" and rest:
+            return replace(found, allocations=(*found.allocations, Allocation(rest[:200])))
+        if verb == "will-stop":
+            return replace(found, will_stop=found.will_stop | {int(rest)})
+        if verb == "stop-unit":
+            return replace(found, stop_units=found.stop_units + unit_names(rest))
+        if verb == "restart-unit":
+            return replace(found, restart_units=found.restart_units + unit_names(rest))
+    except ValueError:
+        pass
+    raise MigdError(f"an inspect hook gave an answer that migd does not know: {quote(line)}")

@@ -1,0 +1,55 @@
+"""What a run tells its consumers, and when."""
+
+from dataclasses import dataclass
+
+from migd.core.blockers import Impact, Inspection
+from migd.core.model import Gpu
+
+
+@dataclass(frozen=True)
+class News:
+    """How a run went, so far."""
+
+    gpus: tuple[Gpu, ...] | None  # as they are now, if they could be read
+    touched: tuple[int, ...]  # since the consumers last heard, even if put back
+    succeeded: bool
+    waited: bool  # a busy GPU held the change up
+    first: bool  # no layout had been in place since the boot or the driver's load
+
+
+class Consumer:
+    """The protocol. Its methods are in the order of a run. Each does nothing unless a consumer overrides it.
+
+    A method reports trouble by raising MigdError, and gives each outside call a deadline.
+    """
+
+    name: str
+    drains: bool = False  # whether it has a `drain` that must be undone
+
+    def begin(self) -> None:
+        """First, even if nothing will change."""
+
+    def drain(self, impact: Impact) -> None:
+        """Keep new work off the node, and return at once. It is called again at each look while a GPU is busy."""
+
+    def inspect(self, impact: Impact, found: Inspection) -> Inspection:
+        """Add what it knows to what was found. It changes nothing, since `migd plan` asks too."""
+        return found
+
+    def prepare(self, impact: Impact, found: Inspection) -> None:
+        """Clear the way. Nothing blocks the change, and migd has let go of the driver."""
+
+    def publish(self, news: News) -> None:
+        """Pass on the GPUs as they are now, after a failure too."""
+
+    def give_back(self) -> None:
+        """Undo what `prepare` did, in this run or in one that crashed. It is called whatever else has failed."""
+
+    def end(self, news: News) -> None:
+        """Last under the lock, unless `begin` failed."""
+
+    def confirm(self) -> None:
+        """See that what was given back works. The lock is free, and the boot no longer waits for migd."""
+
+    def undrain(self, news: News) -> None:
+        """Let work in again, once nobody waits behind the drain. NotReady has the daemon ask again soon."""

@@ -1,0 +1,172 @@
+"""systemd units, and the one kernel module, that have to be out of the way during a change."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from migd.consumers.protocol import Consumer
+from migd.core import blockers
+from migd.core.blockers import Cause, Impact, Inspection, Stop
+from migd.core.errors import MigdError, UnitsDown, errors_of
+from migd.core.model import Holder
+from migd.core.settings import PERSISTENCED
+from migd.edges import holders, process, sysfs, unitgraph
+from migd.edges.bus import Refused
+from migd.edges.holders import DRM
+from migd.edges.journal import Journal
+from migd.edges.machine import Machine
+from migd.edges.systemd import Systemd, Unit
+
+POLL = 0.05
+SETTLE = 0.3  # a service that dies at once is `active` for a moment
+
+
+class Units(Consumer):
+    name = "units"
+
+    def __init__(self, machine: Machine, journal: Journal) -> None:
+        self._machine, self._journal = machine, journal
+        self.stopped: list[str] = []
+        self._starting: list[str] = []
+
+    def inspect(self, impact: Impact, found: Inspection) -> Inspection:
+        """It comes last, since the other consumers may ask for units too."""
+        settings = self._machine.settings
+        if not self._machine.systemd:
+            return replace(found, stop_units=(), restart_units=())
+        restart = (*settings.restart_units, *found.restart_units)
+        found = replace(found, restart_units=restart, bounced=self._going_down(restart))
+        if impact.second_look:
+            return found
+        stops = self._going_down([*settings.stop_units, *self._holding_a_reset(impact), *found.stop_units])
+        return replace(found, stops=stops, prepares=found.prepares or bool(stops))
+
+    def _holding_a_reset(self, impact: Impact) -> list[str]:
+        in_reset = [each for each in impact.holders if each.gpu in impact.resets and not blockers.is_persistenced(each)]
+        candidates = self._going_down(self._machine.settings.reset_stop_units) if in_reset else ()
+        return [unit.name for unit in candidates if unit.cause is Cause.LISTED and any(map(unit.excuses, in_reset))]
+
+    def prepare(self, impact: Impact, found: Inspection) -> None:
+        self._stop(found.stops)
+
+    def remedies(self, jobs: Sequence[Holder]) -> Iterator[None]:
+        """After a reset was refused as in use: remove one possible cause at each step, if the site allows it.
+
+        These two are rarely in the way, and removing them has a price, so they are not removed beforehand.
+        Without nvidia-persistenced, idle GPUs lose their power limits.
+        """
+        host, settings = self._machine.host, self._machine.settings
+        if settings.unload_drm and holders.drm_may_hold(host) and not sysfs.module_users(host, DRM):
+            self._journal.owe_module(DRM)
+            self._machine.report(f"unloading {DRM}")
+            self._tool("rmmod", DRM)
+            yield
+        stops = self._going_down([PERSISTENCED]) if PERSISTENCED in settings.reset_stop_units else ()
+        harmful = [
+            unit for unit in stops if unit.cause is not Cause.LISTED and (unit.transient or any(map(unit.ends, jobs)))
+        ]
+        if stops and not harmful:
+            self._stop(stops)
+            yield
+
+    def give_back(self) -> None:
+        errors = errors_of(self._load_modules) + errors_of(self._queue_starts)
+        self._journal.save()
+        if errors:
+            raise MigdError("\n".join(map(str, errors)))
+
+    def confirm(self) -> None:
+        systemd = self._machine.systemd
+        if not systemd or not self._starting:
+            return
+        deadline = time.monotonic() + self._machine.settings.unit_timeout
+        self._await_jobs(systemd, deadline)
+        process.pause(SETTLE)
+        self._await_jobs(systemd, deadline)
+        if down := [unit.name for unit in self._still_ours(systemd) if not _came_up(systemd, unit)]:
+            raise UnitsDown(f"{', '.join(down)} did not start again; see `systemctl status`")
+
+    def _await_jobs(self, systemd: Systemd, deadline: float) -> None:
+        while any(unit.job for unit in self._still_ours(systemd)) and time.monotonic() < deadline:
+            process.pause(POLL)
+
+    def _still_ours(self, systemd: Systemd) -> list[Unit]:
+        """The units that this run started, less any that the next run has stopped again and now answers for."""
+        earlier = Journal(self._machine.host)
+        units = systemd.units(self._starting)
+        later = Journal(self._machine.host)  # read on both sides, as that run may begin or end in between
+        taken = {*earlier.start, *earlier.restart, *later.start, *later.restart}
+        self._starting = [unit.name for unit in units if unit.name not in taken]
+        return [unit for unit in units if unit.name not in taken]
+
+    def _going_down(self, names: Sequence[str]) -> tuple[Stop, ...]:
+        systemd = self._machine.systemd
+        return unitgraph.going_down(self._machine.host, systemd, names) if systemd else ()
+
+    def _stop(self, stops: Sequence[Stop]) -> None:
+        systemd, timeout = self._machine.systemd, self._machine.settings.unit_timeout
+        if not systemd or not stops:
+            return
+        names = [unit.name for unit in stops]
+        self._journal.owe_units(names)
+        self.stopped += names
+        self._machine.report(f"stopping {', '.join(names)}")
+
+        # Triggers go first, or a client of a socket would bring its service back.
+        triggers = [unit.name for unit in stops if unit.cause is Cause.TRIGGER]
+        deadline = time.monotonic() + timeout
+        for group in (triggers, [name for name in names if name not in triggers]):
+            for name in group:
+                try:
+                    systemd.stop(name)
+                except Refused as error:
+                    raise MigdError(f"cannot stop {name}: {error}") from None
+            while left := [unit.name for unit in systemd.units(group) if not _is_down(unit)]:
+                if time.monotonic() > deadline:
+                    raise MigdError(f"{', '.join(left)} did not stop within {timeout:g} s (MIGD_UNIT_TIMEOUT)")
+                process.pause(POLL)
+
+    def _load_modules(self) -> None:
+        if DRM in self._journal.modules:
+            self._tool("modprobe", DRM)
+        self._journal.modules = []
+
+    def _queue_starts(self) -> None:
+        """If the bus is away, this raises with the units still in the journal, for the next run."""
+        systemd, journal, refusals = self._machine.systemd, self._journal, []
+        if systemd and (journal.start or journal.restart):
+            to_start = unitgraph.in_start_order(systemd, journal.start)
+            to_restart = [unit for unit in systemd.units(journal.restart) if unit.running and unit not in to_start]
+            for unit in (*to_start, *to_restart):
+                try:
+                    if unit in to_start:
+                        systemd.start(unit.name, alone=unitgraph.can_start_alone(systemd, unit, journal.start))
+                    else:
+                        systemd.restart_if_running(unit.name)
+                    self._starting.append(unit.name)
+                except Refused as error:
+                    refusals.append(f"cannot start {unit.name}: {error}")
+            if self._starting:
+                self._machine.report(f"starting {', '.join(self._starting)}")
+        journal.start, journal.restart = [], []
+        if refusals:
+            raise MigdError("\n".join(refusals))
+
+    def _tool(self, *argv: str) -> None:
+        try:
+            status, output = self._machine.host.run(list(argv), self._machine.settings.driver_timeout)
+        except TimeoutError:
+            status, output = 1, "it did not finish in time"
+        if status:
+            raise MigdError(f"`{' '.join(argv)}` failed: {output}")
+
+
+def _is_down(unit: Unit) -> bool:
+    return not unit.job and unit.state in ("inactive", "failed")
+
+
+def _came_up(systemd: Systemd, unit: Unit) -> bool:
+    if unit.state == "active":
+        return True
+    ended = unit.name.endswith(".service") and unit.state == "inactive" and not unit.job
+    return ended and systemd.get(unit, "Type", "Service") == "oneshot"

@@ -1,0 +1,56 @@
+"""What a run owes the node. Each debt is on disk before the deed, so that a crash loses none."""
+
+from collections.abc import Iterable, Sequence
+
+from migd.core import saved
+from migd.core.model import Gpu
+from migd.edges import process, store
+from migd.edges.host import Host
+from migd.formats import checkpoint
+
+
+class Journal:
+    """Opens with whatever an earlier run left unpaid. Only the holder of the run's lock may write it."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        stored = store.load(host, store.Journal)
+        self.gpus = checkpoint.load(stored.devices)  # by UUID, as they were before their change began
+        self.start = stored.start  # units that migd stopped
+        self.restart = stored.restart  # units that have not yet seen the new layout
+        self.modules = stored.modules  # kernel modules that migd unloaded
+        self.unpublished = {int(index) for index in stored.untold if index.isdecimal()}  # GPUs that were touched
+
+    @property
+    def empty(self) -> bool:
+        return not (self.gpus or self.start or self.restart or self.modules or self.unpublished)
+
+    def owe_gpus(self, gpus: Sequence[Gpu], restart: Iterable[str]) -> None:
+        for gpu in gpus:
+            self.gpus.setdefault(gpu.uuid, saved.save(gpu))  # an earlier run's record is of a whole layout, so it stays
+            self.unpublished.add(gpu.index)
+        self.restart = list(dict.fromkeys([*self.restart, *restart]))
+        self.save()
+
+    def owe_units(self, names: Iterable[str]) -> None:
+        self.start = list(dict.fromkeys([*self.start, *names]))
+        self.save()
+
+    def owe_module(self, name: str) -> None:
+        self.modules = list(dict.fromkeys([*self.modules, name]))
+        self.save()
+
+    def settle(self, uuid: str) -> None:
+        """This GPU has a whole layout again. That reaches the disk with the next `save`."""
+        self.gpus.pop(uuid, None)
+
+    def save(self) -> None:
+        record = store.Journal(
+            devices=checkpoint.dump(self.gpus),
+            start=self.start,
+            restart=self.restart,
+            modules=self.modules,
+            untold=[str(index) for index in sorted(self.unpublished)],
+            process="" if self.empty else process.own_identity(),
+        )
+        store.save(self._host, record)

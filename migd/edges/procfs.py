@@ -1,0 +1,109 @@
+"""The host's processes and mounts, as /proc shows them. No call here can wait for a file server."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from migd.core.text import printable
+from migd.edges.files import kernel_text
+from migd.edges.host import Host
+
+
+class Mount(NamedTuple):
+    point: str
+    kind: str
+    source: str
+    options: list[str]
+
+
+def pids(host: Host) -> list[int]:
+    return sorted(int(name) for name in os.listdir(host.path("/proc")) if name.isdecimal())
+
+
+def text(host: Host, pid: int | str, name: str) -> str:
+    return kernel_text(host.path(f"/proc/{pid}/{name}"))
+
+
+def command(host: Host, pid: int) -> str:
+    return printable(text(host, pid, "comm"))
+
+
+def any_runs(host: Host, *commands: str) -> bool:
+    return any(command(host, pid) in commands for pid in pids(host))
+
+
+def uid(host: Host, pid: int) -> str:
+    found = re.search(r"(?m)^Uid:\s*(\d+)", text(host, pid, "status"))
+    return found[1] if found else ""
+
+
+def cgroup(host: Host, pid: int | str) -> str:
+    lines = text(host, pid, "cgroup")
+    found = re.search(r"(?m)^\d+:name=systemd:(/.+)$", lines) or re.search(r"(?m)^0::(.*)$", lines)
+    return found[1] if found else ""
+
+
+def unit_of(group: str) -> str:
+    return next((part for part in group.split("/") if part.endswith((".service", ".scope"))), "")
+
+
+def mounts(host: Host, pid: int | str) -> dict[str, Mount]:
+    """What a process has mounted, by id, oldest first."""
+    found = {}
+    for line in text(host, pid, "mountinfo").splitlines():
+        before, _, after = line.partition(" - ")
+        number, _, _, _, point, *_ = before.split(" ")
+        kind, source, options = after.split(" ", 2)
+        found[number] = Mount(point.replace("\\040", " "), kind, source, options.split(","))
+    return found
+
+
+def outlasts_reboot(host: Host, folder: str) -> bool:
+    """Whether what is written to this folder goes to a disk, and not only to memory."""
+    table = mounts(host, "self").values()
+
+    def mount_of(path: str) -> Mount | None:
+        above = [mount for mount in table if Path(path).is_relative_to(mount.point)]
+        return max(reversed(above), key=lambda mount: len(mount.point), default=None)
+
+    def in_memory(mount: Mount) -> bool:
+        return mount.kind in ("tmpfs", "ramfs", "rootfs") or mount.source.startswith(("/dev/ram", "/dev/zram"))
+
+    mount = mount_of(os.path.join("/", os.path.relpath(os.path.realpath(host.path(folder)), host.root)))
+    if not mount or in_memory(mount):
+        return False
+    # A diskless image is often an overlay whose writable layer is in memory.
+    uppers = [option.partition("=")[2] for option in mount.options if option.startswith("upperdir=")]
+    return not any(in_memory(upper) for upper in map(mount_of, uppers) if upper)
+
+
+def sees(host: Host, pid: str, path: Path) -> bool:
+    """Whether a process, inside its sandbox, finds the same file at this path as we do."""
+    for step in _symlink_chain(path):
+        try:
+            ours = os.lstat(step)
+        except OSError:
+            return True  # there is nothing for it to miss
+        try:
+            theirs = os.lstat(f"{host.path(f'/proc/{pid}/root')}{step}")
+        except PermissionError:
+            return True  # only root can tell
+        except OSError:
+            return not host.path(f"/proc/{pid}/root").exists()
+        if not os.path.samestat(ours, theirs):
+            return False
+    return True
+
+
+def _symlink_chain(path: Path) -> Iterator[str]:
+    """Followed by hand: below /proc/PID/root the kernel would resolve an absolute link from our root, not theirs."""
+    step = os.path.abspath(path)
+    for _ in range(40):  # the kernel's own limit
+        folder = os.path.realpath(os.path.dirname(step))
+        step = os.path.join(folder, os.path.basename(step))
+        yield step
+        if not os.path.islink(step):
+            return
+        step = os.path.join(folder, os.readlink(step))

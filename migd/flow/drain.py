@@ -1,0 +1,118 @@
+"""The node's one drain, which the daemon and any number of commands may need at the same time.
+
+Each that needs it joins the list of waiters, and the last to leave ends it.
+"""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from migd.consumers import group
+from migd.consumers.group import Consumers
+from migd.consumers.hooks import SiteHooks
+from migd.consumers.protocol import Consumer
+from migd.core.blockers import Impact
+from migd.core.errors import MigdError, errors_of
+from migd.core.hooks import HookPoint
+from migd.edges import locks, log, process, store
+from migd.edges.host import Host
+from migd.edges.machine import Machine
+from migd.flow import inputs, recall
+from migd.flow.goal import Goal, hook_variables
+from migd.flow.outcome import Outcome
+
+
+def is_open(host: Host) -> bool:
+    return store.load(host, store.Drained).drained
+
+
+def waiters(host: Host) -> list[str]:
+    """Dead or alive."""
+    return _waiters(store.load(host, store.Drained))
+
+
+def is_left_to(host: Host, owner: str) -> bool:
+    """Whether a drain is open that nobody else is waiting behind."""
+    return is_open(host) and not any(process.alive(each) for each in waiters(host) if each != owner)
+
+
+def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> None:
+    host = machine.host
+    schedulers = [each for each in consumers.schedulers if each.drains]
+    hooks = [consumers.hooks] if consumers.hooks.drains else []
+    if not schedulers and not hooks:
+        return
+    with locks.drain_lock(host, machine.settings.lock_timeout):
+        old = store.load(host, store.Drained)
+        hooks_files = [os.path.abspath(goal.hooks_file)] if hooks else []
+        record = store.Drained(
+            drained=True,
+            waiters=sorted({*filter(process.alive, _waiters(old)), goal.request.owner}),
+            shipped=sorted({*old.shipped, *(each.name for each in schedulers)}),
+            hooks_files=sorted({*old.hooks_files, *hooks_files}),
+        )
+        store.save(host, record)  # first, so that a crash cannot leave a drain that nobody knows of
+        for consumer in (*schedulers, *hooks):
+            consumer.drain(impact)
+
+
+def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
+    """Stop waiting, and undrain if nothing else needs the drain."""
+    if not is_open(machine.host):
+        return ()
+    try:
+        with locks.drain_lock(machine.host, machine.settings.lock_timeout):
+            return _leave(machine, outcome)
+    except MigdError as error:
+        return (error,)
+
+
+def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
+    host = machine.host
+    record = store.load(host, store.Drained)
+    if not record.drained:
+        return ()
+    leaving = {outcome.goal.request.owner}
+    if outcome.reached and (daemon := recall.daemon(host)):
+        leaving.add(daemon.process)  # what the daemon waited for has been done, or has been outranked
+    others = [each for each in _waiters(record) if each not in leaving and process.alive(each)]
+    store.save(host, replace(record, process="", waiters=others))
+    if others or _is_unfinished(host, outcome):
+        return ()
+
+    errors: tuple[MigdError, ...] = ()
+    for consumer in _those_that_drained(machine, outcome.goal, record):
+        errors += errors_of(partial(consumer.undrain, outcome.news))
+    if not errors:
+        store.save(host, store.Drained())
+    return errors
+
+
+def _is_unfinished(host: Host, outcome: Outcome) -> bool:
+    """No work may come to a GPU that is half done, or whose mode the next reset would change."""
+    half_done = {each["UUID"] for each in store.load(host, store.Journal).devices}
+    if outcome.reached:
+        # A card that has died must not keep the others out of service once a layout that omits it is in place.
+        selected = {each.before.uuid for each in outcome.results or ()}
+        half_done &= selected | {gpu.uuid for gpu in outcome.gpus or () if not gpu.lost}
+    return bool(half_done) or recall.mode_pending(host)
+
+
+def _those_that_drained(machine: Machine, goal: Goal, record: store.Drained) -> list[Consumer]:
+    host, settings = machine.host, machine.settings
+    found = group.schedulers(machine, record.shipped)
+    variables = hook_variables(host, settings, goal)
+    own_file = os.path.abspath(goal.hooks_file) if goal.hooks_file else ""
+    for file in record.hooks_files or [own_file]:
+        if file == own_file:
+            hooks = goal.hooks
+        else:
+            hooks = inputs.load_hooks(host, settings, file) if os.path.exists(file) else {}
+        if record.hooks_files and not (hooks.get(HookPoint.UNDRAIN) or hooks.get(HookPoint.DRAIN)):
+            log.warning(f"a drain hook of {file} has run, and the file has no undrain hook now; undrain by hand")
+        found.append(SiteHooks(machine, hooks, variables))
+    return found
+
+
+def _waiters(record: store.Drained) -> list[str]:
+    return [each for each in (*record.waiters, record.process) if each]

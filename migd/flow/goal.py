@@ -1,0 +1,205 @@
+"""What should this node be? A caller's request becomes a goal, under the lock and anew at every try."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from migd.core import labels, saved
+from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
+from migd.core.hooks import Hooks
+from migd.core.model import Gpu
+from migd.core.planner import Selected, Target
+from migd.core.saved import Saved
+from migd.core.settings import CONF, ENVIRONMENT, Settings
+from migd.edges import conf, sysfs, systemd
+from migd.edges.host import Host
+from migd.flow import inputs, recall
+from migd.flow.inputs import Selection
+
+
+class Kind(Enum):
+    SELECTED = "selected"  # the daemon keeps the selection in place
+    SWITCH = "switch"  # a label is applied, and becomes the selection if that works
+    MANUAL = "manual"  # `apply` or `restore`, which leave the selection as it is
+    FALLBACK = "fallback"  # the last good layout, since the selection cannot be used at boot
+    RECOVERY = "recovery"  # nothing but what an earlier run left undone
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a caller asks for."""
+
+    kind: Kind
+    owner: str = ""  # the process on whose behalf a drain is kept
+    waits: bool = False  # the caller tries again if a GPU is busy, so the drain should stay
+    debug: bool = False
+
+    label: str = ""
+    layout: labels.Layout | None = None  # for `apply`, which may have read it from standard input
+    checkpoint: Saved | None = None  # for `restore`
+    config_file: str = ""  # these three are as the flags gave them
+    checkpoint_file: str = ""
+    hooks_file: str = ""
+    mode_only: bool = False
+    skip_reset: bool = False
+
+    began: float = 0.0  # when a switch was asked for, on the monotonic clock
+    selected_then: str | None = None  # the label that was selected when it first had to wait
+
+    stamps: conf.Stamps | None = None  # of the files, when the daemon found them quiet
+    reload: bool = False  # `systemctl reload`: the selection is meant, whatever stands against it
+    booting: bool = False  # the boot is waiting for this run
+
+
+@dataclass(frozen=True)
+class Goal:
+    request: Request
+    kind: Kind
+    label: str
+    selection: Selection
+    layout: labels.Layout | None = None
+    exact: Saved | None = None  # placements by GPU UUID, in place of a layout
+    mode_only: bool = False
+    problem: MigdError | None = None  # why this is a fallback or a recovery, and not what was asked for
+    hooks: Hooks = field(default_factory=dict)
+    hooks_file: str = ""
+    last_placements: Saved = field(default_factory=dict)
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether reaching this goal puts the selection in place."""
+        if not self.layout or self.layout.fingerprint != self.selection.fingerprint:
+            return False
+        return self.selection.mode_only or not self.mode_only
+
+    def select(self, host: Host, gpus: Sequence[Gpu], owed: Saved) -> Selected:
+        """A target for each GPU that this goal is about. `owed` has the GPUs that a run left half done."""
+        if self.layout:
+            selected = self.layout.select(gpus, sysfs.foreign(host))
+        else:
+            origin = self.request.checkpoint_file or self.label
+            selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind is Kind.MANUAL)
+        if self.mode_only:
+            # A half-done GPU needs whole instances again even so, and gets those that it had.
+            selected, placements = selected.modes_only(), owed
+        else:
+            placements = self.last_placements
+        targets = {index: _steered(each, gpus[index], placements) for index, each in selected.targets.items()}
+        return replace(selected, targets=targets)
+
+    def in_creation_order(self, gpu: Gpu) -> Gpu:
+        """The driver does not tell in which order instances were made, but the stored layout may."""
+        known = self.last_placements[gpu.uuid].instances if gpu.uuid in self.last_placements else ()
+        return gpu.in_order([(each.enum, each.start) for each in known])
+
+    def back_to(self, owed: Saved) -> "Goal":
+        """The goal that puts half-done GPUs back."""
+        return replace(self, kind=Kind.RECOVERY, label="the journal", layout=None, exact=owed, mode_only=False)
+
+
+def _steered(target: Target, gpu: Gpu, placements: Saved) -> Target:
+    """With a wish for the placements that this very card had, since MIG UUIDs depend on them."""
+    if target.layout is None and gpu.uuid in placements:
+        with suppress(Impossible):
+            return replace(target, layout=saved.target(placements[gpu.uuid], gpu).layout)
+    return target
+
+
+def resolve(host: Host, settings: Settings, request: Request) -> Goal:
+    """Never raises. A request that cannot be met gives a recovery, so that a drain or a debt is still seen to."""
+    daemons = settings if request.kind is Kind.SELECTED else inputs.daemon_settings(host)
+    selection = inputs.load_selection(host, daemons)
+    goal = Goal(request, Kind.RECOVERY, request.label or selection.label, selection)
+    goal = replace(goal, last_placements=recall.last_placements(host))
+    try:
+        hooks_file = request.hooks_file or str(conf.hooks_path(host, settings))
+        goal = replace(goal, hooks=inputs.load_hooks(host, settings, request.hooks_file), hooks_file=hooks_file)
+    except BadInput as error:
+        if request.kind is not Kind.SELECTED:  # the daemon has this as the selection's problem
+            return replace(goal, problem=error)
+
+    if request.kind is Kind.SELECTED:
+        return _for_the_daemon(host, goal)
+    try:
+        refuse(settings.problems)
+        if request.kind is Kind.SWITCH:
+            return _for_a_switch(host, daemons, goal)
+    except MigdError as error:
+        return replace(goal, problem=error)
+    return replace(goal, kind=Kind.MANUAL, layout=request.layout, exact=request.checkpoint, mode_only=request.mode_only)
+
+
+def _for_the_daemon(host: Host, recovery: Goal) -> Goal:
+    selection = recovery.selection
+    if systemd.rival_enabled(host):
+        return recovery
+    if selection.problem:
+        return fall_back(host, recovery, selection.problem) or replace(recovery, problem=selection.problem)
+    if not selection.layout or recall.manual(host, selection.fingerprint):
+        return recovery
+    if not sysfs.driver_identity(host) and not sysfs.gpus(host):
+        return recovery
+    return replace(recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only)
+
+
+def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
+    """Only while the GPUs are as the driver's load left them. Any later, a bad edit must change nothing."""
+    last = recall.last_good(host)
+    if not last.selected or recall.begun(host):
+        return None
+    return replace(
+        goal,
+        kind=Kind.FALLBACK,
+        label=last.label,
+        layout=None,
+        exact=goal.last_placements,
+        mode_only=last.mode_only,
+        problem=problem,
+    )
+
+
+def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
+    """The daemon has to find the label again, so it is looked up as the daemon will."""
+    request = recovery.request
+    refuse(daemons.problems)
+    if daemons.origins.get("selected_config") == ENVIRONMENT:
+        raise BadInput(
+            f"the daemon's environment selects {quote(daemons.selected_config)} and overrides {CONF}; "
+            "remove that with `systemctl edit migd`, and restart the daemon"
+        )
+    inputs.require_daemon_sees(host, [*conf.expand(conf.config_paths(host, daemons)), conf.hooks_path(host, daemons)])
+    layout = labels.find(request.label, inputs.load_labels(host, daemons))
+    if _is_outdated(host, daemons, request) and daemons.selected_config.lower() != layout.label.lower():
+        newer = quote(daemons.selected_config) if daemons.selected_config else "nothing"
+        raise MigdError(f"{newer} was selected while this switch waited, so it gives way")
+    return replace(recovery, kind=Kind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
+
+
+def _is_outdated(host: Host, daemons: Settings, request: Request) -> bool:
+    """Whether somebody has chosen since a waiting switch was asked for. Of two that wait, the later one wins."""
+    if request.selected_then is None or daemons.blank:
+        return False
+    last = recall.last_switch(host)
+    if last.began > request.began:
+        return True
+    if last.ended > request.began:
+        return daemons.selected_config != last.label  # an earlier switch got through; only an edit since counts
+    return daemons.selected_config != request.selected_then
+
+
+def hook_variables(host: Host, settings: Settings, goal: Goal) -> dict[str, str]:
+    """The same names for the daemon and for every command. Those of mig-parted stand for its flags."""
+    request = goal.request
+    variables = {
+        "MIGD_RUN_LABEL": goal.label,
+        "MIG_PARTED_SELECTED_CONFIG": "" if request.checkpoint_file else goal.label,
+        "MIG_PARTED_CONFIG_FILE": request.config_file or str(conf.config_paths(host, settings)[0]),
+        "MIG_PARTED_HOOKS_FILE": goal.hooks_file,
+        "MIG_PARTED_DEBUG": str(request.debug).lower(),
+        "MIG_PARTED_MODE_CHANGE_ONLY": str(goal.mode_only).lower(),
+        "MIG_PARTED_SKIP_RESET": str(request.skip_reset).lower(),
+    }
+    if request.checkpoint_file:
+        variables["MIG_PARTED_CHECKPOINT_FILE"] = request.checkpoint_file
+    return variables

@@ -1,0 +1,220 @@
+"""The one writer of what runs leave behind: the selection, the stored layouts, the verdict and the metrics."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from migd.core import saved
+from migd.core.errors import MigdError
+from migd.core.model import Gpu
+from migd.core.results import Ending
+from migd.core.settings import Settings
+from migd.core.state import Facts, State, Verdict, judge
+from migd.edges import caps, conf, files, inventory, log, process, store
+from migd.edges.host import Host
+from migd.edges.machine import Machine
+from migd.flow import facts, inputs, recall
+from migd.flow.goal import Goal, Kind
+from migd.flow.inputs import Selection
+from migd.flow.outcome import Outcome
+from migd.formats import checkpoint, metrics
+
+
+def save_selection(host: Host, goal: Goal) -> Goal:
+    """Make the label of a switch the selection. Gives the goal as it is now that it is selected."""
+    try:
+        conf.save_selection(host, goal.label)
+    except MigdError as error:
+        raise MigdError(f"{error}; the layout will not outlast a reboot") from None
+    store.save(host, store.Switched(goal.label, goal.request.began, time.monotonic()))
+    if goal.layout and not goal.layout.entries:
+        _accept_built_in(host)
+    return replace(goal, selection=inputs.load_selection(host, inputs.daemon_settings(host)))
+
+
+def record_reload(host: Host) -> None:
+    """The administrator means the selection as the files have it now."""
+    _end_manual(host)
+    _accept_built_in(host)
+
+
+def _end_manual(host: Host) -> None:
+    store.save(host, replace(store.load(host, store.Applied), manual=""))
+
+
+def _accept_built_in(host: Host) -> None:
+    store.save(host, replace(recall.last_good(host), from_file=False, file=""))
+
+
+def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
+    """For `status` without root, the metrics and the consumers."""
+    table = caps.minors(host)
+    caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there
+    store.save(host, store.Seen(inventory.node(host, gpus, table)))
+
+
+def record_layout(host: Host, outcome: Outcome) -> None:
+    """Right after the change, so that nothing which happens in the closing hooks can make migd forget it."""
+    if outcome.gpus is None:
+        return
+    goal, load = outcome.goal, outcome.driver_load
+    record_gpus(host, outcome.gpus)
+    applied = store.load(host, store.Applied)
+
+    if outcome.ended(Ending.MODE_PENDING):
+        applied.mode_pending = load
+    elif all(gpu.mode == gpu.pending for gpu in outcome.gpus):
+        applied.mode_pending = ""
+
+    changed = any(each.changed for each in outcome.results or ())
+    if goal.is_selection and outcome.results is not None:
+        applied.begun = load
+        if outcome.reached or changed:
+            applied.manual = ""
+        if outcome.reached:
+            applied.driver, applied.selection = load, goal.selection.fingerprint
+        if outcome.reached or outcome.touched:
+            _record_last_good(host, outcome)
+    elif goal.kind in (Kind.MANUAL, Kind.SWITCH):
+        if changed:
+            applied.begun = load
+        # A switch that failed part of the way was not meant to stand, so it counts as drift.
+        if outcome.reached or (changed and goal.kind is Kind.MANUAL):
+            is_as_selected = facts.at_a_look(host, goal.selection, outcome.gpus).differing == ()
+            applied.driver, applied.selection = load, goal.selection.fingerprint
+            applied.manual = "" if is_as_selected else goal.label
+    store.save(host, applied)
+
+
+def _record_last_good(host: Host, outcome: Outcome) -> None:
+    """For each GPU by itself, so that one which fails costs no other its placements."""
+    goal, results = outcome.goal, outcome.results or ()
+    good = [each.after for each in results if each.as_wanted]
+    if not good and not outcome.reached:
+        return
+    devices = dict(goal.last_placements)
+    if outcome.reached:
+        store.save(host, store.RebootGuard())
+        selected = {each.before.uuid for each in results}
+        devices = {uuid: layout for uuid, layout in devices.items() if uuid in selected}
+    for gpu in good:
+        if goal.selection.mode_only:
+            devices[gpu.uuid] = saved.save(replace(gpu, instances=()))  # they are another program's
+            continue
+        if gpu.uuid in devices:
+            _warn_of_new_uuids(gpu, devices[gpu.uuid])
+        devices[gpu.uuid] = saved.save(gpu)
+
+    entries = goal.layout.entries if goal.layout else None
+    record = store.LastGood(
+        label=goal.label,
+        from_file=bool(entries),
+        file=entries[0].origin.rpartition(":")[0] if entries else "",
+        mode_only=goal.selection.mode_only,
+        selected=True,
+        devices=checkpoint.dump(devices),
+    )
+    store.save(host, record)
+
+
+def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
+    known = {(i.enum, i.start, c.enum, c.start): c.uuid for i in old.instances for c in i.computes}
+    for instance in gpu.instances:
+        for compute in instance.computes:
+            before = known.get((*instance.place, compute.enum or 0, compute.start), compute.uuid)
+            if before != compute.uuid:
+                name = f"{instance.profile.device_name(compute.slices)} at slice {instance.start}"
+                log.warning(f"{gpu}: the UUID of {name} changed from {before} to {compute.uuid}")
+
+
+def record_run(machine: Machine, outcome: Outcome) -> Verdict:
+    """At the end of a run, under the lock."""
+    host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
+    _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
+    if goal.request.kind is Kind.SELECTED:
+        if not recall.manual(host, selection.fingerprint):
+            _end_manual(host)  # or it would stand again if the edit that ended it were undone
+        if not selection.label and not selection.problem:
+            store.save(host, replace(recall.last_good(host), selected=False))  # so that no boot falls back to it
+
+    if _speaks_for_the_selection(outcome):
+        return record_verdict(machine, selection, facts.after_a_run(host, outcome))
+    # This run was about something else. It bears on the selection only through what it did to the GPUs.
+    known = facts.at_a_look(host, selection, outcome.gpus)
+    if outcome.reached:
+        return record_verdict(machine, selection, replace(known, last=None))
+    return record_verdict(machine, selection, known) if outcome.touched else judge(known)
+
+
+def _speaks_for_the_selection(outcome: Outcome) -> bool:
+    if outcome.goal.request.kind is Kind.SELECTED:
+        return True
+    return outcome.goal.is_selection and not outcome.blocked  # `waiting` means that the daemon waits
+
+
+def record_late_errors(machine: Machine, outcome: Outcome, verdict: Verdict) -> Verdict:
+    """Units and undrains fail after the lock is free. By then a newer run may have had its say, and that stands."""
+    selection = outcome.goal.selection
+    stored = store.load(machine.host, store.Verdict)
+    overtaken = (stored.fingerprint, stored.state) != (selection.fingerprint, verdict.state.value)
+    if overtaken or not _speaks_for_the_selection(outcome):
+        return verdict
+    return record_verdict(machine, selection, facts.after_a_run(machine.host, outcome))
+
+
+def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verdict:
+    verdict = judge(known)
+    store.save(machine.host, _stored(verdict, selection))
+    write_metrics(machine.host, machine.settings, selection.label, verdict)
+    return verdict
+
+
+def record_crash(host: Host, settings: Settings, reason: str) -> Verdict:
+    """For a pass that died. It reads none of the site's files, since they may be what killed the pass."""
+    verdict = judge(Facts(obstacle=reason))
+    selection = Selection(settings.selected_config, settings.origins.get("selected_config", ""))
+    _count(host, failed=True)
+    store.save(host, replace(_stored(verdict, selection), crashed=True))
+    write_metrics(host, settings, selection.label, verdict)
+    return verdict
+
+
+def record_daemon(host: Host, environment: Mapping[str, str] | None) -> None:
+    """That this process is the daemon, or with None, that it no longer is."""
+    running = environment is not None
+    store.save(host, store.DaemonInfo(process.own_identity() if running else "", dict(environment or {})))
+
+
+def _stored(verdict: Verdict, selection: Selection) -> store.Verdict:
+    return store.Verdict(
+        state=verdict.state.value,
+        reason=verdict.reason,
+        label=selection.label,
+        source=selection.source,
+        fingerprint=selection.fingerprint,
+        in_place=verdict.in_place,
+        holders=[dict(each) for each in verdict.holders],
+        time=time.time(),
+        process=process.own_identity(),
+    )
+
+
+def _count(host: Host, failed: bool, outcome: Outcome | None = None) -> None:
+    tally = store.load(host, store.Tally)
+    if failed:
+        tally.failures += 1
+    if outcome and outcome.touched:
+        tally.last_apply, tally.last_seconds = time.time(), outcome.seconds
+    store.save(host, tally)
+
+
+def write_metrics(host: Host, settings: Settings, label: str, verdict: Verdict) -> None:
+    if not settings.metrics_file:
+        return
+    path, tally = host.setting_path(settings, "metrics_file"), store.load(host, store.Tally)
+    gpus = store.load(host, store.Seen).gpus
+    text = metrics.render(label, verdict, gpus, tally.failures, tally.last_apply, tally.last_seconds)
+    try:
+        files.write(path, text.encode(errors="replace"), durable=False)
+    except OSError as error:
+        log.warning(f"cannot write the metrics to {path}: {error.strerror}")

@@ -1,0 +1,97 @@
+"""What came of a run."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from migd.consumers.protocol import News
+from migd.core.errors import Busy, MigdError, ModePending, exit_code
+from migd.core.model import Gpu, Holder
+from migd.core.results import Ending, GpuResult
+from migd.core.state import Facts, State, judge
+from migd.flow.goal import Goal
+
+
+@dataclass(frozen=True)
+class Outcome:
+    goal: Goal
+    errors: tuple[MigdError, ...] = ()
+    gpus: tuple[Gpu, ...] | None = None  # as they are afterwards, if they could be read
+    driver_load: str = ""  # the load of the driver in which they were first read
+    first: bool = False  # no layout had been in place in that load
+    results: tuple[GpuResult, ...] | None = None  # one for each GPU that the goal selects; None if it has no plan
+    side_results: tuple[GpuResult, ...] = ()  # of peers in a reset, of recovery, and of a waiting run's earlier tries
+    unpublished: tuple[int, ...] = ()  # the GPUs that the consumers are to hear of
+    half_done: frozenset[str] = frozenset()  # the UUIDs of the GPUs that the journal still holds
+    stopped: tuple[str, ...] = ()
+    prepared: bool = False  # consumers were disturbed to clear the way
+    seconds: float = 0.0
+
+    def adding(self, errors: Iterable[MigdError]) -> "Outcome":
+        known = set(map(str, self.errors))
+        return replace(self, errors=self.errors + tuple(each for each in errors if str(each) not in known))
+
+    def with_results(self, new: Sequence[GpuResult]) -> "Outcome":
+        """With these results in place of earlier ones for the same GPUs."""
+        by_index = {each.index: each for each in new}
+        selected = {each.index for each in self.results or ()}
+        return replace(
+            self,
+            gpus=tuple(by_index[gpu.index].after if gpu.index in by_index else gpu for gpu in self.gpus or ()),
+            results=tuple(by_index.get(each.index, each) for each in self.results or ()),
+            side_results=self.side_results + tuple(each for each in new if each.index not in selected),
+        )
+
+    @property
+    def every_result(self) -> tuple[GpuResult, ...]:
+        return (*(self.results or ()), *self.side_results)
+
+    def ended(self, ending: Ending) -> list[int]:
+        return sorted({each.index for each in self.every_result if each.ending is ending})
+
+    @property
+    def reached(self) -> bool:
+        """Every selected GPU that the driver can reach is as wanted."""
+        return self.results is not None and all(each.as_wanted or each.ending is Ending.LOST for each in self.results)
+
+    @property
+    def touched(self) -> bool:
+        return any(each.touched for each in self.every_result)
+
+    @property
+    def changed(self) -> list[int]:
+        return sorted({each.index for each in self.every_result if each.changed})
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether trying again would cost the node something."""
+        return self.prepared or self.touched
+
+    @property
+    def failures(self) -> list[MigdError]:
+        """A pending mode is no failure if the caller asked for the reset to be skipped."""
+        return [each for each in self.errors if not (self.goal.request.skip_reset and isinstance(each, ModePending))]
+
+    @property
+    def exit_code(self) -> int:
+        return exit_code(self.failures)
+
+    @property
+    def blocked(self) -> bool:
+        return self.exit_code == Busy.exit_code
+
+    @property
+    def reason(self) -> str:
+        return "\n".join(map(str, self.failures))
+
+    @property
+    def holders(self) -> list[Holder]:
+        return [holder for each in self.errors if isinstance(each, Busy) for holder in each.holders]
+
+    @property
+    def state(self) -> State:
+        """How the goal stands, which need not be how the selection does."""
+        return judge(Facts(differing=(), errors=self.errors)).state
+
+    @property
+    def news(self) -> News:
+        return News(self.gpus, self.unpublished, not self.failures, self.blocked, self.first)

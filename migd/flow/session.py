@@ -1,0 +1,180 @@
+"""The part of a run that holds the lock: hooks, the change, recovery, and giving back what was stopped."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from migd.consumers.group import Consumers
+from migd.consumers.hooks import SiteHooks
+from migd.consumers.units import Units
+from migd.core import saved
+from migd.core.errors import Busy, DriverError, Impossible, MigdError, RebootNeeded, errors_of
+from migd.core.model import losses
+from migd.core.results import Ending
+from migd.edges import log, process
+from migd.edges.journal import Journal
+from migd.edges.machine import Machine
+from migd.flow import change, drain, ledger, recall
+from migd.flow.goal import Goal, Kind, hook_variables
+from migd.flow.outcome import Outcome
+from migd.flow.survey import Survey, admit, inspect, read_gpus, survey
+
+
+class Session:
+    """One goal with its journal and its consumers, from the first hook to the last."""
+
+    def __init__(self, machine: Machine, goal: Goal) -> None:
+        self._machine, self._goal = machine, goal
+        self._journal = Journal(machine.host)
+        hooks = SiteHooks(machine, goal.hooks, hook_variables(machine.host, machine.settings, goal))
+        self.consumers = Consumers(machine, Units(machine, self._journal), hooks)
+
+    def look(self, draining: bool) -> Survey:
+        """What the goal would take, with no lock: for a preview, and for waiting until a GPU is free."""
+        found = survey(self._machine, self._goal, read_gpus(self._machine, self._goal), self._journal.gpus)
+        if draining and found.impact:
+            drain.join(self._machine, self._goal, self.consumers, found.impact)
+        return inspect(found, self.consumers)
+
+    def carry_out(self) -> Outcome:
+        """The caller holds the lock."""
+        machine, goal, journal, consumers = self._machine, self._goal, self._journal, self.consumers
+        began = time.monotonic()
+        outcome = Outcome(goal, first=not recall.same_driver(machine.host))
+        if goal.kind is Kind.RECOVERY and goal.problem:
+            outcome = outcome.adding([goal.problem])
+        if goal.kind is Kind.RECOVERY and journal.empty:
+            return outcome
+        if not journal.empty:
+            machine.report("recovering from a run that did not finish")
+        if goal.kind is Kind.FALLBACK:
+            machine.report(f"applying the last good layout, {goal.label}")
+
+        refusals = errors_of(consumers.begin)
+        try:
+            outcome = outcome.adding(refusals) if refusals else self._publish(self._see_to_the_gpus(outcome))
+        finally:
+            unpaid = consumers.give_back()  # even after a bug in migd, what it stopped comes back
+        outcome = outcome.adding(unpaid)
+        if not refusals:
+            outcome = outcome.adding(consumers.end(outcome.news))
+
+        if outcome.gpus is not None and outcome.driver_load != recall.driver_load(machine.host):
+            log.warning("the driver was unloaded during this run, and its instances went with it")
+        return replace(
+            outcome,
+            half_done=frozenset(journal.gpus),
+            stopped=tuple(consumers.units.stopped),
+            seconds=time.monotonic() - began,
+        )
+
+    def _see_to_the_gpus(self, outcome: Outcome) -> Outcome:
+        if self._goal.kind is not Kind.RECOVERY:
+            outcome = self._pursue(outcome)
+        if self._goal.kind is Kind.SWITCH:
+            outcome = self._save_or_withdraw(outcome)
+        for result in outcome.results or ():
+            if result.ending is Ending.MODE_PENDING:
+                self._journal.settle(result.before.uuid)  # the one exception to "old or new": a reboot finishes it
+        outcome = self._recover(outcome)
+
+        self._machine.driver.release()
+        # In this order, a crash between the two has a finished GPU looked at again, and never forgotten.
+        ledger.record_layout(self._machine.host, outcome)
+        self._journal.save()
+        return outcome
+
+    def _pursue(self, outcome: Outcome) -> Outcome:
+        """Read, plan, drain, clear the way, look again, change. An error before the change leaves every GPU alone."""
+        machine, goal, journal, consumers = self._machine, outcome.goal, self._journal, self.consumers
+        try:
+            gpus = read_gpus(machine, goal)
+            outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
+            process.check_stop()
+            found = survey(machine, goal, gpus, journal.gpus)
+            outcome = replace(outcome, results=tuple(change.untouched(found.plan).values()))
+            if found.impact:
+                drain.join(machine, goal, consumers, found.impact)
+            found = inspect(found, consumers)
+            batches = admit(found)
+
+            if found.impact and found.inspection.prepares:
+                outcome = replace(outcome, prepared=True)
+                machine.driver.release()  # a hook may need the GPUs to itself
+                consumers.prepare(found.impact, found.inspection)
+                # That took time. A job may have started, and a process that was to end may have lived on.
+                gpus = read_gpus(machine, goal)
+                outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
+                found = inspect(survey(machine, goal, gpus, journal.gpus, second_look=True), consumers)
+                batches = admit(found)
+        except MigdError as error:
+            return outcome.adding([error])
+
+        results = change.untouched(found.plan)
+        for result in results.values():
+            if result.ending is Ending.KEPT:
+                journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
+        begun, errors = change.Changer(machine, journal, consumers.units, goal, found).change(batches)
+        outcome = replace(outcome, results=tuple(results.values())).with_results(begun)
+        return outcome.adding([*errors, *map(DriverError, losses(found.plan.lost))])
+
+    def _save_or_withdraw(self, outcome: Outcome) -> Outcome:
+        """A switch is saved if its layout is in place, or only waits for a reboot. What fails later has no say."""
+        if all(isinstance(error, RebootNeeded) for error in outcome.errors):
+            try:
+                return replace(outcome, goal=ledger.save_selection(self._machine.host, outcome.goal))
+            except MigdError as error:
+                outcome = outcome.adding([error])
+        if outcome.goal.is_selection:
+            return outcome
+        for result in outcome.results or ():
+            # A mode that was pending before this switch belongs to the selection, and stays.
+            if result.ending is Ending.MODE_PENDING and result.before.pending != result.after.pending:
+                units, gpus = self.consumers.units, outcome.gpus or ()
+                back = change.withdraw_mode(self._machine, self._journal, units, gpus, result)
+                errors = [each for each in outcome.errors if str(each) != str(result.error)]
+                outcome = replace(outcome, errors=(*errors, *filter(None, [back.error]))).with_results([back])
+        return outcome
+
+    def _recover(self, outcome: Outcome) -> Outcome:
+        """Put back the GPUs that an earlier run left half done, and that the goal has not seen to."""
+        journal = self._journal
+        just_stranded = {each.before.uuid for each in outcome.every_result if each.ending is Ending.STRANDED}
+        owed = {uuid: layout for uuid, layout in journal.gpus.items() if uuid not in just_stranded}
+        # Even with every GPU whole, the closing hooks of the run that died are owed, and they need a reading.
+        unread = self._goal.kind is Kind.RECOVERY
+        halted = outcome.touched and any(map(change.ends_the_run, outcome.errors))
+        if not (owed or unread) or halted or self._machine.driver.hung or process.stopping():
+            return outcome
+
+        back = self._pursue(Outcome(outcome.goal.back_to(owed)))
+        self._forget_what_cannot_return(back)
+        # A job on such a GPU, or its loss, is no fault of this run. The journal keeps the GPU for the next.
+        lost = losses(each.before for each in back.results or () if each.ending is Ending.LOST)
+        excused = [each for each in back.errors if isinstance(each, Busy | Impossible) or str(each) in lost]
+        for error in excused:
+            log.warning(f"a GPU that an earlier run left half done cannot be put back now:\n{error}")
+        if back.gpus is not None:
+            outcome = replace(outcome, gpus=back.gpus, driver_load=outcome.driver_load or back.driver_load)
+        side_results = outcome.side_results + tuple(each for each in back.every_result if each.touched)
+        outcome = replace(outcome, side_results=side_results, prepared=outcome.prepared or back.prepared)
+        return outcome.adding(each for each in back.errors if each not in excused)
+
+    def _forget_what_cannot_return(self, back: Outcome) -> None:
+        """A card that has left the node, or whose record does not fit it. A doubtful reading proves neither."""
+        if back.gpus is None or any(gpu.lost for gpu in back.gpus):
+            return
+        present = {gpu.uuid: gpu for gpu in back.gpus}
+        for uuid, record in (back.goal.exact or {}).items():
+            gpu = present.get(uuid)
+            if not gpu or (gpu.mode is not None and errors_of(partial(saved.target, record, gpu))):
+                self._journal.settle(uuid)
+
+    def _publish(self, outcome: Outcome) -> Outcome:
+        outcome = replace(outcome, unpublished=tuple(sorted(self._journal.unpublished)))
+        if outcome.gpus is None:
+            return outcome
+        errors = self.consumers.publish(outcome.news)
+        if not errors:
+            self._journal.unpublished.clear()
+        return outcome.adding(errors)

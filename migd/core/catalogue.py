@@ -19,6 +19,8 @@ class Model(NamedTuple):
     memory_mib: int
     pci_ids: tuple[int, ...]
     profiles: tuple[Profile, ...]
+    workstation: bool = False  # it has a display mode, in which the driver offers no MIG
+    derived: tuple[str, ...] = ()  # the profiles that are inferred from a like model, not read from this one
 
 
 @cache
@@ -28,19 +30,29 @@ def _data() -> Any:
 
 
 @cache
-def compute_profiles(slices: int) -> tuple[ComputeProfile, ...]:
-    """How a GPU instance of this many slices can be divided."""
-    rows = _data()["computes"].get(str(slices))
-    if rows is None:
-        whole = ComputeProfile({8: 5, 6: 6}.get(slices, -1), slices, 1, slices, (0,))
-        return ComputeProfile(0, 1, slices, 1, tuple(range(slices))), whole
-    return tuple(ComputeProfile._make((*row[:4], tuple(row[4]))) for row in rows)
+def compute_profiles(slices: int, aligned: bool = False) -> tuple[ComputeProfile, ...]:
+    """How a GPU instance of this many slices can be divided. From Hopper on, compute instances are aligned."""
+    single_or_whole = [(0, 1), ({8: 5, 6: 6}.get(slices, -1), slices)]
+    kinds = _data()["computes"].get(str(slices), single_or_whole)
+    return tuple(compute_profile(enum, part, slices, aligned) for enum, part in kinds)
+
+
+def compute_profile(enum: int, slices: int, instance_slices: int, aligned: bool) -> ComputeProfile:
+    """Where a compute instance may lie in its GPU instance.
+
+    The slots form a binary tree, so a compute instance starts at a multiple of the next power of two. An aligned
+    one also fills that many slots: a 3c takes four, and two of them leave no room for a 1c.
+    """
+    slots = 1 << (slices - 1).bit_length()
+    starts = tuple(range(0, instance_slices - slices + 1, slots))
+    return ComputeProfile(enum, slices, len(starts), slots if aligned else slices, starts)
 
 
 @cache
 def models() -> dict[str, Model]:
-    def profile(row: list[Any]) -> Profile:
-        return Profile._make((*row[:7], tuple(row[7]), row[8], tuple(row[9]), compute_profiles(row[3])))
+    def profile(row: list[Any], architecture: str) -> Profile:
+        computes = compute_profiles(row[3], architecture != "ampere")
+        return Profile._make((*row[:7], tuple(row[7]), row[8], tuple(row[9]), computes))
 
     return {
         key: Model(
@@ -49,7 +61,9 @@ def models() -> dict[str, Model]:
             each["architecture"],
             each["memory_mib"],
             tuple(int(text, 16) for text in each["pci_ids"]),
-            tuple(map(profile, each["profiles"])),
+            tuple(profile(row, each["architecture"]) for row in each["profiles"]),
+            each.get("workstation", False),
+            tuple(each.get("derived", ())),
         )
         for key, each in _data()["models"].items()
     }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core import capacity, names
+from migd.core import capacity, catalogue, names
 from migd.core.entries import Device, Entry, Labels, is_device
 from migd.core.errors import BadInput, Impossible, nearest, quote
 from migd.core.model import Gpu, Profile, name_gpus
@@ -13,6 +13,11 @@ from migd.core.placement import Sizes, budget
 from migd.core.planner import Selected, Target, grouped
 
 _FIXED = ("all-disabled", "all-enabled", "all-balanced")
+_DISPLAY_MODE = (
+    "has no MIG while it is in display mode; put it in compute mode with NVIDIA's display mode selector "
+    "(`displaymodeselector --gpumode compute`), then reboot"
+)
+_FIT_UNKNOWN = "could not check the fit, because the driver lists this model's profiles only while MIG is on"
 
 
 class Layout(NamedTuple):
@@ -101,13 +106,19 @@ def _builtin_name(label: str) -> names.Name | None:
 def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
     targets = {}
     notes: dict[tuple[str, str, str], list[int]] = {}
+    problems: dict[tuple[str, str, str], list[int]] = {}
     for gpu in gpus:
+        if gpu.display_mode and label != "all-disabled":
+            findings = problems if _would_suit(label, gpu) else notes
+            findings.setdefault((label, gpu.name, _DISPLAY_MODE), []).append(gpu.index)
         if gpu.mode is None:
             continue
         if label in ("all-disabled", "all-enabled"):
             targets[gpu.index] = Target(label == "all-enabled", {})
         elif not gpu.profiles:
             targets[gpu.index] = Target(True)  # the driver shows them once MIG is on
+            if not gpu.lost:
+                notes.setdefault((label, gpu.name, _FIT_UNKNOWN), []).append(gpu.index)
         else:
             try:
                 wanted, note = _builtin_devices(label, gpu.profiles)
@@ -116,9 +127,25 @@ def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
                 note = str(error)
             if note:
                 notes.setdefault((label, gpu.name, note), []).append(gpu.index)
-    if notes and not targets:
-        return Selected({}, problems=grouped(notes))
-    return Selected(targets, grouped(notes) if targets else [f"{label} selects no GPU: none here has MIG"])
+    if targets:
+        return Selected(targets, grouped(notes), grouped(problems))
+    if notes or problems:
+        return Selected({}, problems=grouped(problems) + grouped(notes))
+    return Selected({}, [f"{label} selects no GPU: none here has MIG"])
+
+
+def _would_suit(label: str, gpu: Gpu) -> bool:
+    """Whether a built-in label would select a card in display mode, were it in compute mode.
+
+    A label that names another model's profile is not meant for the card that drives the screen.
+    """
+    name, model = _builtin_name(label), catalogue.by_pci_id(gpu.pci_id)
+    if name and model:
+        try:
+            names.match(name, model.profiles)
+        except Impossible:
+            return False
+    return True
 
 
 def _builtin_devices(label: str, profiles: Sequence[Profile]) -> tuple[dict[Profile, Sizes], str]:
@@ -126,9 +153,18 @@ def _builtin_devices(label: str, profiles: Sequence[Profile]) -> tuple[dict[Prof
         profile, loose = names.match(name, profiles)
         count = capacity.most(profile, profiles, name.compute)
         return {profile: (name.compute,) * count}, f"taking {name} to mean {profile.name}" if loose else ""
-    counts = {1: 2, 2: 1, 3: 1} if budget(profiles)[0] >= 7 else {1: 2, 2: 1}
+    counts = _balanced(budget(profiles)[0])
     plain = {names.match(names.Name(g, g, None, ""), profiles)[0]: count for g, count in counts.items()}
     return capacity.whole(plain), ""
+
+
+def _balanced(slices: int) -> dict[int, int]:
+    """How many instances of each size `all-balanced` makes on a GPU with this many compute slices."""
+    if slices >= 7:
+        return {1: 2, 2: 1, 3: 1}
+    if slices >= 4:
+        return {1: 2, 2: 1}
+    return {1: 1, 2: 1} if slices == 3 else {1: slices}
 
 
 def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], foreign: Mapping[str, str]) -> Selected:
@@ -152,6 +188,8 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
             continue
         if gpu.mode is not None:
             targets[gpu.index], remarks, faults = _target(winner, gpu)
+        elif gpu.display_mode:
+            remarks, faults = [], [_DISPLAY_MODE] if winner.enabled else []
         else:
             remarks, faults = [], ["has no MIG"] if winner.enabled and winner.devices is not None else []
         for found, texts in ((notes, remarks), (problems, faults)):
@@ -172,7 +210,7 @@ def _absent(device: Device, gpus: Sequence[Gpu]) -> str:
 def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     """An entry's target for one GPU, with warnings and problems."""
     if entry.counts and not gpu.profiles:
-        return Target(True, origin=entry.origin), [], []  # the driver shows them once MIG is on
+        return Target(True, origin=entry.origin), [] if gpu.lost else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}
     notes, problems = [], []
     for name, count in entry.counts:

@@ -77,6 +77,14 @@ class Process(NamedTuple):
     compute: int | None
 
 
+class DriverCall(NamedTuple):
+    """One call of NVML, with NVML's name for its answer, such as SUCCESS."""
+
+    name: str
+    answer: str
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int
@@ -96,6 +104,7 @@ class Gpu:
     instances: tuple[Instance, ...] = ()
     processes: tuple[Process, ...] = ()
     lost: str = ""  # why the driver cannot reach it
+    display_mode: bool = False  # a workstation card that will have MIG once it is put in compute mode
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.address})"

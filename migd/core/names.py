@@ -8,12 +8,15 @@ from migd.core.errors import Impossible
 from migd.core.model import Profile
 
 SIZE_TOLERANCE = 0.05  # drivers round the same card's memory differently: 7g.79gb and 7g.80gb
-_NAME = re.compile(r"(?:mig)?(?:([1-9])c\.)?([1-9])g(?:\.([1-9][0-9]{0,3})gb)?(\+me\.all|\+me|\+gfx|-me)?")
+_NAME = re.compile(r"(?:mig)?(?:([1-9])c\.)?([1-9])g(?:\.(0|[1-9][0-9]{0,3})gb)?(\+me\.all|\+me|\+gfx|-me)?")
 _ENUM_SUFFIXES = {"+me": (7, 8), "+gfx": (10, 11, 12, 17), "-me": (13, 14), "+me.all": (15, 16)}
 
 
 class Name(NamedTuple):
-    """`[Nc.]Ng[.Ngb][suffix]`. With no size, it means the profile that has the least memory."""
+    """`[Nc.]Ng[.Ngb][suffix]`. With no size, it means the profile that has the least memory.
+
+    A GPU with no memory of its own, such as Jetson Thor's, gives every profile the size `0gb`.
+    """
 
     compute: int
     slices: int
@@ -22,7 +25,8 @@ class Name(NamedTuple):
 
     def __str__(self) -> str:
         compute = f"{self.compute}c." if self.compute != self.slices else ""
-        return f"{compute}{self.slices}g{f'.{self.gb}gb' if self.gb else ''}{self.suffix}"
+        size = "" if self.gb is None else f".{self.gb}gb"
+        return f"{compute}{self.slices}g{size}{self.suffix}"
 
 
 def parse(text: str) -> Name | None:
@@ -50,7 +54,7 @@ def advice(text: str) -> str:
 
 def derive(enum: int, slices: int, memory_mib: int, total_mib: int) -> str:
     """The name that the driver would give: the share of memory in eighths, times the whole GPU's GiB."""
-    eighths = -(-memory_mib * 8 // total_mib)
+    eighths = -(-memory_mib * 8 // total_mib) if total_mib else 0
     gb = (eighths * -(-total_mib // 1024) + 4) // 8
     return f"{slices}g.{gb}gb" + next((text for text, enums in _ENUM_SUFFIXES.items() if enum in enums), "")
 

@@ -41,9 +41,11 @@ def satisfies(instances: Sequence[Instance], wanted: Wanted) -> bool:
 
 
 def budget(profiles: Sequence[Profile]) -> tuple[int, ...]:
-    """The compute slices and media engines of the whole GPU."""
-    whole = max(profiles, key=lambda each: (each.slices, each.plain))
-    return whole.slices, *whole.engines
+    """The compute slices and media engines of the whole GPU.
+
+    Each is the most that any profile has, since the largest profile need not be the one with the media engines.
+    """
+    return tuple(map(max, zip(*((each.slices, *each.engines) for each in profiles), strict=True)))
 
 
 def place(

@@ -14,7 +14,13 @@ from migd.core.model import Compute, Holder, Instance
 from migd.core.placement import place, sizes_of
 from migd.core.planner import Target, plan_gpu
 
-MODELS = [key for key, model in catalogue.models().items() if model.profiles]
+
+def shape(model):
+    """All that the planner sees of a model. Brute force is slow, so models that are alike in it are tried once."""
+    return tuple(each._replace(name=each.plain, memory_mib=0, sm=0) for each in model.profiles)
+
+
+MODELS = list({shape(model): key for key, model in reversed(catalogue.models().items()) if model.profiles}.values())
 
 
 def side_by_side(spots):
@@ -114,6 +120,13 @@ def test_busy_devices_stay_and_so_do_as_many_others_as_can(key, divided):
         assert not plan_gpu(replace(gpu, instances=change.after), Target(True, wanted)).needed
 
 
+def test_media_engines_count_even_if_the_largest_profile_has_none():
+    profiles = [
+        each._replace(engines=(0, 0, 0, 0)) if each.plain else each for each in catalogue.models()["a30"].profiles
+    ]
+    assert place({names.match(names.parse("1g+me"), profiles)[0]: (1,)}, profiles)
+
+
 def test_compute_instances_are_packed_into_the_fewest_instances():
     gpu = catalogue.imagine("a100-40gb")[0]
     profile = names.match(names.parse("3g"), gpu.profiles)[0]
@@ -137,7 +150,7 @@ def test_a_misfit_says_why_and_what_would_fit(asked, reason):
     assert reason in str(caught.value)
 
 
-@pytest.mark.parametrize("key", ["a100-40gb", "a100-80gb", "a30", "h100-80gb", "h200", "rtx-pro-6000"])
+@pytest.mark.parametrize("key", [key for key, model in catalogue.models().items() if model.profiles])
 def test_names_can_be_derived_where_the_driver_gives_none(key):
     model = catalogue.models()[key]
     derived = [names.derive(each.enum, each.slices, each.memory_mib, model.memory_mib) for each in model.profiles]

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from migd.core import catalogue
 from migd.core.errors import DriverError, DriverHung, MigdError
-from migd.core.model import Gpu
+from migd.core.model import DriverCall, Gpu
 from migd.core.planner import Step
 from migd.edges import log, sysfs
 from migd.edges.host import Host
@@ -16,13 +16,14 @@ from migd.edges.worker import Worker
 
 RESET_BACKOFF = (0.5, 1.5)  # a client that has just been stopped may take a moment to detach
 _SMI_UNSUPPORTED, _NOT_INSTALLED = 3, 127
+_NO_DRIVER = ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
 
 
 class Driver:
-    """Attaches at the first call, and stays attached until `release`."""
+    """Attaches at the first call, and stays attached until `release`. `record`, if given, gains each NVML call."""
 
-    def __init__(self, host: Host, timeout: float) -> None:
-        self._host, self._timeout = host, timeout
+    def __init__(self, host: Host, timeout: float, record: list[DriverCall] | None = None) -> None:
+        self._host, self._timeout, self._record = host, timeout, record
         self._worker: Worker | None = None
         self._working = False
         self.hung: DriverHung | None = None
@@ -30,24 +31,49 @@ class Driver:
     def observe(self) -> tuple[Gpu, ...]:
         """Every GPU, numbered in PCI order. One that is lost keeps its number."""
         listed: list[Gpu] = self._call("observe")
+        listed = [self._with_uuid(gpu) for gpu in listed]
         known = [gpu for gpu in listed if gpu.address]
         nameless = [gpu for gpu in listed if not gpu.address]
-        addresses = {gpu.address for gpu in known}
-        unseen = [pci for pci in sysfs.gpus(self._host) if pci.driver == "nvidia" and pci.address not in addresses]
-        if len(unseen) >= len(nameless):
-            reasons = [gpu.lost for gpu in nameless] + ["the driver does not list it"] * len(unseen)
-            known += [
-                Gpu(0, pci.address, pci_id=pci.pci_id, subsystem=pci.subsystem, lost=reason)
-                for pci, reason in zip(unseen, reasons, strict=False)
-            ]
+        missing = self._missing(known, len(nameless))
+        if len(missing) >= len(nameless):
+            reasons = [gpu.lost for gpu in nameless] + ["the driver does not list it"] * len(missing)
+            known += [replace(gpu, lost=reason) for gpu, reason in zip(missing, reasons, strict=False)]
             listed = sorted(known, key=lambda gpu: (len(gpu.address), gpu.address))
         return tuple(replace(self._guess(gpu) if gpu.lost else gpu, index=n) for n, gpu in enumerate(listed))
+
+    def _with_uuid(self, gpu: Gpu) -> Gpu:
+        """The kernel may still know the UUID of a GPU that NVML can no longer read."""
+        if gpu.address and not gpu.uuid:
+            return replace(gpu, uuid=sysfs.gpu_uuid(self._host, gpu.address))
+        return gpu
+
+    def _missing(self, known: Sequence[Gpu], at_least: int) -> list[Gpu]:
+        """The cards on the bus that NVML should have named and did not.
+
+        A card that was left out on purpose is not one: the driver excludes it, or this container was not given it.
+        """
+        addresses = {gpu.address for gpu in known}
+        unseen = [pci for pci in sysfs.gpus(self._host) if pci.driver == "nvidia" and pci.address not in addresses]
+        if not unseen:
+            return []
+        spare_nodes = sysfs.device_minors(self._host) - {gpu.minor for gpu in known}
+        candidates, with_node = [], []
+        for pci in unseen:
+            facts = sysfs.information(self._host, pci.address)
+            if facts.excluded:
+                continue
+            gpu = Gpu(0, pci.address, uuid=facts.uuid, pci_id=pci.pci_id, subsystem=pci.subsystem)
+            candidates.append(gpu)
+            if facts.minor in spare_nodes or (facts.minor is None and spare_nodes):
+                with_node.append(gpu)
+        # NVML counts `at_least` GPUs that it cannot reach. Those are lost, with or without a device node.
+        return with_node if len(with_node) >= at_least else candidates
 
     def _guess(self, gpu: Gpu) -> Gpu:
         """Enough about a lost GPU to tell whether a layout selects it."""
         model = catalogue.by_pci_id(gpu.pci_id)
         mode = None if model and not model.profiles else False
-        gpu = replace(gpu, address=gpu.address or "address unknown", uuid=sysfs.gpu_uuid(self._host, gpu.address))
+        gpu = replace(gpu, address=gpu.address or "address unknown")
         return replace(gpu, name=model.name if model else gpu.name, mode=mode, pending=mode)
 
     def refresh(self, gpu: Gpu) -> Gpu:
@@ -101,7 +127,7 @@ class Driver:
     def _call(self, method: str, *args: object) -> Any:
         if self.hung:
             raise self.hung
-        self._worker = self._worker or Worker(self._host, self._timeout)
+        self._worker = self._worker or Worker(self._host, self._timeout, self._record)
         try:
             result = self._worker.call(method, *args)
         except DriverHung as error:
@@ -111,6 +137,8 @@ class Driver:
         except DriverError as error:
             if error.code in ("CRASHED", "UNINITIALIZED"):
                 self._drop()
+            if error.code in _NO_DRIVER:
+                raise DriverError(f"{error}{sysfs.foreign_note(self._host)}", error.code) from None
             raise
         self._working = True
         return result

@@ -1,4 +1,4 @@
-"""What the kernel says about GPUs and their driver, with no call into the driver."""
+"""What the kernel says about GPUs and their driver. Only `information` calls into the driver."""
 
 import os
 import re
@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from migd.edges.files import kernel_text
-from migd.edges.host import Host
+from migd.edges.host import Host, search_path
 
+INFORMATION_TIMEOUT = 3.0  # a driver that is well answers within milliseconds
 _NVIDIA = "0x10de"
 
 
@@ -16,6 +17,14 @@ class PciGpu(NamedTuple):
     pci_id: int
     subsystem: int
     driver: str
+
+
+class Information(NamedTuple):
+    """What the driver tells of a GPU that is bound to it, whether or not NVML lists that GPU."""
+
+    uuid: str = ""
+    minor: int | None = None
+    excluded: bool = False  # by the module's parameter NVreg_ExcludedGpus
 
 
 def device_folder(host: Host, address: str) -> Path:
@@ -52,6 +61,14 @@ def foreign(host: Host) -> dict[str, str]:
     return {gpu.address: gpu.driver for gpu in gpus(host) if gpu.driver not in ("", "nvidia")}
 
 
+def foreign_note(host: Host) -> str:
+    """Words to end a message about a missing driver or missing GPUs with. Empty if no other driver has a card."""
+    addresses: dict[str, list[str]] = {}
+    for address, driver in foreign(host).items():
+        addresses.setdefault(driver, []).append(address)
+    return "".join(f"; {driver} is bound to {', '.join(cards)}" for driver, cards in addresses.items())
+
+
 def has_nvswitch(host: Host) -> bool:
     return bool(_nvidia_devices(host, "0x0680"))
 
@@ -62,8 +79,42 @@ def numa_node(host: Host, address: str) -> int | None:
 
 
 def gpu_uuid(host: Host, address: str) -> str:
-    found = re.search(r"GPU-[0-9a-f-]{36}", kernel_text(host.path(f"/proc/driver/nvidia/gpus/{address}/information")))
-    return found[0] if found else ""
+    return information(host, address).uuid
+
+
+def information(host: Host, address: str) -> Information:
+    """Empty if the driver has nothing to say of this GPU, or does not say it in time."""
+    text = _driver_text(host.path(f"/proc/driver/nvidia/gpus/{address}/information"))
+    uuid, minor = re.search(r"GPU-[0-9a-f-]{36}", text), re.search(r"Device Minor:\s*([0-9]+)", text)
+    excluded = re.search(r"GPU Excluded:\s*Yes", text)
+    return Information(uuid[0] if uuid else "", int(minor[1]) if minor else None, bool(excluded))
+
+
+def _driver_text(path: Path) -> str:
+    """Reading this file calls into the driver and can hang, so a process that can be abandoned does it."""
+    import subprocess
+
+    try:
+        reader = subprocess.Popen(
+            ["cat", path],
+            env={"PATH": search_path()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+    except OSError:
+        return ""
+    try:
+        return reader.communicate(timeout=INFORMATION_TIMEOUT)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        reader.kill()  # and do not wait: one that is stuck in the driver cannot die
+        return ""
+
+
+def device_minors(host: Host) -> set[int]:
+    """The minor of each /dev/nvidiaN. A container has only those of the GPUs that it was given."""
+    numbers = (path.name.removeprefix("nvidia") for path in host.path("/dev").glob("nvidia*"))
+    return {int(number) for number in numbers if number.isdecimal()}
 
 
 def driver_identity(host: Host) -> str:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO, NoReturn
 
 from migd.core.errors import DriverError, DriverHung, MigdError
+from migd.core.model import DriverCall
 from migd.edges import process
 from migd.edges.holders import WORKER_NAME
 from migd.edges.host import Host
@@ -21,10 +22,10 @@ _CALL = struct.Struct("d64s")  # when the current call began, and its name
 
 
 class Worker:
-    def __init__(self, host: Host, timeout: float) -> None:
+    def __init__(self, host: Host, timeout: float, record: list[DriverCall] | None = None) -> None:
         import migd.edges.nvml  # noqa: F401  (once here, not in every child; this does not load the library)
 
-        self._timeout = timeout
+        self._timeout, self._record = timeout, record
         self._current = mmap.mmap(-1, _CALL.size)
         (orders_in, orders_out), (replies_in, replies_out) = os.pipe(), os.pipe()
         parent = os.getpid()
@@ -48,10 +49,12 @@ class Worker:
                 if time.monotonic() - began > limit:
                     call = name.rstrip(b"\0").decode()
                     raise DriverHung(f"the driver did not answer nvml{call} within {limit:g} s (MIGD_DRIVER_TIMEOUT)")
-            reply = pickle.load(self._replies)
+            reply, calls = pickle.load(self._replies)
         except (EOFError, OSError, pickle.UnpicklingError):
             advice = "" if os.geteuid() == 0 else "; root is needed to read the GPUs"
             raise DriverError(f"the driver's library crashed{advice}", "CRASHED") from None
+        if self._record is not None:
+            self._record.extend(calls)
         if isinstance(reply, MigdError):
             raise reply
         return reply
@@ -81,16 +84,19 @@ class Worker:
             for descriptor in (0, 1, 2):
                 os.dup2(nowhere, descriptor)
             session = None
+            calls: list[DriverCall] = []
+            record = None if self._record is None else calls
             while True:
                 method, args = pickle.load(orders)
                 try:
-                    session = session or Nvml(host.nvml_library(), self._announce)
+                    session = session or Nvml(host.nvml_library(), self._announce, record)
                     reply = getattr(session, method)(*args)
                 except MigdError as error:
                     reply = error
                 except Exception as error:
                     reply = DriverError(f"the driver's binding failed in {method}: {error!r}")
-                pickle.dump(reply, replies)
+                pickle.dump((reply, calls), replies)
+                calls.clear()
                 replies.flush()
         finally:
             os._exit(0)

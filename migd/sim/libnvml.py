@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import re
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ STATUS = {
     "DRIVER_NOT_LOADED": 9,
     "TIMEOUT": 10,
     "LIBRARY_NOT_FOUND": 12,
+    "FUNCTION_NOT_FOUND": 13,
     "GPU_IS_LOST": 15,
     "RESET_REQUIRED": 16,
     "LIB_RM_VERSION_MISMATCH": 18,
@@ -57,10 +60,13 @@ class Library:
         self._keys: list[tuple[int, ...]] = []
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
-        method = object.__getattribute__(self, "c_" + symbol.removeprefix("nvml").partition("_v")[0])
+        name = symbol.removeprefix("nvml").partition("_v")[0]
+        method = object.__getattribute__(self, f"c_{name}")
 
         def function(*arguments: Any) -> int:
             try:
+                if answer := self._now().get("answers", {}).get(name):
+                    raise Refusal(answer)
                 method(*map(_plain, arguments))
             except Refusal as refusal:
                 return STATUS[str(refusal)]
@@ -109,6 +115,9 @@ class Library:
             self._give(slot, *self._key(parent), part["id"])
         count.value = len(parts)
 
+    def _claimed(self, count: int) -> int:
+        return max(count // 2, 1) if nodes.has_quirk(self._now(), "low-counts") else count
+
     @staticmethod
     def _placements(starts: Sequence[int], size: int, array: Any, count: Any) -> None:
         for row, start in enumerate(starts if array is not None else ()):
@@ -127,15 +136,16 @@ class Library:
         text.value = f"{self._now()['driver']}.00 (simulated)".encode()
 
     def c_DeviceGetCount(self, count: Any) -> None:
-        count.value = len(self._now()["cards"])
+        count.value = len(nodes.listed(self._now()))
 
     def c_DeviceGetHandleByIndex(self, index: int, handle: Any) -> None:
-        card = self._now()["cards"][index]
+        number = nodes.listed(self._now())[index]
+        card = self._now()["cards"][number]
         require(not card["lost"], "GPU_IS_LOST")
-        self._give(handle, index, card["resets"])
+        self._give(handle, number, card["resets"])
 
     def c_DeviceGetHandleByPciBusId(self, address: bytes, handle: Any) -> None:
-        addresses = [card["address"].encode() for card in self._now()["cards"]]
+        addresses = [self._now()["cards"][number]["address"].encode() for number in nodes.listed(self._now())]
         require(address in addresses, "NOT_FOUND")
         self.c_DeviceGetHandleByIndex(addresses.index(address), handle)
 
@@ -154,6 +164,7 @@ class Library:
         minor.value = self._card(device)["minor"]
 
     def c_DeviceGetMemoryInfo(self, device: Any, info: Any) -> None:
+        require(not self._card(device).get("unified_memory"), "NOT_SUPPORTED")
         info.total = nodes.model_of(self._card(device)).memory_mib << 20
 
     def c_DeviceGetArchitecture(self, device: Any, architecture: Any) -> None:
@@ -173,7 +184,7 @@ class Library:
 
     def c_DeviceGetMigMode(self, device: Any, current: Any, pending: Any) -> None:
         card = self._card(device)
-        require(nodes.model_of(card).profiles, "NOT_SUPPORTED")
+        require(nodes.model_of(card).profiles and not card.get("display_mode"), "NOT_SUPPORTED")
         current.value, pending.value = card["mode"], card["pending"]
 
     def c_DeviceSetMigMode(self, device: Any, mode: int, activation: Any) -> None:
@@ -185,15 +196,20 @@ class Library:
         found = [each for each in nodes.model_of(card).profiles if each.enum == enum]
         require(found and (card["mode"] or self._now()["driver"] > 535), "NOT_SUPPORTED")
         profile = found[0]
-        _fill(info, id=profile.id, sliceCount=profile.slices, instanceCount=profile.max_count)
-        _fill(info, memorySizeMB=profile.memory_mib, multiprocessorCount=profile.sm)
+        _fill(info, id=profile.id, sliceCount=profile.slices, instanceCount=self._claimed(profile.max_count))
+        _fill(
+            info, memorySizeMB=0 if card.get("unified_memory") else profile.memory_mib, multiprocessorCount=profile.sm
+        )
         engines = ("decoderCount", "encoderCount", "jpegCount", "ofaCount")
         _fill(info, **dict(zip(engines, profile.engines, strict=True)))
 
     def c_DeviceGetGpuInstanceProfileInfoV(self, device: Any, enum: int, info: Any) -> None:
         require(self._card(device)["mode"], "NOT_SUPPORTED")
         self.c_DeviceGetGpuInstanceProfileInfo(device, enum, info)
-        info.name = f"MIG {rules.profile_of(self._card(device), info.id).name}".encode()
+        name = rules.profile_of(self._card(device), info.id).name
+        if self._card(device).get("unified_memory"):
+            name = re.sub(r"[0-9]+gb", "0gb", name)
+        info.name = f"MIG {name}".encode()
 
     def c_DeviceGetGpuInstancePossiblePlacements(self, device: Any, profile_id: int, array: Any, count: Any) -> None:
         profile = rules.profile_of(self._card(device), profile_id)
@@ -230,7 +246,7 @@ class Library:
 
     def c_GpuInstanceGetComputeInstanceProfileInfo(self, instance: Any, enum: int, engine: int, info: Any) -> None:
         kind = self._compute_kind(instance, enum)
-        _fill(info, id=enum, sliceCount=kind.slices, instanceCount=kind.max_count)
+        _fill(info, id=enum, sliceCount=kind.slices, instanceCount=self._claimed(kind.max_count))
 
     def c_GpuInstanceGetComputeInstancePossiblePlacements(self, instance: Any, enum: int, *result: Any) -> None:
         kind = self._compute_kind(instance, enum)
@@ -247,8 +263,14 @@ class Library:
     def c_GpuInstanceCreateComputeInstanceWithPlacement(self, instance: Any, enum: int, spot: Any, handle: Any) -> None:
         with self._change("create-ci", instance) as (state, _):
             card, parent = self._find(instance, state)
-            made = rules.create_compute(self._node, card, parent, enum, spot.start, spot.size)
+            start, size = rules.pick_placement(state, card, parent, enum) if spot is None else (spot.start, spot.size)
+            made = rules.create_compute(self._node, card, parent, enum, start, size)
+            if nodes.has_quirk(state, "fresh-uuids"):
+                made["uuid"] = f"MIG-{uuid.uuid4()}"
         self._give(handle, *self._key(instance), made["id"])
+
+    def c_GpuInstanceCreateComputeInstance(self, instance: Any, enum: int, handle: Any) -> None:
+        self.c_GpuInstanceCreateComputeInstanceWithPlacement(instance, enum, None, handle)
 
     def c_ComputeInstanceDestroy(self, compute: Any) -> None:
         with self._change("destroy-ci", compute) as (state, _):
@@ -260,6 +282,9 @@ class Library:
 
     def c_DeviceGetMigDeviceHandleByIndex(self, device: Any, slot: int, handle: Any) -> None:
         ids = [(gi["id"], ci["id"]) for gi in self._card(device)["instances"] for ci in gi["computes"]]
+        if nodes.has_quirk(self._now(), "empty-slot"):
+            slot -= rules.profile_of(self._card(device), 0).slices - len(ids)
+            require(0 <= slot < len(ids), "INVALID_ARGUMENT")
         require(slot < len(ids), "NOT_FOUND")
         self._give(handle, *self._key(device), *ids[slot])
 

@@ -1,4 +1,21 @@
-"""The simulated node's state, kept in a file, and the kernel files that show it."""
+"""The simulated node's state, kept in a file, and the kernel files that show it.
+
+A node may have these traits besides those that `create` gives it:
+
+    "manual_reset"  true: on Ampere a new mode always waits for `nvidia-smi -r`
+    "persistenced"  the processes that act as nvidia-persistenced
+    "answers"       {function: error} for NVML functions that always fail, such as {"DeviceGetMigMode": "UNKNOWN"}
+    "quirks"        a list of any of QUIRKS
+
+And a card, through `Node.alter`:
+
+    "bound_to"        another driver that has it, such as "vfio-pci"
+    "excluded"        true: it is in NVreg_ExcludedGpus
+    "withheld"        true: migd runs in a container that was not given this card
+    "unlisted"        true: it failed to start, and NVML does not even count it
+    "display_mode"    true: a workstation card that offers no MIG
+    "unified_memory"  true: it has no memory of its own, and its profiles are named `0gb`
+"""
 
 import fcntl
 import json
@@ -15,12 +32,29 @@ from migd.core.errors import MigdError
 from migd.edges import files, process
 
 VERSION = 1
+QUIRKS = {
+    "empty-slot": "the MIG devices have the last indexes, and an empty index answers INVALID_ARGUMENT",
+    "low-counts": "each profile claims half the instances that really fit",
+    "last-fit": "left to itself, the driver puts a compute instance in the last free place, not the first",
+    "fresh-uuids": "a MIG device gets a new UUID each time that it is made",
+}
 State = dict[str, Any]
 Card = dict[str, Any]
 
 
 def model_of(card: Card) -> catalogue.Model:
     return catalogue.models()[card["model"]]
+
+
+def has_quirk(state: State, name: str) -> bool:
+    assert name in QUIRKS
+    return name in state.get("quirks", ())
+
+
+def listed(state: State) -> list[int]:
+    """The cards that NVML counts, by their position on the bus."""
+    absent = ("bound_to", "excluded", "withheld", "unlisted")
+    return [number for number, card in enumerate(state["cards"]) if not any(map(card.get, absent))]
 
 
 def cap_minor(card: Card, instance: int, compute: int | None = None) -> int:
@@ -88,6 +122,12 @@ class Node:
                 del state["changes"][:-1000]
                 files.write(self.file, json.dumps(state).encode(), durable=False)
 
+    def alter(self, number: int, **traits: object) -> None:
+        """Give a card traits that the kernel's files show too."""
+        with self.edit() as state:
+            state["cards"][number].update(traits)
+            self._publish_card(state, number)
+
     def in_use(self, state: State, card: Card, by_other_than: int = 0) -> bool:
         """Whether anything would block a reset."""
         clients = [each for each in state["clients"] if not each.startswith(f"{by_other_than}:")]
@@ -119,16 +159,8 @@ class Node:
     def publish(self, state: State) -> None:
         """Write what the kernel would show under /sys, /proc and /dev."""
         shown: dict[str, str] = {}
-        for number, card in enumerate(state["cards"]):
-            pci = f"sys/bus/pci/devices/{card['address']}"
-            shown |= {
-                f"{pci}/vendor": "0x10de",
-                f"{pci}/device": f"{card['pci_id'] >> 16:#06x}",
-                f"{pci}/class": "0x030200",
-                f"{pci}/numa_node": str(2 * number // len(state["cards"])),
-                f"proc/driver/nvidia/gpus/{card['address']}/information": f"GPU UUID: {card['uuid']}",
-                f"dev/nvidia{card['minor']}": "",
-            }
+        for number in range(len(state["cards"])):
+            self._publish_card(state, number)
         if state["nvswitch"]:
             switch = "sys/bus/pci/devices/0000:ff:00.0"
             shown |= {f"{switch}/vendor": "0x10de", f"{switch}/class": "0x068000"}
@@ -138,19 +170,41 @@ class Node:
             for gi in range(15)
             for ci in (None, *range(8))
         )
-        for name, text in shown.items():
-            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / name).write_text(f"{text}\n")
+        self._write(shown)
         for folder in ("sys/bus/pci/devices", "sys/module", "dev/nvidia-caps", "etc/migd"):
             (self.root / folder).mkdir(parents=True, exist_ok=True)
-        for card in state["cards"]:
-            link = self.root / f"sys/bus/pci/devices/{card['address']}/driver"
-            link.unlink(missing_ok=True)
-            if state["loaded"]:
-                link.symlink_to("../../drivers/nvidia")
         # The old folder is kept, so that its inode number is not given to the new one.
         module = self.root / "sys/module/nvidia"
         if module.exists():
             module.rename(module.with_name(f".unloaded-{os.urandom(4).hex()}"))
         if state["loaded"]:
             module.mkdir()
+
+    def _publish_card(self, state: State, number: int) -> None:
+        card = state["cards"][number]
+        pci = f"sys/bus/pci/devices/{card['address']}"
+        information, device = f"proc/driver/nvidia/gpus/{card['address']}/information", f"dev/nvidia{card['minor']}"
+        excluded = "Yes" if card.get("excluded") else "No"
+        self._write(
+            {
+                f"{pci}/vendor": "0x10de",
+                f"{pci}/device": f"{card['pci_id'] >> 16:#06x}",
+                f"{pci}/class": "0x030200",
+                f"{pci}/numa_node": str(2 * number // len(state["cards"])),
+                information: f"GPU UUID: {card['uuid']}\nDevice Minor: {card['minor']}\nGPU Excluded: {excluded}",
+                device: "",
+            }
+        )
+        if card.get("bound_to"):
+            (self.root / information).unlink()
+        if card.get("bound_to") or card.get("withheld"):
+            (self.root / device).unlink()
+        link = self.root / pci / "driver"
+        link.unlink(missing_ok=True)
+        if card.get("bound_to") or state["loaded"]:
+            link.symlink_to(f"../../drivers/{card.get('bound_to') or 'nvidia'}")
+
+    def _write(self, shown: dict[str, str]) -> None:
+        for name, text in shown.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_text(f"{text}\n")

@@ -9,7 +9,7 @@ from copy import deepcopy
 from itertools import count
 from typing import Any
 
-from migd.core.model import Profile
+from migd.core.model import ComputeProfile, Profile
 from migd.sim import node as nodes
 from migd.sim.node import Card, Node, State
 
@@ -111,13 +111,27 @@ def create_instance(node: Node, card: Card, profile_id: int, start: int, size: i
     return made
 
 
+def _compute_kind(card: Card, instance: Part, enum: int) -> ComputeProfile:
+    for kind in profile_of(card, instance["profile"]).computes:
+        if kind.enum == enum:
+            return kind
+    raise Refusal("INVALID_ARGUMENT")
+
+
+def pick_placement(state: State, card: Card, instance: Part, enum: int) -> tuple[int, int]:
+    """The start and size that the driver gives a compute instance when the caller names none."""
+    kind = _compute_kind(card, instance, enum)
+    free = [start for start in kind.starts if _fits(instance["computes"], start, kind.size)]
+    require(free, "INSUFFICIENT_RESOURCES")
+    return free[-1] if nodes.has_quirk(state, "last-fit") else free[0], kind.size
+
+
 def create_compute(node: Node, card: Card, instance: Part, enum: int, start: int, size: int) -> Part:
-    kind = next((each for each in profile_of(card, instance["profile"]).computes if each.enum == enum), None)
-    if not kind or start not in kind.starts or size != kind.size:
-        raise Refusal("INVALID_ARGUMENT")
-    siblings = instance["computes"]
-    room = sum(each["enum"] == enum for each in siblings) < kind.max_count
-    require(room and _fits(siblings, start, size), "INSUFFICIENT_RESOURCES")
+    kind, siblings = _compute_kind(card, instance, enum), instance["computes"]
+    require(start in kind.starts and size == kind.size, "INVALID_ARGUMENT")
+    require(sum(each["enum"] == enum for each in siblings) < kind.max_count, "INSUFFICIENT_RESOURCES")
+    clash = "INSUFFICIENT_RESOURCES" if nodes.model_of(card).architecture == "ampere" else "IN_USE"
+    require(_fits(siblings, start, size), clash)
     name = uuid.uuid5(uuid.NAMESPACE_URL, f"{card['uuid']}/{instance['id']}/{instance['start']}/{start}")
     made = {"id": _free_id(siblings, 0), "enum": enum, "start": start, "size": size, "uuid": f"MIG-{name}"}
     siblings.append(made)

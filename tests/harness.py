@@ -253,7 +253,8 @@ class Bench:
         def names(card):
             for instance in card["instances"]:
                 profile = rules.profile_of(card, instance["profile"])
-                yield from [profile.device_name(each["size"]) for each in instance["computes"]] or ["empty"]
+                slices = {kind.enum: kind.slices for kind in profile.computes}
+                yield from [profile.device_name(slices[each["enum"]]) for each in instance["computes"]] or ["empty"]
 
         return [dict(Counter(names(card))) if card["mode"] else None for card in self.sim.read()["cards"]]
 

@@ -13,7 +13,19 @@ from migd.sim.node import cap_minor
 def test_every_model_is_partitioned_and_a_second_apply_touches_nothing(node, driver):
     bench = node(",".join(catalogue.models()), driver=driver)
     bench.ok("apply", "-c", "all-balanced")
-    assert [each and sum(each.values()) for each in bench.layout()] == [4, 4, 3, *[4] * 9, 3, None, None]
+    assert [each and sum(each.values()) for each in bench.layout()] == [
+        4,
+        4,
+        3,
+        *[4] * 9,
+        3,
+        *[4] * 6,
+        2,
+        2,
+        2,
+        None,
+        None,
+    ]
     bench.changes()
     assert bench.ok("apply", "-c", "all-balanced", "--json").json["changed"] is False
     assert (bench.changes(), bench.attached()) == ([], [])

@@ -149,7 +149,7 @@ def test_doctor_gives_a_remedy_for_each_finding(node):
 )
 def test_output_fits_80_columns_and_json_has_a_version(node, command):
     bench = node(",".join(catalogue.models()))
-    bench.apply(entry("all", {"1g+me": 1, "1c.2g": 2}))
+    bench.apply(entry("all", {"1g": 2}), entry("0-18", {"1g+me": 1, "1c.2g": 2}))
     bench.job(0, next(iter(bench.placements())))
     bench.changes()
     lines = bench.migd(*command.split()).out.splitlines()

@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 TOOLS = .venv-ansible
 
-.PHONY: demo test lint test-system test-qemu test-debian13 test-pythons soak bench deb rpm clean
+.PHONY: demo test lint test-system test-qemu test-debian13 test-pythons test-hardware soak bench deb rpm clean
 
 demo: $(READY)
 	MIGD=$(BIN)/migd sh examples/demo.sh
@@ -33,6 +33,11 @@ test-pythons:
 	    test -d build/python$$version || micromamba create -qy -p $(CURDIR)/build/python$$version -c conda-forge python=$$version; \
 	    $(MAKE) test PYTHON=build/python$$version/bin/python VENV=.venv-$$version; \
 	done
+
+# Changes a real GPU, after asking. See docs/hardware.md.
+test-hardware: $(READY)
+	$(if $(GPU),,$(error name a spare GPU, as in `make test-hardware GPU=0`))
+	$(BIN)/python -m migd.qualify $(GPU) $(if $(REPORT),--report "$(REPORT)") $(if $(SIMULATE),--simulate "$(SIMULATE)")
 
 soak: $(READY)
 	SOAK_MOVES=10000 $(BIN)/pytest -n auto tests/test_state_machine.py

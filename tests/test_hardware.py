@@ -1,0 +1,229 @@
+"""The suite of `make test-hardware`, on the simulator."""
+
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import harness
+import pytest
+from harness import BALANCED_AT, eventually
+
+from migd.core import catalogue
+from migd.qualify import checks, client, report, run
+
+YES = "erase GPU 0\n"
+DIVIDED = {0: ("3g.20gb", [(0, 2), (1, 0)]), 4: "2g.10gb", 6: ("1g.5gb", [])}
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts the suite as the harness starts a command: in a process of its own."""
+
+    def started(bench, gpu=0, typed=YES, **env):
+        with monkeypatch.context() as patch:
+            patch.setattr(harness, "main", run.main)
+            return bench.start(gpu, "--report", bench.host.root / "report.md", stdin=typed, env=env)
+
+    return started
+
+
+def written(bench):
+    return (bench.host.root / "report.md").read_text()
+
+
+def results(bench, verdict):
+    """The names of the checks that had this result."""
+    found = re.findall(rf"(?m)^\| ([^|]*) \| {verdict} \|", written(bench))
+    return [checks.CHECKS[assumption].__name__ for assumption in found]
+
+
+def standing(bench, gpu=0):
+    card = bench.card(gpu)
+    instances = {
+        (each["profile"], each["start"]): sorted((compute["enum"], compute["start"]) for compute in each["computes"])
+        for each in card["instances"]
+    }
+    return card["mode"], card["pending"], instances
+
+
+def migd_files(bench):
+    folders = [bench.host.path(name) for name in ("/etc", "/run/migd", "/var/lib/migd")]
+    return {path: path.read_bytes() for folder in folders for path in folder.rglob("*.*") if path.suffix != ".lock"}
+
+
+def test_every_assumption_is_confirmed_and_the_node_is_left_as_it_was(node, start):
+    bench = node("2xa100-40gb")
+    bench.ok("switch", "all-balanced")
+    bench.seed(DIVIDED, 1)
+    bench.job(0, 0)
+    before = standing(bench, 1), bench.card(0), migd_files(bench)
+    bench.changes()
+    result = start(bench, 1, "erase GPU 1\n").wait()
+    assert (result.code, len(results(bench, "confirmed"))) == (0, len(checks.CHECKS)), written(bench)
+    assert (standing(bench, 1), bench.card(0), migd_files(bench)) == before
+    assert ({gpu for _, gpu in bench.changes()}, bench.attached()) == ({1}, [])
+    assert re.search(r"\| GpuInstanceDestroy \| SUCCESS \| \d+ \| [\d.]+ \| [\d.]+ \|", written(bench))
+    assert "match the catalogue" in written(bench)
+    assert not re.search(r"(GPU|MIG)-[0-9a-f]{8}", written(bench))
+
+
+@pytest.mark.parametrize(("model", "unchecked"), [("h100-80gb", 0), ("rtx-pro-6000", 1)])
+def test_other_architectures_pass_and_get_mig_turned_off_again(node, start, model, unchecked):
+    bench = node(model, driver=535)
+    assert (start(bench).wait().code, standing(bench)) == (0, (False, False, {})), written(bench)
+    assert len(results(bench, "not checked")) == unchecked
+
+
+@pytest.mark.parametrize(
+    ("traits", "contradicted"),
+    [
+        ({"quirks": ["fresh-uuids"]}, ["uuids_repeat"]),
+        ({"quirks": ["low-counts"]}, ["the_counts_hold"]),
+        (
+            {"quirks": ["last-fit"], "answers": {"GpuInstanceCreateComputeInstanceWithPlacement": "NOT_SUPPORTED"}},
+            ["the_placement_calls_work"],
+        ),
+        ({"answers": {"DeviceGetComputeRunningProcesses": "NOT_SUPPORTED"}}, ["a_job_is_listed"]),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_a_quirk_is_reported_as_a_contradiction(node, start, traits, contradicted):
+    bench = node("rtx-pro-4500", **traits)
+    bench.seed({6: "1g.16gb"})
+    before = standing(bench)
+    assert (start(bench).wait().code, results(bench, "contradicted"), standing(bench)) == (1, contradicted, before)
+
+
+def test_a_call_that_does_nothing_is_a_contradiction(node, start):
+    bench = node("rtx-pro-4500")
+    bench.fault("ignore", on="create-ci")
+    assert (start(bench).wait().code, results(bench, "contradicted")) == (1, ["every_placement_works"])
+
+
+def test_differences_from_the_catalogue_are_listed(node, start):
+    bench = node("rtx-pro-4500")
+    bench.set(0, pci_id=0x2BB310DE)
+    assert start(bench).wait().code == 0
+    assert "| 1g.16gb | name | 1g.16gb | 1g.24gb |" in written(bench)
+
+
+@pytest.mark.parametrize("typed", ["", "yes\n", "erase GPU 1\n"])
+def test_nothing_changes_without_the_typed_confirmation(node, start, typed):
+    bench = node("2xa30")
+    assert (start(bench, typed=typed).wait().code, bench.changes()) == (2, [])
+
+
+@pytest.mark.parametrize("user", ["job", "monitor"])
+def test_a_busy_gpu_is_refused(node, start, user):
+    bench = node("h200")
+    helper = getattr(bench, user)(0)
+    result = start(bench).wait()
+    assert (result.code, bench.changes(), f"PID {helper.pid}" in result.said) == (3, [], True)
+
+
+@pytest.mark.parametrize(("gpu", "said"), [(0, "has no MIG"), (1, "pending"), (2, "no GPU 2"), (-1, "no GPU -1")])
+def test_a_gpu_that_cannot_be_tested_is_refused(node, start, gpu, said):
+    bench = node("t4,a30")
+    bench.set(1, pending=True)
+    result = start(bench, gpu, f"erase GPU {gpu}\n").wait()
+    assert result.code and said in result.said and bench.changes() == []
+
+
+def test_a_report_that_cannot_be_written_stops_the_run_before_it_begins(node, start):
+    bench = node("a30")
+    (bench.host.root / "report.md").mkdir()
+    assert (start(bench).wait().code, bench.changes()) == (1, [])
+
+
+def midway(bench, start):
+    """A run that is slowly making an instance, some way into its checks."""
+    bench.seed(BALANCED_AT)
+    bench.fault("slow", on="create-gi", skip=3, seconds=1.5)
+    running = start(bench)
+    eventually(bench.struck)
+    return running
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_an_interrupted_run_restores_the_gpu_and_still_reports(node, start, number):
+    bench = node()
+    assert (midway(bench, start).stop(number).code, bench.placements()) == (1, BALANCED_AT)
+    assert f"stopped by {number.name}" in written(bench) and "| Restored | yes |" in written(bench)
+
+
+def test_no_other_run_of_migd_gets_in_between(node, start):
+    bench = node()
+    running = midway(bench, start)
+    running_too = bench.start("apply", "-c", "all-7g.40gb")
+    eventually(lambda: "waiting for another run" in running_too.text())
+    running.stop()
+    assert (running_too.wait().code, bench.placements()) == (0, {0: "7g.40gb"})
+
+
+def test_a_job_that_turns_up_midway_ends_the_run_and_is_not_named_in_the_report(node, start):
+    bench = node()
+    running = midway(bench, start)
+    job = bench.job()
+    result = running.wait()
+    assert (result.code, job.poll(), bench.placements()) == (1, None, BALANCED_AT)
+    assert f"PID {job.pid}" in result.said and "PID" not in written(bench)
+
+
+def test_a_killed_run_leaves_a_checkpoint_that_restores_the_gpu(node, start):
+    bench = node()
+    midway(bench, start).stop(signal.SIGKILL)
+    refused = start(bench).wait()
+    assert refused.code == 1 and "migd restore -f" in refused.said
+    bench.ok("restore", "-f", bench.host.path(run.CHECKPOINT))
+    assert bench.placements() == BALANCED_AT
+
+
+def test_nothing_is_tried_beside_a_hung_call(node, start):
+    bench = node("rtx-pro-4500")
+    bench.fault("hang", on="create-ci")
+    result = start(bench, MIGD_DRIVER_TIMEOUT="2").wait()
+    assert (result.code, bench.changes()[-1], "migd restore -f" in result.said) == (1, ["create-gi", 0], True)
+    assert "| Restored | no" in written(bench) and bench.host.path(run.CHECKPOINT).exists()
+
+
+@pytest.mark.parametrize("mode", [False, True], ids=["off", "on"])
+def test_a_mode_that_needs_a_reboot_is_not_left_pending(node, start, mode):
+    bench = node("a30", passthrough=True)
+    bench.set(0, mode=mode, pending=mode)
+    assert start(bench).wait().code == (0 if mode else 1)
+    assert "the_mode_switches" in results(bench, "not checked") and results(bench, "contradicted") == []
+    assert (standing(bench), bool(results(bench, "confirmed"))) == ((mode, mode, {}), mode)
+
+
+def test_the_report_drops_uuids_and_the_host_name_from_what_other_programs_said(node, monkeypatch):
+    monkeypatch.setattr(platform, "node", lambda: "gpu17.example.org")
+    said = f"{node().card()['uuid']} on gpu17.example.org (gpu17) failed"
+    finding = report.Finding("Resets work", report.Verdict.CONTRADICTED, said)
+    text = report.render(report.Report(report.Gpu(0, ""), "580", True, [], [finding], None, said, said))
+    assert text.count("GPU-(UUID) on (host) ((host)) failed") == 3
+
+
+@pytest.mark.parametrize(("status", "answer"), [(0, "ready"), (100, "CUDA answered with error 100")])
+def test_the_job_is_ready_only_once_it_has_a_context(monkeypatch, status, answer):
+    class Cuda:
+        cuInit = cuDeviceGet = staticmethod(lambda *_: 0)
+        cuDevicePrimaryCtxRetain = staticmethod(lambda *_: status)
+
+    monkeypatch.setattr(client.ctypes, "CDLL", lambda name: Cuda)
+    assert client._open_context() == answer
+
+
+def test_the_module_runs_as_make_runs_it(tmp_path):
+    command = [sys.executable, "-m", "migd.qualify", "0", "--simulate", "rtx-pro-4500", "--report", tmp_path / "r.md"]
+    subprocess.run(command, input=YES, text=True, env={**os.environ, "XDG_STATE_HOME": tmp_path}, check=True)
+    assert "simulated" in (tmp_path / "r.md").read_text()
+
+
+def test_the_manual_lists_every_assumption_and_every_derived_model():
+    page = (Path(__file__).parents[1] / "docs/hardware.md").read_text()
+    derived = [key for key, model in catalogue.models().items() if model.derived]
+    assert [words for words in (*checks.CHECKS, *derived, run.CHECKPOINT) if words not in page] == []

@@ -86,7 +86,17 @@ def test_links_lead_somewhere():
 
 
 def test_imports_point_down_and_each_library_has_one_importer():
-    ranks = {"core": 0, "formats": 1, "edges": 2, "sim": 3, "consumers": 3, "flow": 4, "daemon": 5, "cli": 6}
+    ranks = {
+        "core": 0,
+        "formats": 1,
+        "edges": 2,
+        "sim": 3,
+        "consumers": 3,
+        "flow": 4,
+        "qualify": 4,
+        "daemon": 5,
+        "cli": 6,
+    }
     importers = {"pynvml": set(), "dbus_next": set(), "sdnotify": set()}
     for path in ROOT.glob("migd/*/*.py"):
         for statement in ast.walk(ast.parse(path.read_text())):

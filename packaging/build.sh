@@ -30,6 +30,7 @@ deb)
     cp "$work"/*.deb "$dist"
     ;;
 rpm)
+    cp packaging/rpm/*.preset "$source"
     find "$source" -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
     rpmbuild -bb --quiet packaging/rpm/migd.spec \
         --define "_topdir $work" --define "_sourcedir $source" --define "migd_version $version" \

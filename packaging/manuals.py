@@ -54,6 +54,7 @@ def command_page() -> str:
     statuses += ("A GPU is busy.", "A reboot is needed.")
     files = {
         "/etc/migd.conf": "The selection and the settings.",
+        "/usr/share/migd/migd.conf": "This release's commented conf, with every setting and its default.",
         "/etc/migd/config.yaml, /etc/migd/config.d/": "Named layouts, in the v1 format of nvidia-mig-parted.",
         "/etc/migd/hooks.yaml": "Hooks, in the v1 format of nvidia-mig-parted.",
         "/var/lib/migd/, /run/migd/": "The last good layout and the journal; the status and the lock.",

@@ -23,7 +23,8 @@ cp $downloads/LICENSE.txt "$private/licenses/sdnotify"
 sed -n '2,/^#####/s/^# \{0,1\}//p' $downloads/pynvml.py | sed '$d' >"$private/licenses/nvidia-ml-py"
 grep -o '^[a-z-]*==[0-9.]*' packaging/bundled.txt >"$private/licenses/versions"
 cp -r README.md docs examples "$docs"
-cp packaging/migd.conf "$root/etc/migd.conf"
+# Not among the docs, which a slim image leaves out: the deb makes /etc/migd.conf from it.
+cp packaging/migd.conf "$private"
 PYTHONPATH=. "$python" packaging/manuals.py "$root/usr/share"
 
 find "$root" \( -name __pycache__ -o -name py.typed \) -prune -exec rm -r {} +

@@ -1,5 +1,6 @@
 # Scriptlets and paths are spelled out, since a Debian host that builds this has no systemd macros.
 %global _unitdir /usr/lib/systemd/system
+%global _presetdir /usr/lib/systemd/system-preset
 %global private /usr/share/migd
 %global _buildhost reproducible
 %global _binary_payload w6.xzdio
@@ -18,11 +19,13 @@ Group: System Environment/Daemons
 Packager: %{migd_maintainer}
 BuildArch: noarch
 AutoReqProv: no
-# RHEL 9's python3 is 3.9, from which the command hands over to 3.12. On RHEL 10 they are the same.
+# The command starts in python3, and hands over to a python3.N if that is too old, as RHEL 9's is.
 Requires: /usr/bin/python3
-Requires: /usr/bin/python3.12
-Requires: python3.12dist(pyyaml)
-Requires(post): /usr/bin/python3.12
+# rpm has no wildcard for N, so the versions are listed. Each PyYAML package requires its own interpreter.
+# 3.12 leads because RHEL 9 and 10 both have it. The last choice covers any later system Python.
+Requires: (python3.12dist(pyyaml) or python3.10dist(pyyaml) or python3.11dist(pyyaml) or python3.13dist(pyyaml) or python3.14dist(pyyaml) or python3.15dist(pyyaml) or (python3 >= 3.10 and python3dist(pyyaml)))
+Requires(posttrans): /usr/bin/find
+Requires(preun): /usr/bin/find
 
 %description
 migd applies a MIG layout at boot, before anything uses the GPUs, and again at
@@ -36,16 +39,20 @@ if a change fails. It reads the files of nvidia-mig-parted.
 %install
 cp -a %{_sourcedir}/root/. %{buildroot}
 install -Dpm 644 -t %{buildroot}%{_unitdir} %{_sourcedir}/*.service
+install -Dpm 644 -t %{buildroot}%{_presetdir} %{_sourcedir}/*.preset
+install -pm 644 -t %{buildroot}/etc %{buildroot}%{private}/migd.conf
 install -Dpm 644 -t %{buildroot}/usr/share/licenses/migd %{_sourcedir}/LICENSE
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
 gzip -9n %{buildroot}/usr/share/man/man?/*
 mkdir -p %{buildroot}/var/lib/migd
 
 %post
-python=/usr/bin/python3
-$python -I -c 'import sys; sys.exit(sys.version_info < (3, 10))' || python=/usr/bin/python3.12
-$python -I -m compileall -qf %{private} || :
+# For every interpreter that the command may choose among the distribution's.
+for python in /usr/bin/python3.[1-9][0-9]; do
+    [ ! -x "$python" ] || "$python" -I -m compileall -qf %{private} || :
+done
 if [ "$1" = 1 ]; then
+    # Not `preset`: whoever installs migd wants it at boot. An upgrade leaves the administrator's choice alone.
     systemctl --no-reload --quiet enable migd.service || :
 elif [ -d /run/migd ]; then
     # Tells the daemon that its next start is no reason to change a GPU.
@@ -72,10 +79,20 @@ if [ -d /run/systemd/system ]; then
     [ "$1" = 0 ] || systemctl try-restart migd.service || :
 fi
 
+%posttrans
+# rpm does not own the bytecode, so that of a module which an upgrade dropped would keep its folder for ever.
+find %{private} -name '*.pyc' | while read -r compiled; do
+    name=${compiled##*/}
+    [ -e "${compiled%%/__pycache__/*}/${name%%%%.*}.py" ] || find "$compiled" -delete
+done
+find %{private} -type d -empty -delete || :
+
 %files
 %license /usr/share/licenses/migd
 %doc /usr/share/doc/migd
-%config(noreplace) /etc/migd.conf
+# missingok keeps an upgrade from bringing back a deleted conf. To the daemon a missing conf means
+# "keep the last good layout", and the commented one means "nothing is selected".
+%config(noreplace,missingok) /etc/migd.conf
 %dir /etc/migd
 %dir /etc/migd/config.d
 %dir /var/lib/migd
@@ -83,6 +100,7 @@ fi
 %{private}
 %{_unitdir}/migd.service
 %{_unitdir}/migd-ready.service
+%{_presetdir}/50-migd.preset
 /usr/share/man/man5/migd.conf.5*
 /usr/share/man/man8/migd.8*
 /usr/share/bash-completion/completions/migd

@@ -16,5 +16,8 @@ jobs:
     steps:
       - run: apt-get update -qq && apt-get install -qq git ca-certificates
       - uses: actions/checkout@v4
+        with:
+          # The upgrade tests build the first release from its commit.
+          fetch-depth: 0
       - run: git config --global --add safe.directory '*'
       - run: .ci/run

@@ -17,7 +17,7 @@ fi
 
 mkdir -p "$private/licenses" "$docs" "$root/etc/migd/config.d"
 cp -r migd $downloads/dbus_next $downloads/sdnotify $downloads/pynvml.py "$private"
-cp -r hooks "$private/migd_hooks"
+cp -r hooks "$private"
 cp "$downloads"/dbus_next-*.dist-info/LICENSE "$private/licenses/dbus-next"
 cp $downloads/LICENSE.txt "$private/licenses/sdnotify"
 sed -n '2,/^#####/s/^# \{0,1\}//p' $downloads/pynvml.py | sed '$d' >"$private/licenses/nvidia-ml-py"
@@ -29,4 +29,6 @@ PYTHONPATH=. "$python" packaging/manuals.py "$root/usr/share"
 
 find "$root" \( -name __pycache__ -o -name py.typed \) -prune -exec rm -r {} +
 find "$root" -type d -exec chmod 755 {} + -o -type f -exec chmod 644 {} +
+# Every mode was just reset, so that no umask shows in a package. The ready-made hooks are programs.
+find hooks -type f -perm -u+x -exec sh -c 'chmod 755 "$1/$2"' sh "$private" {} \;
 install -D packaging/migd "$root/usr/bin/migd"

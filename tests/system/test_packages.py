@@ -83,6 +83,16 @@ def test_two_builds_are_identical_and_pass_the_linter(tmp_path, kind):
     subprocess.run([*linters[kind], first], check=True)
 
 
+@pytest.mark.parametrize("kind", VERBS)
+def test_the_ready_made_hooks_are_installed_with_their_executable_bits(machines, tmp_path, kind):
+    node = machines(bare=True)
+    shutil.copy(build(kind, tmp_path), node.path(f"/root/migd.{kind}"))
+    node.sh(f"{VERBS[kind]['install']} /root/migd.{kind}")
+    sources = [path for path in (REPOSITORY / "hooks").iterdir() if path.is_file()]
+    wanted = {f"{path.name} {755 if path.stat().st_mode & 0o100 else 644} root" for path in sources}
+    assert set(node.sh("find /usr/share/migd/hooks -maxdepth 1 -type f -printf '%f %m %u\\n'").split("\n")) == wanted
+
+
 def test_contents_and_completion(deb, tmp_path):
     subprocess.run(["dpkg-deb", "-x", deb, tmp_path], check=True)
     share = tmp_path / "usr/share"
@@ -109,4 +119,3 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", f"git+file://{REPOSITORY}"], check=True)
     command = [tmp_path / "venv/bin/migd", "--simulate", "h200", "switch", "all-balanced", "--json"]
     assert json.loads(subprocess.check_output(command, cwd=tmp_path, env={"XDG_STATE_HOME": tmp_path}))["created"] == 4
-    subprocess.run([tmp_path / "venv/bin/python", "-c", "import migd_hooks.slurm"], cwd=tmp_path, check=True)

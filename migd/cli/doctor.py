@@ -4,13 +4,15 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
 from migd.cli.listing import profile_facts
+from migd.consumers import group
 from migd.core import blockers, catalogue
 from migd.core.errors import DriverError, MigdError, RebootNeeded
+from migd.core.findings import Finding, Level
 from migd.core.model import Gpu, devices, losses, name_gpus
 from migd.edges import files, holders, inventory, locks, sysfs, systemd, unitgraph
 from migd.edges.holders import DRM
@@ -27,16 +29,16 @@ _DRIVER_REMEDIES = {
 }
 
 
-class Finding(NamedTuple):
-    check: str
-    level: str  # "ok", "warn" or "fail"
-    text: str
-    remedy: str = ""
-
-
 def doctor(context: Context) -> int:
     host = context.host
-    checks = {"reset": _resets, "holders": _holders, "config": _config, "cdi": _cdi, "unit": _unit}
+    checks = {
+        "reset": _resets,
+        "holders": _holders,
+        "config": _config,
+        "cdi": _cdi,
+        "unit": _unit,
+        "scheduler": _schedulers,
+    }
     with Machine(host, lambda: inputs.daemon_settings(host, if_no_daemon=os.environ)) as machine:
         version, gpus, findings = _driver(machine)
         reports = [_report(gpu) for gpu in gpus]
@@ -44,7 +46,7 @@ def doctor(context: Context) -> int:
             try:
                 findings += check(machine, gpus)
             except MigdError as error:
-                findings.append(Finding(name, "fail", str(error), "mend that, and run `migd doctor` again"))
+                findings.append(Finding(name, Level.FAIL, str(error), "mend that, and run `migd doctor` again"))
     findings += [
         *_other_drivers(machine),
         *_modes(gpus),
@@ -52,17 +54,29 @@ def doctor(context: Context) -> int:
         *_catalogue(reports),
         _rival(machine),
     ]
-    healthy = all(each.level != "fail" for each in findings)
+    healthy = all(each.level is not Level.FAIL for each in findings)
     if context.options.json:
-        listed = [each._asdict() for each in findings]
+        listed = [each._asdict() | {"level": each.level.value} for each in findings]
         output.emit(host, {"ok": healthy, "findings": listed, "driver_version": version, "gpus": reports})
-    for each in () if context.options.json else findings:
-        output.say(
-            each.text, f"{each.level:5}{each.check:10}", {"ok": "green", "warn": "yellow", "fail": "red"}[each.level]
-        )
+    else:
+        _show(findings)
+    return int(not healthy)
+
+
+def _show(findings: Sequence[Finding]) -> None:
+    colours = {Level.OK: "green", Level.WARN: "yellow", Level.FAIL: "red"}
+    for each in findings:
+        output.say(each.text, f"{each.level.value:5}{each.check:9} ", colours[each.level])
         if each.remedy:
             output.say(each.remedy, f"{'':15}remedy: ")
-    return int(not healthy)
+
+
+def _schedulers(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for consumer in (*group.managed(machine), *group.guards(machine)):
+        try:
+            yield from consumer.diagnose(gpus)
+        except MigdError as error:
+            yield Finding(consumer.name, Level.FAIL, str(error), "mend that, and run `migd doctor` again")
 
 
 def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding]]:
@@ -70,19 +84,21 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
         with locks.gpus_lock(machine.host, machine.settings.lock_timeout, changing=False):
             version, gpus = machine.driver.version(), machine.observe()
     except MigdError as error:
-        return None, (), [Finding("driver", "fail", str(error), _remedy_for(error))]
+        return None, (), [Finding("driver", Level.FAIL, str(error), _remedy_for(error))]
     capable = sum(gpu.mode is not None and not gpu.lost for gpu in gpus)
     text = f"version {version}; {output.plural(len(gpus), 'GPU')}, {capable} with MIG"
     found = [
-        Finding("driver", "ok", text) if capable else Finding("driver", "warn", text, "MIG needs a GPU that has it")
+        Finding("driver", Level.OK, text)
+        if capable
+        else Finding("driver", Level.WARN, text, "MIG needs a GPU that has it")
     ]
     if (major := version.partition(".")[0]).isdecimal() and int(major) < 535:
-        found.append(Finding("driver", "warn", "migd is written for R535 and later", "upgrade the driver"))
+        found.append(Finding("driver", Level.WARN, "migd is written for R535 and later", "upgrade the driver"))
     lost = losses(gpus)
     return (
         version,
         gpus,
-        found + [Finding("driver", "fail", each, "see `dmesg` for an Xid, then reboot") for each in lost],
+        found + [Finding("driver", Level.FAIL, each, "see `dmesg` for an Xid, then reboot") for each in lost],
     )
 
 
@@ -110,9 +126,9 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         text = "the fabric manager is not running, so all linked GPUs would be reset together"
         trouble.append((text, "systemctl start nvidia-fabricmanager"))
     if needing and trouble:
-        yield from (Finding("reset", "warn", *each) for each in trouble)
+        yield from (Finding("reset", Level.WARN, *each) for each in trouble)
     elif gpus:
-        yield Finding("reset", "ok", "nothing known blocks a reset" if needing else "no GPU here needs one for MIG")
+        yield Finding("reset", Level.OK, "nothing known blocks a reset" if needing else "no GPU here needs one for MIG")
 
 
 def _holders(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -123,27 +139,27 @@ def _holders(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     processes = {each.pid: each for each in reversed(found)}
     for holder in list(reversed(processes.values()))[:MOST_HOLDERS_SHOWN]:
         stop = f"add {holder.unit} to MIGD_STOP_UNITS" if holder.unit.endswith(".service") else "end it before a change"
-        yield Finding("holders", "warn", holder.describe(), "a change waits for this job" if holder.job else stop)
+        yield Finding("holders", Level.WARN, holder.describe(), "a change waits for this job" if holder.job else stop)
     if len(processes) > MOST_HOLDERS_SHOWN:
-        yield Finding("holders", "warn", f"and {len(processes) - MOST_HOLDERS_SHOWN} more", "see `migd status`")
+        yield Finding("holders", Level.WARN, f"and {len(processes) - MOST_HOLDERS_SHOWN} more", "see `migd status`")
     if gpus and not machine.host.simulated and os.geteuid() != 0:
-        yield Finding("holders", "warn", "other users' open files are hidden", "run this as root")
+        yield Finding("holders", Level.WARN, "other users' open files are hidden", "run this as root")
     elif gpus and not found:
-        yield Finding("holders", "ok", "nothing holds a GPU that migd could not stop")
+        yield Finding("holders", Level.OK, "nothing holds a GPU that migd could not stop")
 
 
 def _modes(gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if pending := [gpu.index for gpu in gpus if gpu.mode != gpu.pending]:
         text = f"{name_gpus(pending)}: the MIG mode will change at the next reset or reboot"
-        yield Finding("mode", "warn", text, "`migd apply` finishes or withdraws it; else reboot")
+        yield Finding("mode", Level.WARN, text, "`migd apply` finishes or withdraws it; else reboot")
     elif gpus:
-        yield Finding("mode", "ok", "no change of mode is pending")
+        yield Finding("mode", Level.OK, "no change of mode is pending")
 
 
 def _other_drivers(machine: Machine) -> Iterator[Finding]:
     for address, driver in sysfs.foreign(machine.host).items():
         text = f"the card at {address} is bound to {driver}, so migd cannot reach it"
-        yield Finding("driver", "warn", text, "bind it to nvidia if it is to be partitioned")
+        yield Finding("driver", Level.WARN, text, "bind it to nvidia if it is to be partitioned")
 
 
 def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -151,9 +167,9 @@ def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if empty:
         text = f"{name_gpus(empty)}: MIG is on with no instances, so CUDA finds no device there"
         if machine.settings.mode_only:
-            yield Finding("mode", "warn", text, "check the program that is to make the instances")
+            yield Finding("mode", Level.WARN, text, "check the program that is to make the instances")
         else:
-            yield Finding("mode", "warn", text, "`migd switch` to a label with instances, or to all-disabled")
+            yield Finding("mode", Level.WARN, text, "`migd switch` to a label with instances, or to all-disabled")
 
 
 def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -170,62 +186,64 @@ def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         listed_uuids = set(re.findall(r"MIG-[0-9a-f-]{36}", text))
         if listed_nodes != nodes or not listed_uuids <= uuids:
             remedy = f"remove {path}; the current spec is kept in /var/run/cdi"
-            yield Finding("cdi", "warn", f"{path} is stale: it lists other MIG devices than the node has", remedy)
+            yield Finding("cdi", Level.WARN, f"{path} is stale: it lists other MIG devices than the node has", remedy)
 
 
 def _config(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, settings = machine.host, machine.settings
     for text in (*settings.overridden, *settings.warnings):
-        yield Finding("config", "warn", text, "remove it from the environment; see `systemctl cat migd`")
+        yield Finding("config", Level.WARN, text, "remove it from the environment; see `systemctl cat migd`")
     selection = inputs.load_selection(host, settings)
     if selection.problem:
         raise selection.problem
     if not selection.layout:
         inputs.load_labels(host, settings)  # a selection has read these already
         inputs.load_hooks(host, settings)
-        yield Finding("config", "warn", "nothing is selected", "`migd list`, then `migd switch LABEL`")
+        yield Finding("config", Level.WARN, "nothing is selected", "`migd list`, then `migd switch LABEL`")
     elif plan := facts.plan_of(host, selection, gpus or None):
-        yield from (Finding("config", "warn", each, "check that this is meant") for each in plan.warnings)
+        yield from (Finding("config", Level.WARN, each, "check that this is meant") for each in plan.warnings)
         if plan.changes:
-            yield Finding("config", "warn", f"{selection.label} fits, but is not in place", "`migd status` says why")
+            yield Finding(
+                "config", Level.WARN, f"{selection.label} fits, but is not in place", "`migd status` says why"
+            )
         else:
-            yield Finding("config", "ok", f"{selection.label} fits, and is in place")
+            yield Finding("config", Level.OK, f"{selection.label} fits, and is in place")
 
 
 def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     bus = machine.systemd
     if not bus:
-        yield Finding("unit", "ok", "there is no systemd here, so there are no units to manage")
+        yield Finding("unit", Level.OK, "there is no systemd here, so there are no units to manage")
         return
     unit = bus.units(["migd.service"])[0]
     if unit.load != "loaded":
-        yield Finding("unit", "fail", f"migd.service is {unit.load}", "install the package, or unmask the unit")
+        yield Finding("unit", Level.FAIL, f"migd.service is {unit.load}", "install the package, or unmask the unit")
         return
     if unit.running and bus.get(unit, "UnitFileState") == "enabled":
-        yield Finding("unit", "ok", "migd.service is enabled and running")
+        yield Finding("unit", Level.OK, "migd.service is enabled and running")
     else:
         text = f"migd.service is {bus.get(unit, 'UnitFileState')} and {unit.state}"
-        yield Finding("unit", "fail", text, "systemctl enable --now migd")
+        yield Finding("unit", Level.FAIL, text, "systemctl enable --now migd")
     if cycle := unitgraph.ordering_cycle(bus, unit):
         text = f"at the next boot systemd will drop a unit to break this cycle: {' after '.join(cycle)}"
-        yield Finding("unit", "fail", text, f"remove the After= that closes it; see `systemctl cat {cycle[1]}`")
+        yield Finding("unit", Level.FAIL, text, f"remove the After= that closes it; see `systemctl cat {cycle[1]}`")
     before, after = bus.get(unit, "Before"), bus.get(unit, "After")
     consumers = [each.name for each in bus.units(f"{name}.service" for name in CONSUMERS) if each.load == "loaded"]
     for name in consumers:
         if name not in before or name in after:
             remedy = "remove what changes the order; see `systemctl cat migd` and `systemd-analyze verify migd.service`"
-            yield Finding("unit", "fail", f"{name} is not ordered after migd alone", remedy)
+            yield Finding("unit", Level.FAIL, f"{name} is not ordered after migd alone", remedy)
     if all(name in before and name not in after for name in consumers):
         yield Finding(
-            "unit", "ok", f"it starts before {', '.join(consumers) or 'the known consumers; none is installed'}"
+            "unit", Level.OK, f"it starts before {', '.join(consumers) or 'the known consumers; none is installed'}"
         )
 
 
 def _rival(machine: Machine) -> Finding:
     if systemd.rival_enabled(machine.host):
         remedy = f"`migd import --write`, then `systemctl disable {systemd.RIVAL}`"
-        return Finding("rival", "fail", f"{systemd.RIVAL} is enabled, so the daemon changes nothing", remedy)
-    return Finding("rival", "ok", f"{systemd.RIVAL} is not enabled")
+        return Finding("rival", Level.FAIL, f"{systemd.RIVAL} is enabled, so the daemon changes nothing", remedy)
+    return Finding("rival", Level.OK, f"{systemd.RIVAL} is not enabled")
 
 
 def _report(gpu: Gpu) -> dict[str, Any]:
@@ -258,6 +276,6 @@ def _report(gpu: Gpu) -> dict[str, Any]:
 def _catalogue(reports: Sequence[dict[str, Any]]) -> Iterator[Finding]:
     if differing := [each["index"] for each in reports if each["differences"]]:
         text = f"{name_gpus(differing)}: the driver's profiles differ from the catalogue's, and the driver's count"
-        yield Finding("catalogue", "warn", text, "send us the output of `migd doctor --json`")
+        yield Finding("catalogue", Level.WARN, text, "send us the output of `migd doctor --json`")
     elif any(each["profiles"] for each in reports):
-        yield Finding("catalogue", "ok", "the driver's profiles match the catalogue")
+        yield Finding("catalogue", Level.OK, "the driver's profiles match the catalogue")

@@ -19,7 +19,9 @@ _COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green",
 def plan(context: Context) -> int:
     options, request = context.options, context.manual_request()
     with context.machine() as machine:
-        found = Session(machine, context.goal(machine, request)).look(draining=False)
+        session = Session(machine, context.goal(machine, request))
+        found = session.look(draining=False)
+        advice = session.consumers.advise(found.plan)
     resets = found.impact.resets if found.impact else ()
     may_unload = resets and context.settings.unload_drm and holders.drm_may_hold(context.host)
     data = {
@@ -34,6 +36,7 @@ def plan(context: Context) -> int:
         "unload_modules": [holders.DRM] if may_unload else [],
         "blockers": [*map(inventory.holder, found.blockers)],
         "warnings": list(found.plan.warnings),
+        "advice": advice,
     }
     if options.json:
         output.emit(context.host, data)
@@ -113,6 +116,9 @@ def _show(data: dict[str, Any]) -> None:
             output.say(text, f"{head}: ")
     for text in (*(each["text"] for each in data["blockers"]), *data["lost"]):
         output.say(text, "In the way: ", "red")
+
+    for text in data["advice"]:
+        output.say(text, "Note: ")
 
     def count(side: str, action: str) -> int:
         return sum(each["action"] == action for gpu in data["gpus"] for each in gpu[side]["instances"])

@@ -1,14 +1,18 @@
 """The consumers of one run, spoken to as one."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 
 from migd.consumers.cdi import Cdi
 from migd.consumers.hooks import SiteHooks
+from migd.consumers.names import Names
 from migd.consumers.protocol import Consumer, News
 from migd.consumers.units import Units
 from migd.core.blockers import Impact, Inspection
 from migd.core.errors import MigdError, errors_of
+from migd.core.model import Gpu
+from migd.core.planner import Plan, Selected
+from migd.core.settings import SlurmMode
 from migd.edges.machine import Machine
 
 Errors = tuple[MigdError, ...]
@@ -28,31 +32,64 @@ def schedulers(machine: Machine, names: Iterable[str]) -> list[Consumer]:
     return found
 
 
+def managed(machine: Machine) -> list[Consumer]:
+    """The schedulers that the site has asked migd to look after."""
+    turned_on = {"slurm": machine.settings.manages_slurm, "kubernetes": machine.settings.manages_kubernetes}
+    return schedulers(machine, [name for name, on in turned_on.items() if on])
+
+
+def guards(machine: Machine) -> list[Consumer]:
+    """For a scheduler that runs here with its setting absent. A guard only inspects, advises and diagnoses."""
+    settings, found = machine.settings, list[Consumer]()
+    if settings.slurm is SlurmMode.ABSENT:
+        from migd.consumers.slurm_guard import SlurmGuard
+
+        found.append(SlurmGuard(machine))
+    if settings.kubernetes is None and not settings.manages_kubernetes:
+        from migd.consumers.kubernetes_guard import KubernetesGuard
+
+        found.append(KubernetesGuard(machine))
+    return found
+
+
 class Consumers:
     """Before a change, the first failure ends the run. After it, every consumer has its turn, and errors are given."""
 
     def __init__(self, machine: Machine, units: Units, hooks: SiteHooks) -> None:
-        settings = machine.settings
-        turned_on = {"slurm": settings.slurm, "kubernetes": settings.kubernetes}
-        self.units, self.hooks = units, hooks
-        self.schedulers = schedulers(machine, [name for name, on in turned_on.items() if on])
-        containers = [Cdi(machine)] if settings.cdi else []
+        self._machine, self.units, self.hooks = machine, units, hooks
+        self.schedulers = managed(machine)
+        containers = [Cdi(machine)] if machine.settings.cdi else []
         # The site's hooks come last, so that they find units stopped before a change and files written after it.
-        self._all: list[Consumer] = [units, *containers, *self.schedulers, hooks]
+        self._all: list[Consumer] = [units, *containers, Names(machine, units), *self.schedulers, hooks]
+
+    @cached_property
+    def _guards(self) -> list[Consumer]:
+        return guards(self._machine)
 
     def begin(self) -> None:
         for each in self._all:
             each.begin()
 
+    def steer(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
+        for each in self._all:
+            selected = each.steer(selected, gpus)
+        return selected
+
+    def advise(self, plan: Plan) -> list[str]:
+        return [line for each in (*self._all, *self._guards) for line in each.advise(plan)]
+
     def inspect(self, impact: Impact) -> Inspection:
         found = Inspection()
-        for each in reversed(self._all):  # the units last, with all that the others want stopped
+        for each in reversed([*self._all, *self._guards]):  # the units last, with all that the others want stopped
             found = each.inspect(impact, found)
         return found
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
         for each in self._all:
             each.prepare(impact, found)
+
+    def remember(self, news: News) -> Errors:
+        return _every(partial(each.remember, news) for each in self._all)
 
     def publish(self, news: News) -> Errors:
         return _every(partial(each.publish, news) for each in self._all)

@@ -1,9 +1,12 @@
 """What a run tells its consumers, and when."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from migd.core.blockers import Impact, Inspection
+from migd.core.findings import Finding
 from migd.core.model import Gpu
+from migd.core.planner import Plan, Selected, Target
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,7 @@ class News:
     """How a run went, so far."""
 
     gpus: tuple[Gpu, ...] | None  # as they are now, if they could be read
+    reached: Mapping[int, Target]  # by index, the goal's target for each GPU that now has it
     touched: tuple[int, ...]  # since the consumers last heard, even if put back
     succeeded: bool
     waited: bool  # a busy GPU held the change up
@@ -29,6 +33,14 @@ class Consumer:
     def begin(self) -> None:
         """First, even if nothing will change."""
 
+    def steer(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
+        """Add its wishes to the targets, before they are planned."""
+        return selected
+
+    def advise(self, plan: Plan) -> Iterable[str]:
+        """What a person should know of this plan. `plan` and the commands that change GPUs print it."""
+        return ()
+
     def drain(self, impact: Impact) -> None:
         """Keep new work off the node, and return at once. It is called again at each look while a GPU is busy."""
 
@@ -38,6 +50,9 @@ class Consumer:
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
         """Clear the way. Nothing blocks the change, and migd has let go of the driver."""
+
+    def remember(self, news: News) -> None:
+        """Store what it has to know of the new layout. The ledger describes the GPUs after this."""
 
     def publish(self, news: News) -> None:
         """Pass on the GPUs as they are now, after a failure too."""
@@ -53,3 +68,7 @@ class Consumer:
 
     def undrain(self, news: News) -> None:
         """Let work in again, once nobody waits behind the drain. NotReady has the daemon ask again soon."""
+
+    def diagnose(self, gpus: Sequence[Gpu]) -> Iterable[Finding]:
+        """For `migd doctor`. It changes nothing."""
+        return ()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 CONF = "/etc/migd.conf"
@@ -21,6 +22,7 @@ PERSISTENCED = "nvidia-persistenced.service"
 _DCGM = "nvidia-dcgm dcgm cuda-dcgm nvidia-dcgm-exporter dcgm-exporter"
 _NVSM = "nvsm nvsm-core nvsm-mqtt nvsm-api-gateway nvsm-notifier"
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(s|m|min|h|)")
+_DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _UNIT_KINDS = (".service", ".socket", ".timer", ".path", ".target")
 
@@ -57,6 +59,40 @@ def _drift_action(text: str) -> str:
     return text.lower()
 
 
+class SlurmMode(Enum):
+    ABSENT = ""  # jobs are protected, and nothing is drained or restarted
+    NO = "no"
+    YES = "yes"
+    DYNAMIC = "dynamic"  # the node registers itself, with `slurmd -Z`
+
+
+def _slurm_mode(text: str) -> SlurmMode:
+    if text.lower() == SlurmMode.DYNAMIC.value:
+        return SlurmMode.DYNAMIC
+    try:
+        return SlurmMode.YES if boolean(text) else SlurmMode.NO
+    except ValueError:
+        raise ValueError("must be yes, no or dynamic") from None
+
+
+def _label_key(text: str) -> str:
+    if not re.fullmatch(rf"({_DNS_NAME}/)?[A-Za-z0-9]([\w.-]{{0,61}}[A-Za-z0-9])?", text, re.ASCII):
+        raise ValueError("must be the key of a node label, such as nvidia.com/mig.config")
+    return text
+
+
+def _configmap(text: str) -> str:
+    if not re.fullmatch(f"{_DNS_NAME}/{_DNS_NAME}", text):
+        raise ValueError("must be namespace/name")
+    return text
+
+
+def _absolute_path(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError("must be an absolute path")
+    return text
+
+
 def _setting(default: Any, parse: Callable[[str], object]) -> Any:
     return field(default=default, metadata={"parse": parse})
 
@@ -80,8 +116,14 @@ class Settings:
     unit_timeout: float = _setting(120.0, _deadline)  # longer than systemd's own 90 s
     lock_timeout: float = _setting(300.0, _deadline)
     cdi: bool = _setting(True, boolean)
-    slurm: bool = _setting(False, boolean)
-    kubernetes: bool = _setting(False, boolean)
+    slurm: SlurmMode = _setting(SlurmMode.ABSENT, _slurm_mode)
+    slurm_short_types: bool = _setting(False, boolean)
+    slurm_cores: bool = _setting(False, boolean)
+    kubernetes: bool | None = _setting(None, boolean)  # None: pods are protected, and nothing is written to the cluster
+    kubeconfig: str = _setting("", _absolute_path)
+    node_label: str = _setting("", _label_key)
+    configmap: str = _setting("", _configmap)
+    driver_root: str = _setting("", _absolute_path)
     metrics_file: str = _setting("", str)
 
     origins: Mapping[str, str] = field(default_factory=dict)  # where each value that was given came from
@@ -89,6 +131,15 @@ class Settings:
     problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     blank: bool = True  # the file is missing or holds nothing, not even a comment
+
+    @property
+    def manages_slurm(self) -> bool:
+        return self.slurm in (SlurmMode.YES, SlurmMode.DYNAMIC)
+
+    @property
+    def manages_kubernetes(self) -> bool:
+        """Following a node label implies it, unless it is turned off in so many words."""
+        return bool(self.node_label) if self.kubernetes is None else self.kubernetes
 
 
 PARSERS: dict[str, Callable[[str], object]] = {

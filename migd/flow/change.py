@@ -40,14 +40,13 @@ def ends_the_run(error: MigdError | None) -> bool:
     return fatal or isinstance(error, Busy | DriverHung | Interrupted | Halted)
 
 
-def untouched(plan: Plan) -> dict[int, GpuResult]:
+def untouched(plan: Plan) -> list[GpuResult]:
     """The result of each selected GPU for as long as nothing is done."""
-    results = {gpu.index: GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost}
-    for change in plan.selected:
-        results[change.gpu.index] = GpuResult(
-            change.gpu, change.gpu, Ending.NOT_BEGUN if change.needed else Ending.KEPT
-        )
-    return results
+    results = [GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost]
+    results += [
+        GpuResult(each.gpu, each.gpu, Ending.NOT_BEGUN if each.needed else Ending.KEPT) for each in plan.selected
+    ]
+    return sorted(results, key=lambda each: each.index)
 
 
 class Changer:

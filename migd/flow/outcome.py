@@ -1,11 +1,12 @@
 """What came of a run."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from migd.consumers.protocol import News
 from migd.core.errors import Busy, MigdError, ModePending, exit_code
 from migd.core.model import Gpu, Holder
+from migd.core.planner import Selected, Target
 from migd.core.results import Ending, GpuResult
 from migd.core.state import Facts, State, judge
 from migd.flow.goal import Goal
@@ -19,6 +20,7 @@ class Outcome:
     driver_load: str = ""  # the load of the driver in which they were first read
     first: bool = False  # no layout had been in place in that load
     results: tuple[GpuResult, ...] | None = None  # one for each GPU that the goal selects; None if it has no plan
+    targets: Mapping[int, Target] = field(default_factory=dict)  # by index, what the goal asked of those GPUs
     side_results: tuple[GpuResult, ...] = ()  # of peers in a reset, of recovery, and of a waiting run's earlier tries
     unpublished: tuple[int, ...] = ()  # the GPUs that the consumers are to hear of
     half_done: frozenset[str] = frozenset()  # the UUIDs of the GPUs that the journal still holds
@@ -29,6 +31,9 @@ class Outcome:
     def adding(self, errors: Iterable[MigdError]) -> "Outcome":
         known = set(map(str, self.errors))
         return replace(self, errors=self.errors + tuple(each for each in errors if str(each) not in known))
+
+    def planned(self, selected: Selected, results: Sequence[GpuResult]) -> "Outcome":
+        return replace(self, targets=selected.targets, results=tuple(results))
 
     def with_results(self, new: Sequence[GpuResult]) -> "Outcome":
         """With these results in place of earlier ones for the same GPUs."""
@@ -94,4 +99,5 @@ class Outcome:
 
     @property
     def news(self) -> News:
-        return News(self.gpus, self.unpublished, not self.failures, self.blocked, self.first)
+        reached = {each.index: self.targets[each.index] for each in self.results or () if each.as_wanted}
+        return News(self.gpus, reached, self.unpublished, not self.failures, self.blocked, self.first)

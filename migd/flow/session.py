@@ -1,6 +1,7 @@
 """The part of a run that holds the lock: hooks, the change, recovery, and giving back what was stopped."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from migd.consumers.hooks import SiteHooks
 from migd.consumers.units import Units
 from migd.core import saved
 from migd.core.errors import Busy, DriverError, Impossible, MigdError, RebootNeeded, errors_of
-from migd.core.model import losses
+from migd.core.model import Gpu, losses
 from migd.core.results import Ending
 from migd.edges import log, process
 from migd.edges.journal import Journal
@@ -31,10 +32,14 @@ class Session:
 
     def look(self, draining: bool) -> Survey:
         """What the goal would take, with no lock: for a preview, and for waiting until a GPU is free."""
-        found = survey(self._machine, self._goal, read_gpus(self._machine, self._goal), self._journal.gpus)
+        found = self._survey(self._goal, read_gpus(self._machine, self._goal))
         if draining and found.impact:
             drain.join(self._machine, self._goal, self.consumers, found.impact)
         return inspect(found, self.consumers)
+
+    def _survey(self, goal: Goal, gpus: Sequence[Gpu], second_look: bool = False) -> Survey:
+        selected = goal.select(self._machine.host, gpus, self._journal.gpus)
+        return survey(self._machine, goal, gpus, self.consumers.steer(selected, gpus), second_look)
 
     def carry_out(self) -> Outcome:
         """The caller holds the lock."""
@@ -79,6 +84,8 @@ class Session:
         outcome = self._recover(outcome)
 
         self._machine.driver.release()
+        if outcome.gpus is not None:
+            outcome = outcome.adding(self.consumers.remember(outcome.news))
         # In this order, a crash between the two has a finished GPU looked at again, and never forgotten.
         ledger.record_layout(self._machine.host, outcome)
         self._journal.save()
@@ -91,8 +98,11 @@ class Session:
             gpus = read_gpus(machine, goal)
             outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
             process.check_stop()
-            found = survey(machine, goal, gpus, journal.gpus)
-            outcome = replace(outcome, results=tuple(change.untouched(found.plan).values()))
+            found = self._survey(goal, gpus)
+            outcome = outcome.planned(found.selected, change.untouched(found.plan))
+            if goal.kind in (Kind.SWITCH, Kind.MANUAL):
+                for advice in consumers.advise(found.plan):
+                    log.warning(advice)
             if found.impact:
                 drain.join(machine, goal, consumers, found.impact)
             found = inspect(found, consumers)
@@ -105,17 +115,17 @@ class Session:
                 # That took time. A job may have started, and a process that was to end may have lived on.
                 gpus = read_gpus(machine, goal)
                 outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
-                found = inspect(survey(machine, goal, gpus, journal.gpus, second_look=True), consumers)
+                found = inspect(self._survey(goal, gpus, second_look=True), consumers)
                 batches = admit(found)
         except MigdError as error:
             return outcome.adding([error])
 
         results = change.untouched(found.plan)
-        for result in results.values():
+        for result in results:
             if result.ending is Ending.KEPT:
                 journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
         begun, errors = change.Changer(machine, journal, consumers.units, goal, found).change(batches)
-        outcome = replace(outcome, results=tuple(results.values())).with_results(begun)
+        outcome = outcome.planned(found.selected, results).with_results(begun)
         return outcome.adding([*errors, *map(DriverError, losses(found.plan.lost))])
 
     def _save_or_withdraw(self, outcome: Outcome) -> Outcome:

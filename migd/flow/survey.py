@@ -9,7 +9,6 @@ from migd.core.blockers import Impact, Inspection
 from migd.core.errors import Busy
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Plan, Selected, plan_node
-from migd.core.saved import Saved
 from migd.edges import holders, log, sysfs
 from migd.edges.machine import Machine
 from migd.flow.goal import Goal
@@ -31,10 +30,9 @@ def read_gpus(machine: Machine, goal: Goal) -> tuple[Gpu, ...]:
     return tuple(map(goal.in_creation_order, machine.observe()))
 
 
-def survey(machine: Machine, goal: Goal, gpus: Sequence[Gpu], owed: Saved, second_look: bool = False) -> Survey:
+def survey(machine: Machine, goal: Goal, gpus: Sequence[Gpu], selected: Selected, second_look: bool = False) -> Survey:
     """Plan the whole node. Raises Impossible if the goal does not fit."""
     host = machine.host
-    selected = goal.select(host, gpus, owed)
     plan = plan_node(gpus, selected)
     for warning in plan.warnings:
         log.warning(warning)

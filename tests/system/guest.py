@@ -15,6 +15,7 @@ BASE = "systemd systemd-sysv dbus procps python3 python3-yaml"
 IMAGES = {
     "bookworm": ("bookworm", f"{BASE} rpm slurmd slurmctld slurm-client munge iproute2 python3-apt"),
     "trixie": ("trixie", BASE),
+    "trixie-slurm": ("trixie", f"{BASE} slurmd slurmctld slurm-client munge iproute2"),
     "qemu": ("bookworm", f"{BASE} udev kmod linux-image-cloud-amd64"),
 }
 MASKED = """getty.target timers.target systemd-binfmt.service proc-sys-fs-binfmt_misc.automount

@@ -116,7 +116,7 @@ class Settings:
     unit_timeout: float = _setting(120.0, _deadline)  # longer than systemd's own 90 s
     lock_timeout: float = _setting(300.0, _deadline)
     cdi: bool = _setting(True, boolean)
-    slurm: SlurmMode = _setting(SlurmMode.ABSENT, _slurm_mode)
+    slurm: SlurmMode = _setting(SlurmMode.ABSENT, _slurm_mode)  # noqa: RUF009
     slurm_short_types: bool = _setting(False, boolean)
     slurm_cores: bool = _setting(False, boolean)
     kubernetes: bool | None = _setting(None, boolean)  # None: pods are protected, and nothing is written to the cluster

@@ -62,9 +62,9 @@ class NotReady(MigdError):
 class DriverError(MigdError):
     """A driver call failed. `code` is NVML's name for the cause, such as IN_USE."""
 
-    def __init__(self, message: str, code: str = "") -> None:
+    def __init__(self, message: str, code: str = "", taken: int = 0) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.taken = code, taken
 
 
 class DriverHung(MigdError):

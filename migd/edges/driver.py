@@ -79,9 +79,10 @@ class Driver:
     def refresh(self, gpu: Gpu) -> Gpu:
         return cast(Gpu, self._call("refresh", gpu))
 
-    def refresh_jobs(self, gpu: Gpu) -> Gpu:
-        """Far fewer calls than a whole reading."""
-        return replace(gpu, processes=self._call("processes", gpu))
+    def refresh_jobs(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        """Far fewer calls than a whole reading. A GPU that does not answer keeps the jobs that it had."""
+        found = self._call("processes", [gpu.address for gpu in gpus if not gpu.lost])
+        return [replace(gpu, processes=found.get(gpu.address, gpu.processes)) for gpu in gpus]
 
     def version(self) -> str:
         return cast(str, self._call("driver_version"))
@@ -89,12 +90,14 @@ class Driver:
     def set_mode(self, gpu: Gpu, enabled: bool) -> None:
         log.debug(f"{gpu}: activation status {self._call('set_mode', gpu, enabled)}")
 
-    def take(self, gpu: Gpu, step: Step) -> None:
-        log.debug(f"{gpu}: {step}")
-        try:
-            self._call("take", gpu, step)
-        except DriverError as error:
-            raise DriverError(f"cannot {step}: {error}", error.code) from None
+    def take(self, gpu: Gpu, *steps: Step) -> None:
+        """In one exchange with the worker. If one fails, the error's `taken` says how many came before it."""
+        log.debug("\n".join(f"{gpu}: {step}" for step in steps))
+        taken, error = self._call("take", gpu, steps)
+        if error:
+            if error.code == "UNINITIALIZED":
+                self._drop()
+            raise DriverError(f"cannot {steps[taken]}: {error}", error.code, taken)
 
     def reset(self, gpus: Sequence[Gpu]) -> None:
         """NVML has no call for this, and being attached to it would block nvidia-smi."""

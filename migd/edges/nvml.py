@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import byref, c_uint
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -118,8 +119,14 @@ class Nvml:
     def refresh(self, gpu: Gpu) -> Gpu:
         return self._read(gpu, self._look_up(gpu))
 
-    def processes(self, gpu: Gpu) -> tuple[Process, ...]:
-        return self._processes(self._look_up(gpu))
+    def processes(self, addresses: list[str]) -> dict[str, tuple[Process, ...]]:
+        """By address. A GPU that does not answer is left out."""
+        found = {}
+        for address in addresses:
+            with suppress(DriverError):
+                device = self._devices.get(address) or self._call("DeviceGetHandleByPciBusId", address)
+                found[address] = self._processes(device)
+        return found
 
     def set_mode(self, gpu: Gpu, enabled: bool) -> str:
         """Gives the activation status. Even SUCCESS proves nothing until the mode is read back."""
@@ -127,7 +134,16 @@ class Nvml:
         self._instance_handles.clear()
         return _CODES.get(self._call("DeviceSetMigMode", self._look_up(gpu), int(enabled)), "UNKNOWN")
 
-    def take(self, gpu: Gpu, step: Step) -> None:
+    def take(self, gpu: Gpu, steps: list[Step]) -> tuple[int, DriverError | None]:
+        """Gives how many were taken, and why the next was not."""
+        for done, step in enumerate(steps):
+            try:
+                self._take(gpu, step)
+            except DriverError as error:
+                return done, error
+        return len(steps), None
+
+    def _take(self, gpu: Gpu, step: Step) -> None:
         instance, compute = step.instance, step.compute
         device = self._devices.get(gpu.address) or self._look_up(gpu)
         handles = self._instance_handles.setdefault(gpu.address, {})

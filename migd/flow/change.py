@@ -83,14 +83,10 @@ class Changer:
 
     def _require_no_new_job(self, indexes: Sequence[int]) -> None:
         """A job may have come since the survey. It must be seen before its GPU's idle neighbours are destroyed."""
-        impact, gpus = self._found.impact, []
+        impact = self._found.impact
         if not impact:
             return
-        for index in indexes:
-            try:
-                gpus.append(self._machine.driver.refresh_jobs(self._converger.gpus[index]))
-            except DriverError:
-                continue  # that GPU fails at its own turn, and holds up no other
+        gpus = self._machine.driver.refresh_jobs([self._converger.gpus[index] for index in indexes])
         jobs = holders.jobs(self._machine.host, gpus)
         if late := [job for job in jobs if blockers.in_the_way(job, impact.changes, impact.resets)]:
             raise Busy(blockers.once_each(late))

@@ -7,7 +7,7 @@ from migd.consumers.units import Units
 from migd.core import blockers
 from migd.core.errors import Busy, DriverError, DriverHung, MigdError, ModePending
 from migd.core.model import Gpu, Holder, devices, name_gpus, summarise
-from migd.core.planner import Change, Target, plan_gpu
+from migd.core.planner import Change, Step, Target, plan_gpu
 from migd.edges import holders
 from migd.edges.machine import Machine
 
@@ -113,8 +113,7 @@ class Converger:
         if not all(map(blockers.is_persistenced, self._holders_of(batch))):
             return refusal  # somebody has come since, and is the likelier cause
         # A unit may take a job down with it, on any GPU, so the jobs are read again first.
-        reachable = [self._driver.refresh_jobs(gpu) for gpu in self.gpus if not gpu.lost]
-        for _ in self._units.remedies(holders.jobs(self._machine.host, reachable)):
+        for _ in self._units.remedies(holders.jobs(self._machine.host, self._driver.refresh_jobs(self.gpus))):
             again = self._try_reset(batch)
             if not again or again.code != "IN_USE":
                 return again
@@ -138,13 +137,17 @@ class Converger:
         gpu, index = change.gpu, change.gpu.index
         self._machine.report(f"{gpu}: {summarise(devices(gpu.instances))} -> {summarise(devices(change.after))}")
         self.touched.add(index)
-        for step in change.steps:
-            try:
-                self._driver.take(gpu, step)
-            except DriverError as error:
-                if may_replan and error.code in _WORTH_REPLANNING:
-                    return
+        try:
+            self._driver.take(gpu, *change.steps)
+        except DriverError as error:
+            self._count(index, change.steps[: error.taken])
+            if not (may_replan and error.code in _WORTH_REPLANNING):
                 raise self._explained(error, [index], change) from None
+        else:
+            self._count(index, change.steps)
+
+    def _count(self, index: int, taken: Sequence[Step]) -> None:
+        for step in taken:
             if not step.compute and step.action == "destroy":
                 self.destroyed[index] += 1
             elif not step.compute:

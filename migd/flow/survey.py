@@ -43,7 +43,8 @@ def survey(machine: Machine, goal: Goal, gpus: Sequence[Gpu], selected: Selected
 
     # Only now is it worth going through every process. Of equal instances, the new plan keeps those in use.
     using = tuple(holders.find(host, gpus))
-    plan = plan_node(gpus, selected, using)
+    if using:
+        plan = plan_node(gpus, selected, using)
 
     resets = [] if goal.request.skip_reset else [change.gpu.index for change in plan.disruptive if change.needs_reset]
     linked = bool(resets) and sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host)
@@ -57,7 +58,9 @@ def inspect(found: Survey, consumers: Consumers) -> Survey:
     if not found.impact:
         return found
     inspection = consumers.inspect(found.impact)
-    plan = plan_node(found.plan.gpus, found.selected, blockers.staying(found.impact, inspection))
+    plan = found.plan
+    if found.impact.holders or inspection.allocations:
+        plan = plan_node(plan.gpus, found.selected, blockers.staying(found.impact, inspection))
     impact = replace(found.impact, changes=tuple(plan.disruptive))
     if impact.devices != found.impact.devices:
         inspection = consumers.inspect(impact)  # their answers were about devices that now stay

@@ -18,6 +18,8 @@ class News:
     touched: tuple[int, ...]  # since the consumers last heard, even if put back
     succeeded: bool
     waited: bool  # a busy GPU held the change up
+    outage: str  # that a selected GPU is lost, or that the driver is gone
+    whole: bool  # nothing that is selected is missing, and it is as wanted
     first: bool  # no layout had been in place since the boot or the driver's load
 
 
@@ -65,6 +67,9 @@ class Consumer:
 
     def confirm(self) -> None:
         """See that what was given back works. The lock is free, and the boot no longer waits for migd."""
+
+    def follow_up(self, news: News, drained: bool) -> None:
+        """After each run, and each look that has news, even with no change. If `drained`, an `undrain` is to come."""
 
     def undrain(self, news: News) -> None:
         """Let work in again, once nobody waits behind the drain. NotReady has the daemon ask again soon."""

@@ -66,6 +66,14 @@ class DriverError(MigdError):
         super().__init__(message)
         self.code, self.taken = code, taken
 
+    @property
+    def no_driver(self) -> bool:
+        return self.code in ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
+
+
+class GpuLost(DriverError):
+    """A selected GPU cannot be reached."""
+
 
 class DriverHung(MigdError):
     """A call passed its deadline and may still finish, so nothing may be tried beside it."""

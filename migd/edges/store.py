@@ -60,6 +60,14 @@ class Drained(Record):
 
 
 @dataclass
+class Unready(Record):
+    """Why a scheduler has not taken the node back. It outlasts each run that asks again, so no status flickers."""
+
+    PATHS = (f"{RUNTIME}/unready.json",)
+    reason: str = ""
+
+
+@dataclass
 class RebootGuard(Record):
     PATHS = (f"{STATE}/reboot-guard.json",)
     tried: list[str] = field(default_factory=list)

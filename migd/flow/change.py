@@ -43,9 +43,8 @@ def ends_the_run(error: MigdError | None) -> bool:
 def untouched(plan: Plan) -> list[GpuResult]:
     """The result of each selected GPU for as long as nothing is done."""
     results = [GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost]
-    results += [
-        GpuResult(each.gpu, each.gpu, Ending.NOT_BEGUN if each.needed else Ending.KEPT) for each in plan.selected
-    ]
+    for change in plan.selected:
+        results.append(GpuResult(change.gpu, change.gpu, Ending.NOT_BEGUN if change.needed else Ending.KEPT))
     return sorted(results, key=lambda each: each.index)
 
 

@@ -12,7 +12,7 @@ from migd.consumers.group import Consumers
 from migd.consumers.hooks import SiteHooks
 from migd.consumers.protocol import Consumer
 from migd.core.blockers import Impact
-from migd.core.errors import MigdError, errors_of
+from migd.core.errors import Interrupted, MigdError, NotReady, errors_of
 from migd.core.hooks import HookPoint
 from migd.edges import locks, log, process, store
 from migd.edges.host import Host
@@ -56,15 +56,27 @@ def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> 
             consumer.drain(impact)
 
 
+def not_ready(host: Host) -> str:
+    return store.load(host, store.Unready).reason
+
+
 def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
-    """Stop waiting, and undrain if nothing else needs the drain."""
-    if not is_open(machine.host):
+    """Stop waiting, tell the schedulers how things stand, and undrain if nothing else needs the drain."""
+    host, schedulers = machine.host, group.managed(machine)
+    if not (is_open(host) or schedulers or not_ready(host)):
         return ()
+    errors: tuple[MigdError, ...] = ()
     try:
-        with locks.drain_lock(machine.host, machine.settings.lock_timeout):
-            return _leave(machine, outcome)
+        with locks.drain_lock(host, machine.settings.lock_timeout):
+            for consumer in schedulers:
+                errors += errors_of(partial(consumer.follow_up, outcome.news, is_open(host)))
+            errors += _leave(machine, outcome)
+            if not any(isinstance(each, Interrupted) for each in errors):
+                reasons = [str(each) for each in errors if isinstance(each, NotReady)]
+                store.save(host, store.Unready("\n".join(reasons)))
     except MigdError as error:
-        return (error,)
+        errors += (error,)
+    return errors
 
 
 def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from migd.core.errors import Impossible, MigdError
+from migd.core.errors import GpuLost, Impossible, MigdError
 from migd.core.model import Gpu, losses
 from migd.core.planner import Plan, plan_node
 from migd.core.state import Facts, State, Verdict
 from migd.edges import inventory, store, sysfs, systemd
 from migd.edges.host import Host
-from migd.flow import recall
+from migd.flow import drain, recall
 from migd.flow.goal import Kind
 from migd.flow.inputs import Selection
 from migd.flow.outcome import Outcome
@@ -27,7 +27,7 @@ def of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | None = N
     return Facts(
         selected=bool(selection.label),
         problem=str(selection.problem or ""),
-        obstacle=RIVAL_REASON if systemd.rival_enabled(host) else "",
+        obstacle=RIVAL_REASON if systemd.rival_enabled(host) else drain.not_ready(host),
         manual=recall.manual(host, selection.fingerprint),
         has_gpus=has_gpus,
         had_gpus=not has_gpus and bool(recall.last_good(host).devices),
@@ -61,7 +61,7 @@ def at_a_look(host: Host, selection: Selection, gpus: Sequence[Gpu] | None, erro
     try:
         if plan := plan_of(host, selection, gpus):
             differing = tuple(sorted(gpu.index for gpu in (*plan.lost, *(each.gpu for each in plan.changes))))
-            errors += tuple(map(MigdError, losses(plan.lost)))
+            errors += tuple(map(GpuLost, losses(plan.lost)))
     except Impossible as error:
         errors += (error,)
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from migd.core.errors import BeingEdited, Busy, DriverError, Interrupted, MigdError, NotReady
 from migd.core.state import State, judge
-from migd.edges import log, process
+from migd.edges import log, process, sysfs
+from migd.edges.host import Host
 from migd.edges.journal import Journal
 from migd.edges.machine import Machine
 from migd.flow import boot, drain, facts, ledger, recall
@@ -36,7 +37,7 @@ def _without_a_run(machine: Machine, request: Request, occasion: Occasion) -> Re
     goal = resolve(machine.host, machine.settings, request)
     if occasion is Occasion.STOP:
         return _stop(machine, goal)
-    if occasion is Occasion.DRIVER_GONE:
+    if occasion is Occasion.DRIVER_GONE or (occasion is Occasion.UNDRAIN and _driver_has_gone(machine.host)):
         return _driver_gone(machine, goal)
     if occasion is Occasion.UNDRAIN:
         return _still_not_ready(machine, goal)
@@ -65,6 +66,7 @@ def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | Non
     was_in_place = last is not None and (last.in_place or last.state is State.DRIFTED) and recall.same_driver(host)
     someone_runs = bool(recall.step_in_progress(host))
     owed = (not Journal(host).empty and not someone_runs) or drain.is_left_to(host, goal.request.owner)
+    owed = owed or bool(drain.not_ready(host))
     if not last or not was_in_place or owed:
         return None
 
@@ -72,7 +74,7 @@ def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | Non
         gpus = machine.observe()
     except MigdError as error:
         if _driver_is_absent(error):
-            return _conclude(machine, Outcome(goal, (error,)))
+            return _conclude(machine, _with_follow_up(machine, Outcome(goal, (error,))))
         log.warning(f"cannot check for drift: {error}")  # that says nothing about the layout, so the verdict stands
         return Report(Outcome(goal), last)
     if recall.step_in_progress(host) or recall.manual(host, selection.fingerprint):
@@ -83,9 +85,11 @@ def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | Non
     drifted = [index for index in known.differing or () if not gpus[index].lost]
     if drifted and repair:
         return _still_busy(machine, goal)
+    outcome = _with_follow_up(machine, Outcome(goal, known.errors))
     if drifted:
-        known = replace(known, errors=())  # a lost GPU calls for a run, which would repair the others unasked
-    return Report(Outcome(goal, known.errors), ledger.record_verdict(machine, selection, known))
+        # A lost GPU calls for a run, which would repair the others unasked.
+        known, outcome = replace(known, errors=()), Outcome(goal)
+    return Report(outcome, ledger.record_verdict(machine, selection, known))
 
 
 def _still_not_ready(machine: Machine, goal: Goal) -> Report | None:
@@ -94,14 +98,27 @@ def _still_not_ready(machine: Machine, goal: Goal) -> Report | None:
     if not errors or not all(isinstance(error, NotReady) for error in errors):
         return None
     known = facts.at_a_look(machine.host, goal.selection, None)
-    return Report(Outcome(goal, errors), judge(known))
+    still_in_place = known.last is not None and known.last.in_place
+    known = replace(known, differing=() if still_in_place else None)
+    return Report(Outcome(goal, errors), ledger.record_verdict(machine, goal.selection, known))
 
 
 def _driver_gone(machine: Machine, goal: Goal) -> Report:
     """It makes no driver call, which would load the module again in the middle of an upgrade."""
     ledger.record_gpus(machine.host, ())
     gone = DriverError("the NVIDIA driver was unloaded; waiting for it", "DRIVER_NOT_LOADED")
-    return _conclude(machine, Outcome(goal, (gone,) if goal.selection.label else ()))
+    return _conclude(machine, _with_follow_up(machine, Outcome(goal, (gone,) if goal.selection.label else ())))
+
+
+def _driver_has_gone(host: Host) -> bool:
+    return not sysfs.driver_identity(host) and bool(sysfs.gpus(host))
+
+
+def _with_follow_up(machine: Machine, outcome: Outcome) -> Outcome:
+    """An outage that a look finds must keep jobs away as one that a run finds does."""
+    if not outcome.outage or outcome.goal.request.booting:
+        return outcome
+    return outcome.adding(drain.leave(machine, outcome))
 
 
 def _stop(machine: Machine, goal: Goal) -> Report:
@@ -123,4 +140,4 @@ def _conclude(machine: Machine, outcome: Outcome) -> Report:
 
 
 def _driver_is_absent(error: MigdError) -> bool:
-    return isinstance(error, DriverError) and error.code in ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
+    return isinstance(error, DriverError) and error.no_driver

@@ -152,14 +152,17 @@ def _speaks_for_the_selection(outcome: Outcome) -> bool:
     return outcome.goal.is_selection and not outcome.blocked  # `waiting` means that the daemon waits
 
 
-def record_late_errors(machine: Machine, outcome: Outcome, verdict: Verdict) -> Verdict:
-    """Units and undrains fail after the lock is free. By then a newer run may have had its say, and that stands."""
-    selection = outcome.goal.selection
-    stored = store.load(machine.host, store.Verdict)
-    overtaken = (stored.fingerprint, stored.state) != (selection.fingerprint, verdict.state.value)
-    if overtaken or not _speaks_for_the_selection(outcome):
+def record_aftermath(machine: Machine, outcome: Outcome, verdict: Verdict) -> Verdict:
+    """Units come up and drains end once the lock is free. If a newer run has had its say by then, that stands."""
+    if not _speaks_for_the_selection(outcome):
         return verdict
-    return record_verdict(machine, selection, facts.after_a_run(machine.host, outcome))
+    selection, known = outcome.goal.selection, facts.after_a_run(machine.host, outcome)
+    stored = store.load(machine.host, store.Verdict)
+    same_selection = stored.fingerprint == selection.fingerprint
+    overtaken = not same_selection or stored.in_place != verdict.in_place
+    if overtaken or judge(known) == facts.verdict_of(stored):
+        return judge(known)
+    return record_verdict(machine, selection, known)
 
 
 def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verdict:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from migd.consumers.protocol import News
-from migd.core.errors import Busy, MigdError, ModePending, exit_code
+from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, exit_code
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Selected, Target
 from migd.core.results import Ending, GpuResult
@@ -100,4 +100,21 @@ class Outcome:
     @property
     def news(self) -> News:
         reached = {each.index: self.targets[each.index] for each in self.results or () if each.as_wanted}
-        return News(self.gpus, reached, self.unpublished, not self.failures, self.blocked, self.first)
+        nothing_selected = not self.goal.selection.label and not self.goal.selection.problem
+        return News(
+            gpus=self.gpus,
+            reached=reached,
+            touched=self.unpublished,
+            succeeded=not self.failures,
+            waited=self.blocked,
+            outage=self.outage,
+            whole=not self.outage and (self.reached or nothing_selected),
+            first=self.first,
+        )
+
+    @property
+    def outage(self) -> str:
+        for error in self.errors:
+            if isinstance(error, GpuLost) or (isinstance(error, DriverError) and error.no_driver):
+                return str(error) if isinstance(error, GpuLost) else "the NVIDIA GPU driver is gone"
+        return ""

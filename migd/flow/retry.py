@@ -33,6 +33,8 @@ class Retry(Enum):
 
 def retry_after(host: Host, outcome: Outcome) -> Retry:
     codes = {error.code for error in outcome.errors if isinstance(error, DriverError)}
+    if outcome.outage and any(isinstance(error, NotReady) for error in outcome.errors) and "DRIVER_NOT_LOADED" in codes:
+        return Retry.UNDRAIN  # a scheduler has yet to hear that the driver is gone
     if codes & {"DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND"} and _driver_may_come(host):
         return Retry.WHEN_DRIVER_COMES if "DRIVER_NOT_LOADED" in codes else Retry.WHEN_LIBRARY_COMES
     if outcome.blocked:

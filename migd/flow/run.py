@@ -46,13 +46,10 @@ def run(machine: Machine, request: Request, settled: Callable[[Report], bool] | 
     # Consumers are ordered after migd. Waiting for one while it waits for the lock, or for READY=1, would deadlock.
     if settled and not settled(report):
         return report
-    errors = tuple(each for each in session.consumers.confirm() if not isinstance(each, Interrupted))
+    outcome = outcome.adding(each for each in session.consumers.confirm() if not isinstance(each, Interrupted))
     if not (request.waits and outcome.blocked):
-        errors += drain.leave(machine, outcome.adding(errors))
-    if not errors:
-        return report
-    outcome = outcome.adding(errors)
-    return Report(outcome, ledger.record_late_errors(machine, outcome, report.verdict))
+        outcome = outcome.adding(drain.leave(machine, outcome))
+    return Report(outcome, ledger.record_aftermath(machine, outcome, report.verdict))
 
 
 def _fallback_after(machine: Machine, outcome: Outcome) -> Goal | None:

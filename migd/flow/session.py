@@ -9,7 +9,7 @@ from migd.consumers.group import Consumers
 from migd.consumers.hooks import SiteHooks
 from migd.consumers.units import Units
 from migd.core import saved
-from migd.core.errors import Busy, DriverError, Impossible, MigdError, RebootNeeded, errors_of
+from migd.core.errors import Busy, GpuLost, Impossible, MigdError, RebootNeeded, errors_of
 from migd.core.model import Gpu, losses
 from migd.core.results import Ending
 from migd.edges import log, process
@@ -126,7 +126,7 @@ class Session:
                 journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
         begun, errors = change.Changer(machine, journal, consumers.units, goal, found).change(batches)
         outcome = outcome.planned(found.selected, results).with_results(begun)
-        return outcome.adding([*errors, *map(DriverError, losses(found.plan.lost))])
+        return outcome.adding([*errors, *map(GpuLost, losses(found.plan.lost))])
 
     def _save_or_withdraw(self, outcome: Outcome) -> Outcome:
         """A switch is saved if its layout is in place, or only waits for a reboot. What fails later has no say."""
@@ -160,8 +160,7 @@ class Session:
         back = self._pursue(Outcome(outcome.goal.back_to(owed)))
         self._forget_what_cannot_return(back)
         # A job on such a GPU, or its loss, is no fault of this run. The journal keeps the GPU for the next.
-        lost = losses(each.before for each in back.results or () if each.ending is Ending.LOST)
-        excused = [each for each in back.errors if isinstance(each, Busy | Impossible) or str(each) in lost]
+        excused = [each for each in back.errors if isinstance(each, Busy | Impossible | GpuLost)]
         for error in excused:
             log.warning(f"a GPU that an earlier run left half done cannot be put back now:\n{error}")
         if back.gpus is not None:

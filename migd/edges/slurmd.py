@@ -1,0 +1,142 @@
+"""Finding slurmd, and from it Slurm's programs, its conf and the node's name. Sites put all three anywhere."""
+
+import os
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from migd.edges import files, procfs
+from migd.edges.host import SYSTEM_PATH, Host
+from migd.edges.systemd import Systemd
+from migd.formats import slurm
+
+UNIT = "slurmd.service"
+MOST_INCLUDE_DEPTH = 8
+_CONFIGLESS_CONF = "/run/slurm/conf/slurm.conf"  # where slurmd shows what it has fetched
+_USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl")
+
+
+@dataclass(frozen=True)
+class Slurmd:
+    """How slurmd is run, or how its unit would run it."""
+
+    program: str = ""
+    arguments: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    unit: str = UNIT
+    started: float | None = None  # seconds since the epoch; None if it does not run
+
+    def option(self, name: str) -> str:
+        """The value of an option, given as `-N x`, `-Nx`, `--conf-server x` or `--conf-server=x`."""
+        for word, following in zip(self.arguments, [*self.arguments[1:], ""], strict=False):
+            if word == name:
+                return following
+            if word.startswith(f"{name}=" if name.startswith("--") else name):
+                return word.removeprefix(name).removeprefix("=")
+        return ""
+
+    @property
+    def prefix(self) -> str:
+        """Such as /opt/slurm."""
+        return os.path.dirname(os.path.dirname(self.program)) or "/usr"
+
+    def conf(self, host: Host) -> str:
+        """The path of slurm.conf, as slurmd picks it. Empty if there is none on this node."""
+        if self.option("--conf-server"):
+            return _CONFIGLESS_CONF if host.path(_CONFIGLESS_CONF).exists() else ""
+        if named := self.option("-f") or self.environment.get("SLURM_CONF"):
+            return named
+        usual = [f"{folder}/slurm.conf" for folder in (f"{self.prefix}/etc", *_USUAL_FOLDERS)]
+        return next((path for path in (*usual, _CONFIGLESS_CONF) if host.path(path).exists()), "")
+
+    def client_environment(self, host: Host) -> dict[str, str]:
+        """What scontrol and squeue need to talk to the same cluster."""
+        found = {
+            "PATH": f"{self.prefix}/bin:{self.environment.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}",
+            "LD_LIBRARY_PATH": self.environment.get("LD_LIBRARY_PATH", ""),
+            "SLURM_CONF_SERVER": self.option("--conf-server") or self.environment.get("SLURM_CONF_SERVER", ""),
+            "SLURM_TIME_FORMAT": "%s",
+        }
+        # A path that was only guessed is left to the programs, which have the right one built in.
+        if self.option("-f") or self.option("--conf-server") or "SLURM_CONF" in self.environment:
+            found["SLURM_CONF"] = self.conf(host)
+        return {key: value for key, value in found.items() if value}
+
+    def read(self, host: Host, name: str) -> list[slurm.Line]:
+        """The lines of slurm.conf, or of a file beside it, with what they include."""
+        conf = self.conf(host)
+        if not conf:
+            return []
+        return _read_conf(host, conf if name == "slurm.conf" else os.path.join(os.path.dirname(conf), name))
+
+
+def running(host: Host) -> list[Slurmd]:
+    """One for each node that this host serves, the oldest process first."""
+    found: dict[str, Slurmd] = {}
+    # Only root's. Anyone can name a process slurmd, and migd runs the programs that lie beside it.
+    pids = [pid for pid in procfs.pids(host) if procfs.command(host, pid) == "slurmd" and procfs.uid(host, pid) == "0"]
+    for each in sorted(filter(None, (_from_process(host, pid) for pid in pids)), key=lambda each: each.started or 0):
+        found.setdefault(each.option("-N"), each)
+    return list(found.values())
+
+
+def steps_run(host: Host) -> bool:
+    """Job steps outlive slurmd. The slurmstepd that only keeps their cgroup alive is none."""
+    steps = (pid for pid in procfs.pids(host) if procfs.command(host, pid) == "slurmstepd")
+    return any("infinity" not in procfs.text(host, pid, "cmdline") for pid in steps)
+
+
+def find(host: Host, systemd: Systemd | None) -> Slurmd:
+    found = running(host)
+    return found[0] if found else _from_unit(host, systemd)
+
+
+def is_starting(systemd: Systemd | None) -> bool:
+    return systemd is not None and any(unit.job or unit.running for unit in systemd.units([UNIT]))
+
+
+def _from_process(host: Host, pid: int) -> Slurmd | None:
+    try:
+        program = os.readlink(host.path(f"/proc/{pid}/exe")).removesuffix(" (deleted)")
+        ticks = int(procfs.text(host, pid, "stat").rpartition(")")[2].split()[19])
+    except (OSError, IndexError):
+        return None  # it has just ended
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    arguments = procfs.text(host, pid, "cmdline").split("\0")[1:]
+    environment = _variables(procfs.text(host, pid, "environ").split("\0"))
+    unit = procfs.unit_of(procfs.cgroup(host, pid))
+    # Started from a login or from some other service, it has no unit that migd may restart.
+    own_unit = unit if "slurm" in unit and unit.endswith(".service") else ""
+    return Slurmd(program, arguments, environment, own_unit, time.time() - age)
+
+
+def _from_unit(host: Host, systemd: Systemd | None) -> Slurmd:
+    units = [unit for unit in systemd.units([UNIT]) if unit.load == "loaded"] if systemd else []
+    commands = systemd.get(units[0], "ExecStart", "Service") if systemd and units else []
+    if not systemd or not commands:
+        return Slurmd()
+    environment = _variables(systemd.get(units[0], "Environment", "Service"))
+    for path, _ in systemd.get(units[0], "EnvironmentFiles", "Service"):
+        with suppress(ValueError):  # quotes that do not pair up
+            environment |= _variables(shlex.split(files.kernel_text(host.path(path)), comments=True))
+    program, argv, *_ = commands[0]
+    arguments: list[str] = []
+    for word in argv[1:]:
+        arguments += environment.get(word[1:], "").split() if word.startswith("$") else [word]
+    return Slurmd(program, arguments, environment)
+
+
+def _variables(assignments: Sequence[str]) -> dict[str, str]:
+    return dict(each.split("=", 1) for each in assignments if "=" in each)
+
+
+def _read_conf(host: Host, path: str, depth: int = 0) -> list[slurm.Line]:
+    found = []
+    for line in slurm.lines(files.kernel_text(host.path(path))):
+        found.append(line)
+        if "include" in line and depth < MOST_INCLUDE_DEPTH:
+            found += _read_conf(host, str(Path(path).parent / line["include"]), depth + 1)
+    return found

@@ -1,9 +1,14 @@
 import os
+from types import SimpleNamespace
 
 import pytest
-from harness import Bench
+from harness import Bench, sleep_or_wait_at_gate
 
+from migd.consumers import units
+from migd.daemon import loop, schedule
 from migd.edges import driver, nvml
+from migd.flow import wait
+from migd.sim import rules
 
 os.umask(0o022)
 
@@ -13,6 +18,8 @@ def node(tmp_path, monkeypatch):
     """Makes simulated nodes. Retries keep their number, but lose their pauses."""
     monkeypatch.setattr(nvml, "BACKOFF", (0,) * len(nvml.BACKOFF))
     monkeypatch.setattr(driver, "RESET_BACKOFF", (0,) * len(driver.RESET_BACKOFF))
+    monkeypatch.setattr(units, "SETTLE", 0)
+    monkeypatch.setattr(rules, "time", SimpleNamespace(sleep=sleep_or_wait_at_gate))
     made = []
 
     def make(gpus="a100-40gb", **traits):
@@ -22,3 +29,13 @@ def node(tmp_path, monkeypatch):
     yield make
     for bench in made:
         bench.close()
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """The daemon and --wait, with short pauses."""
+    for name, value in {"TICK": 0.05, "QUIET": 0.1, "DRIVER_QUIET": 0.2, "BOOT_PATIENCE": 0.2}.items():
+        monkeypatch.setattr(loop, name, value)
+    for name, value in {"PROBE": 0.1, "BOOT_PROBE": 0.1, "BACKOFF": (0.1,), "STEEP_BACKOFF": (0.1, 3600)}.items():
+        monkeypatch.setattr(schedule, name, value)
+    monkeypatch.setattr(wait, "POLL", 0.1)

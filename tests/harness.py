@@ -156,6 +156,29 @@ class HookedHost(SimulatedHost):
         return Host.ask(self, [str(program), *argv[1:]], timeout, {"ROOT": str(self.root), **(environment or {})})
 
 
+class Gate:
+    """Holds a hook or a driver call still, so that a test can act at that very moment."""
+
+    def __init__(self, root):
+        name = f"gate-{os.urandom(4).hex()}"
+        self._reached, self._open = root / f"{name}.reached", root / f"{name}.open"
+        self.script = f"touch {self._reached}; until test -e {self._open}; do kill -0 $PPID || exit; sleep 0.02; done"
+
+    def reached(self):
+        eventually(self._reached.exists)
+
+    def open(self):
+        self._open.touch()
+
+
+def sleep_or_wait_at_gate(what):
+    """In the place of the simulated driver's `time.sleep`."""
+    if isinstance(what, str):
+        subprocess.run(["/bin/sh", "-c", what], check=True)
+    else:
+        time.sleep(what)
+
+
 class Bench:
     def __init__(self, root, gpus, **traits):
         self.host = HookedHost(root)
@@ -239,6 +262,39 @@ class Bench:
     def fault(self, do, on="change", skip=0, times=1, **more):
         with self.sim.edit() as state:
             state["faults"].append({"on": on, "skip": skip, "times": times, "do": do, **more})
+
+    def gate(self):
+        """For a hook, which runs its `script`."""
+        return Gate(self.host.root)
+
+    def gate_in_driver(self, on="change", **which):
+        gate = self.gate()
+        self.fault("slow", on, seconds=gate.script, **which)
+        return gate
+
+    def kill_at(self, step, *args, **how):
+        """Run a command, and kill it in the driver call that follows so many changes."""
+        self.fault("hang", skip=step)
+        run = self.start(*args, **how)
+        eventually(self.struck)
+        run.stop(signal.SIGKILL)
+        eventually(lambda: not self.attached())
+
+    def boot(self, **env):
+        """Reboot, and wait until the daemon lets the boot go on."""
+        self.tidy()
+        self.sim.reboot()
+        self.changes()
+        return self.daemon(**env).ready()
+
+    def status(self):
+        return self.migd("status", "--json").json
+
+    def has(self, inside):
+        return self.host.path(inside).exists()
+
+    def lines(self, inside):
+        return self.host.path(inside).read_text().splitlines() if self.has(inside) else []
 
     def struck(self):
         return all(not fault["times"] for fault in self.sim.read()["faults"])

@@ -7,15 +7,9 @@ import time
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, config, entry, eventually
 
-from migd.daemon import loop, schedule
+from migd.daemon import loop
 
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    for name, value in {"TICK": 0.05, "QUIET": 0.1, "DRIVER_QUIET": 0.2, "BOOT_PATIENCE": 0.2}.items():
-        monkeypatch.setattr(loop, name, value)
-    for name, value in {"PROBE": 0.1, "BOOT_PROBE": 0.1, "BACKOFF": (0.1,), "STEEP_BACKOFF": (0.1, 3600)}.items():
-        monkeypatch.setattr(schedule, name, value)
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 @pytest.fixture

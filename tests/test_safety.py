@@ -1,5 +1,6 @@
 """Faults, kills and bad disks: a GPU ends in its old layout or its new one."""
 
+import fcntl
 import json
 import os
 import signal
@@ -82,18 +83,10 @@ def test_a_lasting_fault_at_any_step_ends_in_the_old_or_the_new_layout(node, nam
         assert not journal(bench).exists()
 
 
-def kill_at(bench, step, *args):
-    bench.fault("hang", skip=step)
-    run = bench.start(*args)
-    eventually(bench.struck)
-    run.stop(signal.SIGKILL)
-    eventually(lambda: not bench.attached())
-
-
 @pytest.mark.parametrize("name", TRANSITIONS)
 def test_a_kill_at_any_step_is_finished_by_the_next_run(node, name):
     for bench, _, step in at_every_step(node, name):
-        kill_at(bench, step, "apply", "-c", "wanted")
+        bench.kill_at(step, "apply", "-c", "wanted")
         assert journal(bench).exists()
         bench.ok("apply", "-c", "wanted")
         assert (bench.layout(), journal(bench).exists()) == ([TRANSITIONS[name][1]], False)
@@ -102,7 +95,7 @@ def test_a_kill_at_any_step_is_finished_by_the_next_run(node, name):
 @pytest.mark.parametrize("name", TRANSITIONS)
 def test_a_kill_at_any_step_is_undone_by_a_run_that_wants_something_else(node, name):
     for bench, old, step in at_every_step(node, name):
-        kill_at(bench, step, "apply", "-c", "wanted")
+        bench.kill_at(step, "apply", "-c", "wanted")
         assert bench.apply(entry("all", {"7g": 2})).code == 2
         assert (exact(bench), journal(bench).exists()) == (old, False)
 
@@ -110,7 +103,7 @@ def test_a_kill_at_any_step_is_undone_by_a_run_that_wants_something_else(node, n
 def test_after_a_kill_a_failure_rolls_back_to_before_the_kill(node):
     bench = node()
     bench.seed(BALANCED_AT)
-    kill_at(bench, 5, "apply", "-c", "all-2g")
+    bench.kill_at(5, "apply", "-c", "all-2g")
     bench.fault("NO_PERMISSION", on="create-ci")
     assert (bench.migd("apply", "-c", "all-2g").code, bench.placements()) == (1, BALANCED_AT)
 
@@ -118,7 +111,7 @@ def test_after_a_kill_a_failure_rolls_back_to_before_the_kill(node):
 def test_after_a_kill_a_mode_only_run_puts_the_instances_back(node):
     bench = node()
     bench.seed(BALANCED_AT)
-    kill_at(bench, 5, "apply", "-c", "all-2g")
+    bench.kill_at(5, "apply", "-c", "all-2g")
     bench.ok("apply", "-m", "-c", "all-2g")
     assert bench.placements() == BALANCED_AT
 
@@ -126,7 +119,7 @@ def test_after_a_kill_a_mode_only_run_puts_the_instances_back(node):
 def test_a_half_done_gpu_that_has_a_job_is_put_back_later_and_blocks_no_other(node):
     bench = node("2xa100-40gb")
     bench.seed({0: "7g.40gb"})
-    kill_at(bench, 4, "apply", "-c", "all-2g")
+    bench.kill_at(4, "apply", "-c", "all-2g")
     job = bench.job(0, 0)
     result = bench.apply(entry([1], SEVEN))
     assert (result.code, f"PID {job.pid}" in result.err, "half done" in bench.migd("status").said) == (0, True, True)
@@ -235,3 +228,85 @@ def test_format_1_of_the_stored_layout_is_read(node):
     bench.write("/etc/migd/config.yaml", config(one=[entry("all", {"2g": 1})]))
     assert "the UUID of 2g.10gb at slice 2 changed from MIG-old to MIG-" in bench.ok("switch", "one").err
     assert bench.placements() == {2: "2g.10gb"}
+
+
+@pytest.mark.parametrize(("times", "code", "layout"), [(1, 0, SEVEN), (3, 1, None)])
+def test_a_mode_is_read_back(node, times, code, layout):
+    bench = node()
+    bench.fault("ignore", on="set-mode", times=times)
+    result = bench.migd("apply", "-c", "all-1g")
+    assert (result.code, bench.layout(), "does not store it" in result.err) == (code, [layout], bool(code))
+
+
+def test_a_layout_is_read_back(node):
+    bench = node()
+    bench.seed(BALANCED_AT)
+    bench.fault("ignore", on="destroy-gi", times=100)
+    result = bench.apply(entry("all", {}))
+    assert (result.code, bench.layout(), "does not read back" in result.err) == (1, [BALANCED], True)
+
+
+@pytest.mark.parametrize(("error", "times", "second"), [("NO_PERMISSION", 1, BALANCED), ("UNKNOWN", 2, SEVEN)])
+def test_only_an_error_that_would_strike_the_next_gpu_too_ends_the_run(node, error, times, second):
+    bench = node("2xa100-40gb")
+    bench.seed(BALANCED_AT)
+    bench.fault(error, on="create-gi", times=times)
+    assert (bench.migd("apply", "-c", "all-1g").code, bench.layout()) == (1, [BALANCED, second])
+
+
+@pytest.mark.parametrize("busy", [1, 2])
+def test_a_job_that_turns_up_midway_stops_the_change_from_spreading(node, busy):
+    bench = node("3xa100-40gb")
+    bench.seed(BALANCED_AT)
+    gate = bench.gate_in_driver()
+    run = bench.start("apply", "-c", "all-1g", "--json")
+    gate.reached()
+    job = bench.job(busy, 4)
+    gate.open()
+    result = run.wait()
+    assert (result.code, bench.layout(), result.json["changed_gpus"]) == (3, [SEVEN, BALANCED, BALANCED], [0])
+    assert {gpu for _, gpu in bench.changes()} == {0}
+    assert all(words in result.err for words in (f"PID {job.pid}", "changed GPU 0", "not begun: GPU"))
+    assert "nothing was changed" not in result.err
+
+
+def test_a_job_that_turns_up_on_the_gpu_in_hand_has_it_put_back_and_no_other_begun(node):
+    bench = node("2xa100-40gb")
+    bench.seed(BALANCED_AT)
+    gate = bench.gate_in_driver()
+    run = bench.start("apply", "-c", "all-7g")
+    gate.reached()
+    job = bench.job(0, 4)
+    gate.open()
+    result = run.wait()
+    assert (result.code, bench.placements(0), bench.placements(1)) == (3, BALANCED_AT, BALANCED_AT)
+    assert f"PID {job.pid}" in result.err and "put back: GPU 0; not begun: GPU 1" in result.err
+
+
+def test_sigterm_during_a_slow_call_still_finishes_the_gpu(node, monkeypatch):
+    monkeypatch.setattr(worker, "STOP_GRACE", 0)
+    bench = node("2xa100-40gb")
+    bench.seed(BALANCED_AT)
+    gate = bench.gate_in_driver(skip=1)
+    bench.fault("slow", on="create-gi", seconds=0.3)
+    run = bench.start("apply", "-c", "all-1g")
+    gate.reached()
+    os.kill(run.pid, signal.SIGTERM)
+    gate.open()
+    assert (run.wait().code, bench.layout()) == (1, [SEVEN, BALANCED])
+
+
+@pytest.mark.parametrize(
+    ("command", "call", "kept_out"),
+    [(("apply", "-c", "all-1g"), "change", fcntl.LOCK_SH), (("export",), "init", fcntl.LOCK_EX)],
+    ids=["a-change", "a-reader"],
+)
+def test_changes_and_migds_own_readers_keep_each_other_off_the_gpus(node, command, call, kept_out):
+    bench = node()
+    gate = bench.gate_in_driver(call)
+    run = bench.start(*command)
+    gate.reached()
+    with open(bench.host.path("/run/migd/gpus.lock")) as lock, pytest.raises(BlockingIOError):
+        fcntl.flock(lock, kept_out | fcntl.LOCK_NB)
+    gate.open()
+    assert run.wait().code == 0

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import THIRDS, entry
+from harness import THIRDS, entry, eventually
 
 from migd.core import labels
 from migd.edges import sysfs
@@ -62,3 +62,25 @@ def test_the_last_good_placements_return_at_boot(node, conf):
     bench.sim.reboot()
     bench.daemon().ready()
     assert bench.placements(0) == bench.placements(1) == MINE_AT
+
+
+@pytest.mark.parametrize("conf", ["MIGD_SELECTED_CONFIG=mine", "# nothing is selected"])
+def test_a_killed_runs_gpu_unit_and_drain_are_all_seen_to(node, conf):
+    bench = upgraded(node, "killed")
+    bench.write("/etc/migd.conf", conf)
+    bench.seed({0: "2g.10gb"}, 0)
+    bench.seed(MINE_AT, 1)
+    bench.unit("nvidia-dcgm.service", state="inactive")
+    bench.hooks(post_apply="echo told of $MIGD_RUN_GPUS >>log", undrain="echo undrained >>log")
+    bench.daemon().ready()
+    eventually(lambda: not bench.has("/var/lib/migd/drained.json"))
+    assert (bench.placements(0), bench.unit_log()) == (MINE_AT, ["start nvidia-dcgm.service"])
+    assert (bench.lines("/log"), bench.has("/var/lib/migd/journal.json")) == (["told of 0", "undrained"], False)
+
+
+def test_a_reboot_that_was_tried_is_not_tried_again(node):
+    bench = upgraded(node, "rebooted", passthrough=True)
+    bench.unit("migd.service")
+    bench.set_systemd(system="starting")
+    daemon = bench.daemon(MIGD_ALLOW_REBOOT="yes").ready()
+    assert (bench.unit_log(), "a reboot has been tried" in daemon.text()) == ([], True)

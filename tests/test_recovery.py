@@ -82,8 +82,6 @@ def test_a_recovery_that_runs_the_opening_hooks_runs_the_closing_ones(bench, by)
 def test_a_healthy_gpu_keeps_its_placements_and_ignores_a_typo_while_another(node, trouble):
     bench = node("2xa100-40gb", passthrough=trouble != "fails")
     bench.labels(mine=[entry("all", MINE)])
-    bench.seed(BALANCED_AT, 0)
-    bench.ok("apply", "-f", "-", stdin="mig-configs: {a: [{devices: [0], mig-enabled: true, mig-devices: {}}]}")
     bench.seed({4: "1g.5gb", 6: "1g.5gb", 0: "2g.10gb"}, 0)
     if trouble == "fails":
         bench.fault("UNKNOWN", on="create-gi", times=10**6, gpu=1)

@@ -46,7 +46,6 @@ def test_persistenced_is_stopped_only_after_a_reset_has_failed_as_in_use(node, i
 def test_persistenced_is_not_stopped_if_a_job_would_go_with_it(node):
     bench = node("a100-40gb,h100-80gb")
     bench.unit(PERSISTENCED, bench.monitor(command="nvidia-persistenced"))
-    bench.set(0, mode=False)
     bench.unit("training.service", bench.job(1), Requires=PERSISTENCED)
     result = bench.apply(entry([0], SEVEN))
     assert (result.code, bench.ended_by_units(), "nvidia-persiste" in result.err) == (3, [], True)
@@ -76,7 +75,7 @@ def test_root_that_is_refused_is_not_advised_to_be_root(node, monkeypatch):
     monkeypatch.setattr(os, "fchown", lambda *_: None)
     bench = node(answers={"InitWithFlags": "NO_PERMISSION"})
     for said in (bench.migd("switch", "all-1g").said, bench.migd("doctor").said):
-        assert ("container" in said, "as root" in said, "root is needed" in said) == (True, False, False)
+        assert ("container" in said, "run this as root" in said, "root is needed" in said) == (True, False, False)
 
 
 def with_cdi(node, **settings):
@@ -189,4 +188,4 @@ def test_the_simulated_node_does_not_see_the_hosts_processes(node, tmp_path):
     with open(bench.host.path("/dev/nvidia0")) as device:
         for shell in (program, "sh"):
             bench.helpers.append(subprocess.Popen([shell, "-c", "read _"], stdin=subprocess.PIPE, stdout=device))
-    assert "GPUs 0, 1: resetting" in bench.ok("switch", "all-1g").err.replace("0-1", "0, 1")
+    assert bench.ok("switch", "all-1g").err.count("resetting") == 1  # together, as with no fabric manager

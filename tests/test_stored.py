@@ -74,7 +74,7 @@ def test_a_killed_runs_gpu_unit_and_drain_are_all_seen_to(node, conf):
     bench.hooks(post_apply="echo told of $MIGD_RUN_GPUS >>log", undrain="echo undrained >>log")
     bench.daemon().ready()
     eventually(lambda: not bench.has("/var/lib/migd/drained.json"))
-    assert (bench.placements(0), bench.unit_log()) == (MINE_AT, ["start nvidia-dcgm.service"])
+    assert (bench.layout(), bench.unit_log()) == ([MINE] * 2, ["start nvidia-dcgm.service"])
     assert (bench.lines("/log"), bench.has("/var/lib/migd/journal.json")) == (["told of 0", "undrained"], False)
 
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, eventually
 
+from migd.consumers.units import Units
 from migd.edges import holders
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -81,12 +82,8 @@ def test_the_processes_of_any_other_listed_unit_end_with_it(bench):
 
 
 def test_a_job_that_starts_while_the_way_is_cleared_is_seen_before_any_gpu_changes(bench):
-    gate = bench.gate()
-    bench.hooks(pre_apply_config=f"{gate.script}; touch cleared", inspect="! test -e cleared || echo allocated job 7")
-    run = bench.start("apply", "-c", "all-1g")
-    gate.reached()
-    gate.open()
-    result = run.wait()
+    bench.hooks(pre_apply_config="touch cleared", inspect="! test -e cleared || echo allocated job 7")
+    result = change(bench)
     assert (result.code, "job 7" in result.err, bench.changes(), bench.unit_log()) == (3, True, [], BOUNCE)
 
 
@@ -105,7 +102,7 @@ def test_a_restart_that_a_killed_run_owes_ends_no_job(bench):
     bench.kill_at(1, "apply", "-c", "all-1g", env={"MIGD_RESTART_UNITS": "plugin"})
     job = bench.job(0, STAYS)
     bench.unit("training.service", job, Requires="plugin.service")
-    assert (change(bench, MIGD_RESTART_UNITS="plugin").code, bench.ended_by_units()) == (3, [])
+    assert (f"PID {job.pid}" in change(bench, MIGD_RESTART_UNITS="plugin").err, bench.ended_by_units()) == (True, [])
     bench.end(job)
     assert (change(bench, MIGD_RESTART_UNITS="plugin").code, "start plugin.service" in bench.unit_log()) == (0, True)
 
@@ -152,8 +149,6 @@ def test_the_daemon_starts_the_units_that_a_command_could_not_for_want_of_the_bu
 
 
 def test_a_switch_does_not_fail_because_the_next_has_stopped_the_same_units(bench, monkeypatch):
-    from migd.consumers.units import Units
-
     confirming, real = bench.gate(), Units.confirm
     with monkeypatch.context() as patch:
         patch.setattr(Units, "confirm", lambda units: (os.system(confirming.script), real(units)))

@@ -26,7 +26,7 @@ def test_consumers_see_the_slices_at_their_start_and_a_reboot_brings_them_back(n
     assert node.active("migd-ready")
 
 
-def test_persistenced_is_stopped_at_boot_only_for_a_reset(machines):
+def test_persistenced_is_stopped_at_boot_only_if_it_has_made_a_reset_fail(machines):
     node = machines()
     node.holder("nvidia-persistenced")
     node.idler("kubelet")
@@ -133,6 +133,33 @@ def test_a_reboot_that_does_not_help_is_not_repeated(machines):
         assert "a reboot has been tried" in node.log()
         assert node.active("kubelet")
         node.power_off()
+
+
+def test_there_is_no_reboot_if_the_state_folder_is_in_memory(machines):
+    node = machines("a100-40gb", passthrough=True)
+    node.sh("systemctl stop migd; echo tmpfs /var/lib/migd tmpfs mode=755 >>/etc/fstab")
+    node.select("all-1g.5gb", "MIGD_ALLOW_REBOOT=yes")
+    node.reboot()
+    assert "would not outlast it" in node.log()
+
+
+def test_a_config_that_the_sandbox_hides_is_not_called_well(node):
+    node.write("/root/layouts.yaml", "version: v1\nmig-configs: {mine: [{devices: all, mig-enabled: false}]}\n")
+    node.sh("ln -sf /root/layouts.yaml /etc/migd/config.yaml")
+    results = [node.run(f"migd {command} 2>&1") for command in ("status", "doctor", "switch mine")]
+    said = [(each.returncode, "sandbox hides" in " ".join(each.stdout.split())) for each in results]
+    assert (said, node.slices()) == ([(1, True), (1, True), (2, True)], 8)
+
+
+def test_a_hook_may_change_user_once_the_sandbox_is_widened_as_the_manual_says(node):
+    script = "setpriv --reuid=65534 id -u >/run/ids; runuser -u nobody -- id -u >>/run/ids"
+    node.write("/etc/migd/hooks.yaml", f"hooks: {{apply-exit: [{{command: sh, args: [-ec, '{script}']}}]}}")
+    node.says("apply-exit hook sh failed")
+    node.write(
+        "/etc/systemd/system/migd.service.d/wider.conf", "[Service]\nCapabilityBoundingSet=CAP_SETUID CAP_SETGID"
+    )
+    node.sh("systemctl daemon-reload; systemctl restart migd; migd status")
+    assert node.sh("cat /run/ids").split() == ["65534"] * 2
 
 
 def test_the_sandbox_scores_4_or_less_and_hooks_work_in_it(node):

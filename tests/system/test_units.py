@@ -58,11 +58,28 @@ def test_a_child_that_would_outlive_its_listed_unit_is_a_job(node):
     assert (result.returncode, node.starts("launcher")) == (3, [8])
 
 
-def test_a_job_in_a_dependent_unit_is_not_ended_with_it(node):
+@pytest.mark.parametrize("relation", ["Requires", "StopPropagatedFrom"])
+def test_a_job_in_a_dependent_unit_is_not_ended_with_it(node, relation):
     node.holder("nvidia-dcgm")
-    node.holder("training", "0 2", unit="Requires=nvidia-dcgm.service")  # on a slice that would stay
+    node.holder("training", "0 2", unit=f"{relation}=nvidia-dcgm.service")  # on a slice that would stay
     result = node.run("migd apply -c all-1g.5gb")
     assert (result.returncode, node.starts("training")) == (3, [8])
+
+
+def test_a_job_in_a_dependent_scope_is_not_ended_with_it(node):
+    node.holder("nvidia-dcgm")
+    node.sh("systemd-run --scope -u training -p BindsTo=nvidia-dcgm.service fake-gpus hold 0 2 >/dev/null 2>&1 &")
+    eventually(lambda: node.sim()["cards"][0]["jobs"])
+    result = node.run("migd apply -c all-1g.5gb")
+    assert (result.returncode, "unit training.scope" in result.stderr, node.active("training.scope")) == (3, True, True)
+
+
+def test_a_dependent_target_comes_back_without_what_the_administrator_stopped(node):
+    node.holder("nvidia-dcgm")
+    node.idler("parked", enable=False)
+    node.write("/etc/systemd/system/site.target", "[Unit]\nRequires=nvidia-dcgm.service\nWants=parked.service\n")
+    node.sh("systemctl daemon-reload; systemctl start site.target; systemctl stop parked; migd switch all-1g.5gb")
+    assert (node.active("site.target", "nvidia-dcgm"), node.active("parked")) == (True, False)
 
 
 def test_a_job_is_not_ended_by_a_restart_either(node):
@@ -107,7 +124,7 @@ def test_a_failing_change_starts_units_again_and_backs_off(node):
 def test_units_come_back_when_the_daemon_is_ended_in_a_change(node, ending):
     node.holder("nvidia-dcgm")
     node.fault("hang", skip=3)
-    node.select("all-1g.5gb")
+    node.select("all-1g.5gb", "MIGD_DRIVER_TIMEOUT=5")  # a stop waits out the hung call
     eventually(node.struck)
     assert not node.active("nvidia-dcgm")
     node.sh(ending)
@@ -171,6 +188,26 @@ def test_without_the_bus_nothing_changes(node):
     result = node.run("migd apply -c all-1g.5gb")
     assert (result.returncode, node.slices()) == (1, 8)
     assert "the system bus cannot be reached" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_daemon_starts_the_units_that_a_command_could_not_while_the_bus_was_away(node):
+    node.holder("nvidia-dcgm")
+    away = "{command: systemctl, args: [mask, --now, dbus.socket, dbus.service]}"
+    node.write("/etc/hooks.yaml", f"hooks: {{post-apply: [{away}]}}")
+    assert (node.run("migd apply -c all-1g.5gb -k /etc/hooks.yaml").returncode, node.starts("nvidia-dcgm")) == (1, [8])
+    node.sh("systemctl unmask dbus.socket dbus.service; systemctl start dbus.socket dbus.service")
+    eventually(lambda: node.starts("nvidia-dcgm") == [8, 14], 60)
+
+
+def test_a_stop_during_a_slow_call_finishes_the_gpu_and_brings_the_units_back(node):
+    node.holder("nvidia-dcgm")
+    slow = {"on": "change", "skip": 1, "times": 1, "do": "slow", "seconds": 10}  # longer than a reading is given
+    node.sh(f"fake-gpus set '{json.dumps({'faults': [slow]})}'")
+    node.select("all-1g.5gb")
+    eventually(node.struck)
+    node.sh("systemctl stop migd")
+    eventually(lambda: node.starts("nvidia-dcgm") == [8, 7 + 4])
+    assert node.show("migd", "Result") == "success"
 
 
 def test_an_override_in_the_unit_is_told_and_refuses_a_switch(node):

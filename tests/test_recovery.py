@@ -53,6 +53,15 @@ def test_one_failed_reading_does_not_make_recovery_forget_a_gpu(bench, answers):
     assert (bench.apply(entry([1], BALANCED)).code, bench.placements(0)) == (0, BALANCED_AT)
 
 
+def test_a_lost_gpu_that_cannot_even_be_named_is_not_taken_to_have_left(bench):
+    bench.kill_at(3, "apply", "-c", "all-7g")
+    bench.set(0, lost=True)
+    bench.host.path(f"/proc/driver/nvidia/gpus/{bench.card(0)['address']}/information").unlink()
+    bench.apply(entry([1], BALANCED))
+    bench.set(0, lost=False)
+    assert (bench.apply(entry([1], BALANCED)).code, bench.placements(0)) == (0, BALANCED_AT)
+
+
 def test_a_gpu_lost_midway_fails_no_switch_of_the_others_and_is_put_back_if_it_returns(bench):
     bench.labels(healthy=[entry([1], SEVEN)])
     bench.hooks(drain="touch drained", undrain="rm drained")

@@ -74,9 +74,10 @@ def test_the_webhook_reports_a_change_and_a_failure_and_is_quiet_otherwise(node,
     assert chat.heard[1]["text"].endswith("the MIG layout all-2g is not in place")
 
 
-def test_a_chat_server_in_trouble_fails_no_run_and_its_address_stays_out_of_the_log(node, chat):
+@pytest.mark.parametrize("slip", ["", " two"], ids=["server-in-trouble", "space-in-the-address"])
+def test_an_undelivered_report_fails_no_run_and_the_address_stays_out_of_the_log(node, chat, slip):
     chat.answer = 503
-    said = with_webhook(node, chat.url).ok("switch", "all-1g").err
+    said = with_webhook(node, chat.url + slip).ok("switch", "all-1g").err
     assert ("was not delivered" in said, "secret-token" in said) == (True, False)
 
 

@@ -148,6 +148,20 @@ def test_the_daemon_starts_the_units_that_a_command_could_not_for_want_of_the_bu
     assert bench.layout() == [SEVEN]
 
 
+def test_the_daemon_starts_units_even_if_the_command_failed_before_it_touched_a_gpu(bench):
+    gate = bench.gate()
+    bench.hooks(pre_apply_config=gate.script)
+    daemon = bench.daemon().ready()
+    run = bench.start("apply", "-c", "all-1g")
+    gate.reached()
+    bench.set_systemd(away=True)
+    gate.open()
+    assert (run.wait().code, bench.changes(), bench.active(DCGM)) == (1, [], False)
+    daemon.says("the system bus cannot be reached")
+    bench.set_systemd(away=False)
+    eventually(lambda: bench.active(DCGM))
+
+
 def test_a_switch_does_not_fail_because_the_next_has_stopped_the_same_units(bench, monkeypatch):
     confirming, real = bench.gate(), Units.confirm
     with monkeypatch.context() as patch:

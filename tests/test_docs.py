@@ -81,7 +81,7 @@ def test_every_json_field_is_documented(node):
 def test_links_lead_somewhere():
     for source in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (source.parent / name).read_text())
+            headings = re.findall(r"(?m)^#+ (.*)", (source.parent / name if name else source).read_text())
             assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (source, name)
 
 

@@ -134,10 +134,13 @@ class Units(Consumer):
     def _queue_starts(self) -> None:
         """If the bus is away, this raises with the units still in the journal, for the next run."""
         systemd, journal, refusals = self._machine.systemd, self._journal, []
+        put_off: dict[str, str] = {}
         if systemd and (journal.start or journal.restart):
             to_start = unitgraph.in_start_order(systemd, journal.start)
             to_restart = [unit for unit in systemd.units(journal.restart) if unit.running and unit not in to_start]
-            for unit in (*to_start, *to_restart):
+            put_off = self._unsafe_to_restart(to_restart)
+            refusals += [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
+            for unit in (*to_start, *(each for each in to_restart if each.name not in put_off)):
                 try:
                     if unit in to_start:
                         systemd.start(unit.name, alone=unitgraph.can_start_alone(systemd, unit, journal.start))
@@ -148,9 +151,26 @@ class Units(Consumer):
                     refusals.append(f"cannot start {unit.name}: {error}")
             if self._starting:
                 self._machine.report(f"starting {', '.join(self._starting)}")
-        journal.start, journal.restart = [], []
+        journal.start, journal.restart = [], list(put_off)
         if refusals:
             raise MigdError("\n".join(refusals))
+
+    def _unsafe_to_restart(self, units: Sequence[Unit]) -> dict[str, str]:
+        """With the reason. A restart may be owed long after the survey, so the jobs are read again."""
+        if not units:
+            return {}
+        try:
+            jobs = holders.jobs(self._machine.host, self._machine.observe())
+        except MigdError as error:
+            return {unit.name: str(error) for unit in units}
+        finally:
+            self._machine.driver.release()
+        unsafe = {}
+        for unit in units:
+            bounced = self._going_down([unit.name])
+            if ended := [job for job in jobs if any(each.ends(job) for each in bounced)]:
+                unsafe[unit.name] = f"that would end a job; {ended[0].describe()}"
+        return unsafe
 
     def _tool(self, *argv: str) -> None:
         try:

@@ -52,7 +52,8 @@ def unit_of(group: str) -> str:
 def mounts(host: Host, pid: int | str) -> dict[str, Mount]:
     """What a process has mounted, by id, oldest first."""
     found = {}
-    for line in text(host, pid, "mountinfo").splitlines():
+    # Not splitlines(), which also splits at characters that the kernel leaves as they are in a name.
+    for line in filter(None, text(host, pid, "mountinfo").split("\n")):
         before, _, after = line.partition(" - ")
         number, _, _, _, point, *_ = before.split(" ")
         kind, source, options = after.split(" ", 2)
@@ -76,7 +77,8 @@ def outlasts_reboot(host: Host, folder: str) -> bool:
         return False
     # A diskless image is often an overlay whose writable layer is in memory.
     uppers = [option.partition("=")[2] for option in mount.options if option.startswith("upperdir=")]
-    return not any(in_memory(upper) for upper in map(mount_of, uppers) if upper)
+    # One that seems to lie on the overlay itself was mounted out of sight, by the initramfs, and may be anywhere.
+    return all(upper and upper != mount and not in_memory(upper) for upper in map(mount_of, uppers))
 
 
 def sees(host: Host, pid: str, path: Path) -> bool:

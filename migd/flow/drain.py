@@ -18,7 +18,7 @@ from migd.edges import locks, log, process, store
 from migd.edges.host import Host
 from migd.edges.machine import Machine
 from migd.flow import inputs, recall
-from migd.flow.goal import Goal, hook_variables
+from migd.flow.goal import Goal, Kind, hook_variables
 from migd.flow.outcome import Outcome
 
 
@@ -88,10 +88,13 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     if outcome.reached and (daemon := recall.daemon(host)):
         leaving.add(daemon.process)  # what the daemon waited for has been done, or has been outranked
     others = [each for each in _waiters(record) if each not in leaving and process.alive(each)]
-    store.save(host, replace(record, process="", waiters=others))
     if others or _is_unfinished(host, outcome):
+        store.save(host, replace(record, process="", waiters=others))
         return ()
 
+    # A command stays on the list until it has undrained. If it fails to, or dies, that is how the daemon notices.
+    request = outcome.goal.request
+    store.save(host, replace(record, process="", waiters=[] if request.kind is Kind.SELECTED else [request.owner]))
     errors: tuple[MigdError, ...] = ()
     for consumer in _those_that_drained(machine, outcome.goal, record):
         errors += errors_of(partial(consumer.undrain, outcome.news))

@@ -35,7 +35,9 @@ def save_selection(host: Host, goal: Goal) -> Goal:
 def record_reload(host: Host) -> None:
     """The administrator means the selection as the files have it now."""
     _end_manual(host)
-    _accept_built_in(host)
+    layout = inputs.load_selection(host, inputs.daemon_settings(host)).layout
+    if not (layout and layout.entries):  # while a file defines the label, a reload says nothing of its later loss
+        _accept_built_in(host)
 
 
 def _end_manual(host: Host) -> None:

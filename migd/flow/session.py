@@ -18,7 +18,7 @@ from migd.edges.machine import Machine
 from migd.flow import change, drain, ledger, recall
 from migd.flow.goal import Goal, Kind, hook_variables
 from migd.flow.outcome import Outcome
-from migd.flow.survey import Survey, admit, inspect, read_gpus, survey
+from migd.flow.survey import Survey, admit, inspect, read_gpus, require_no_job_in_units, survey
 
 
 class Session:
@@ -109,6 +109,7 @@ class Session:
             batches = admit(found)
 
             if found.impact and found.inspection.prepares:
+                require_no_job_in_units(machine, found)
                 outcome = replace(outcome, prepared=True)
                 machine.driver.release()  # a hook may need the GPUs to itself
                 consumers.prepare(found.impact, found.inspection)

@@ -68,6 +68,16 @@ def inspect(found: Survey, consumers: Consumers) -> Survey:
     return replace(found, plan=plan, impact=impact, inspection=inspection, blockers=in_the_way)
 
 
+def require_no_job_in_units(machine: Machine, found: Survey) -> None:
+    """Drains and inspections take time, and a job that has started in a unit since would end with it."""
+    if not found.impact or not found.inspection.stops:
+        return
+    gpus = machine.driver.refresh_jobs(found.plan.gpus)
+    impact = replace(found.impact, holders=tuple(holders.jobs(machine.host, gpus)))
+    if late := blockers.find(impact, found.inspection):
+        raise Busy(late)
+
+
 def admit(found: Survey) -> list[Batch]:
     """All or none: one blocker holds up every GPU."""
     if found.blockers:

@@ -16,12 +16,18 @@ if ! cmp -s packaging/bundled.txt $downloads/bundled.txt; then
 fi
 
 mkdir -p "$private/licenses" "$docs" "$root/etc/migd/config.d"
-cp -r migd $downloads/dbus_next $downloads/sdnotify $downloads/pynvml.py "$private"
-cp -r hooks "$private"
-cp "$downloads"/dbus_next-*.dist-info/LICENSE "$private/licenses/dbus-next"
+cp -r migd hooks $downloads/sdnotify $downloads/pynvml.py $downloads/typing_extensions.py "$private"
+# Without their .dist-info folders, which dh_python3 would turn into dependencies.
+for module in dbus_next lightkube anyio certifi exceptiongroup h11 h2 hpack httpcore httpx httpx_ws hyperframe idna wsproto; do
+    cp -r "$downloads/$module" "$private"
+done
+find $downloads -path '*.dist-info/*' -type f -name 'LICENSE*' | while read -r licence; do
+    wheel=${licence#"$downloads"/}
+    cp "$licence" "$private/licenses/$(echo "${wheel%%-*}" | tr _ -)"
+done
 cp $downloads/LICENSE.txt "$private/licenses/sdnotify"
 sed -n '2,/^#####/s/^# \{0,1\}//p' $downloads/pynvml.py | sed '$d' >"$private/licenses/nvidia-ml-py"
-grep -o '^[a-z-]*==[0-9.]*' packaging/bundled.txt >"$private/licenses/versions"
+grep -o '^[a-z0-9-]*==[^ ]*' packaging/bundled.txt >"$private/licenses/versions"
 cp -r README.md docs examples "$docs"
 # Not among the docs, which a slim image leaves out: the deb makes /etc/migd.conf from it.
 cp packaging/migd.conf "$private"

@@ -14,7 +14,7 @@ Name: migd
 Version: %{migd_version}
 Release: %{migd_release}
 Summary: Keeps NVIDIA GPUs partitioned (MIG) as /etc/migd.conf says
-License: Apache-2.0 AND BSD-3-Clause AND MIT
+License: Apache-2.0 AND BSD-3-Clause AND MIT AND MPL-2.0 AND PSF-2.0
 Group: System Environment/Daemons
 Packager: %{migd_maintainer}
 BuildArch: noarch
@@ -98,8 +98,7 @@ find %{private} -type d -empty -delete || :
 %dir /var/lib/migd
 /usr/bin/migd
 %{private}
-%{_unitdir}/migd.service
-%{_unitdir}/migd-ready.service
+%{_unitdir}/migd*.service
 %{_presetdir}/50-migd.preset
 /usr/share/man/man5/migd.conf.5*
 /usr/share/man/man8/migd.8*

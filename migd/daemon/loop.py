@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from migd.core.state import State
 from migd.daemon.child import Child
+from migd.daemon.follower import Follower
 from migd.daemon.messages import Crashed, Finished, Job, Message, Result, Settled, Step
 from migd.daemon.schedule import Schedule
 from migd.daemon.watch import OtherRuns
@@ -54,7 +55,9 @@ class Daemon:
         self._next_drift = self._next_watchdog = 0.0
         self._driver, self._others = sysfs.driver_identity(host), OtherRuns(host)
         self._schedule = Schedule(host, Occasion.APPLY)
+        self._follower = Follower(host)
         self._read_settings()
+        self._library = host.container_library(self._settings.driver_root)
         with suppress(OSError):
             host.path(UPGRADE_MARK).unlink()
             self._schedule.now(Occasion.CATCH_UP)
@@ -68,6 +71,8 @@ class Daemon:
         while not self._stopping:
             self._notice_changes()
             self._start_if_due()
+            if not self._settings.problems:  # a conf that is half saved is no reason to end the watch
+                self._follower.tend(self._settings)
             self._keep_deadlines()
             wait = self._schedule.not_before - time.monotonic()
             self._listen([wake], wait if 0 < wait < TICK else TICK)
@@ -100,9 +105,17 @@ class Daemon:
                 self._afresh(DRIVER_QUIET if self._ready else QUIET)
             elif self._ready:
                 self._schedule.now(Occasion.DRIVER_GONE)
-        if not self._child and self._others.abandoned():
+        if (library := self._host.container_library(self._settings.driver_root)) != self._library:
+            self._library = library
+            if library:
+                self._afresh(QUIET)
+        if not self._child:
+            self._notice_other_runs()
+
+    def _notice_other_runs(self) -> None:
+        if self._others.abandoned():
             self._schedule.now(Occasion.APPLY)
-        elif not self._child and self._others.concluded():
+        elif self._others.concluded() or (self._schedule.empty and self._others.left_a_drain()):
             self._schedule.unless_sooner(QUIET, Occasion.CATCH_UP)
 
     def _start_if_due(self) -> None:
@@ -113,6 +126,8 @@ class Daemon:
                 self._child.signal(signal.SIGTERM)
         elif occasion:
             self._start(occasion)
+        elif self._schedule.undrain_is_due():
+            self._start_undrain()
         elif self._schedule.empty and self._drift_check_is_due():
             self._start(Occasion.DRIFT)
 
@@ -139,6 +154,13 @@ class Daemon:
         except OSError as error:
             self._conclude(request, self._crash(f"cannot start a pass: {error.strerror}"))
 
+    def _start_undrain(self) -> None:
+        """It leaves the schedule as it is. If it cannot start, it is still due at the next tick."""
+        request = Request(Kind.SELECTED, owner=process.own_identity())
+        self._ending = None
+        with suppress(OSError):
+            self._child = Child(self._host, Job(Occasion.UNDRAIN, request, self._warned, only_undrain=True))
+
     def _listen(self, others: list[int], timeout: float) -> None:
         child = self._child
         select.select([*others, *([child.pipe] if child else [])], [], [], timeout)
@@ -154,7 +176,10 @@ class Daemon:
                 cause = self._ending.cause if self._ending else child.ended
                 result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
-            self._conclude(child.job.request, result)
+            if child.job.only_undrain:
+                self._schedule.after_undrain(result)
+            else:
+                self._conclude(child.job.request, result)
 
     def _on_message(self, child: Child, message: Message) -> None:
         if isinstance(message, Step):
@@ -186,7 +211,8 @@ class Daemon:
         if self._ready or not result.worth_holding_the_boot:
             return False
         if result.retry in _AWAITED_PARTS:
-            patience = self._settings.driver_wait
+            # A driver container is started by kubelet, which waits for migd.
+            patience = 0.0 if self._settings.driver_root else self._settings.driver_wait
         else:
             patience = BOOT_PATIENCE if result.retry is Retry.WHEN_FREE else STALL
         return time.monotonic() - self._started < patience
@@ -259,4 +285,5 @@ class Daemon:
             deadline = time.monotonic() + FAREWELL_PATIENCE
             while self._child and time.monotonic() < deadline:
                 self._listen([], TICK)
+        self._follower.end()
         ledger.record_daemon(self._host, None)

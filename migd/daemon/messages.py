@@ -12,6 +12,7 @@ class Job:
     occasion: Occasion
     request: Request
     warned: tuple[str, ...] = ()  # warnings that earlier passes gave, and that this one need not repeat
+    only_undrain: bool = False  # a failed change is not due again yet, so nothing but the drain is seen to
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Result:
     disturbed: bool = False  # units were stopped or GPUs touched, so a retry is not free
     awaited: tuple[str, ...] = ()  # traces of the holders whose end makes a retry due at once
     rebooting: bool = False
+    outage: bool = False  # nothing is wrong but a cluster that is out of reach
+    undrain_owed: bool = False  # a scheduler was not ready to take the node back
 
     @property
     def text(self) -> str:

@@ -3,13 +3,17 @@
 import os
 from collections.abc import Callable
 
-from migd.core.errors import BeingEdited, Interrupted
+from migd.core.errors import BeingEdited, Interrupted, NotReady
+from migd.core.outage import Outage
 from migd.daemon.messages import Job, Message, Result, Settled, Step
 from migd.edges import holders, log
 from migd.edges.conf import load_settings
 from migd.edges.host import Host
 from migd.edges.machine import Machine
+from migd.flow import drain
+from migd.flow.goal import resolve
 from migd.flow.keep import keep
+from migd.flow.outcome import Outcome
 from migd.flow.retry import Retry, retry_after
 from migd.flow.run import Report
 
@@ -25,6 +29,9 @@ def run(host: Host, job: Job, send: Callable[[Message], None]) -> Result:
     with Machine(host, lambda: load_settings(host, os.environ), lambda *step: send(Step(*step))) as machine:
         for warning in (*machine.settings.warnings, *machine.settings.overridden):
             log.warning(warning)
+        if job.only_undrain:
+            errors = drain.leave(machine, Outcome(resolve(host, machine.settings, job.request)))
+            return Result(None, undrain_owed=any(isinstance(error, NotReady) for error in errors))
         try:
             return _result(host, keep(machine, job.request, job.occasion, settled))
         except BeingEdited:
@@ -35,6 +42,7 @@ def run(host: Host, job: Job, send: Callable[[Message], None]) -> Result:
 
 def _result(host: Host, report: Report) -> Result:
     outcome = report.outcome
+    causes = [error for error in outcome.errors if not isinstance(error, NotReady)]
     return Result(
         verdict=report.verdict,
         retry=retry_after(host, outcome),
@@ -42,4 +50,6 @@ def _result(host: Host, report: Report) -> Result:
         disturbed=outcome.disturbed,
         awaited=holders.traces(outcome.holders),
         rebooting=report.rebooting,
+        outage=bool(causes) and all(isinstance(error, Outage) for error in causes),
+        undrain_owed=len(causes) < len(outcome.errors),
     )

@@ -11,6 +11,7 @@ from migd.flow.retry import Occasion, Retry
 PROBE = 3.0  # between looks at a busy GPU
 BOOT_PROBE = 1.0  # the same while the boot waits
 UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
+OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach; each ends before it disturbs anything
 BACKOFF = (5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 STEEP_BACKOFF = (5.0, 30.0, 300.0, 1800.0, 7200.0, 21600.0)  # after passes that stopped units or touched GPUs
 
@@ -20,6 +21,7 @@ class Schedule:
         self._host = host
         self._due, self._occasion = 0.0, occasion
         self.not_before = 0.0
+        self._undrain_due = math.inf
         self._failures = self._disturbances = 0
         self._awaited: tuple[str, ...] = ()  # holders whose end makes a retry due at once
 
@@ -46,7 +48,14 @@ class Schedule:
         return self._occasion if now >= self.not_before and (now >= self._due or freed) else None
 
     def clear(self) -> None:
-        self._due, self._awaited = math.inf, ()
+        self._due, self._awaited, self._undrain_due = math.inf, (), math.inf
+
+    def undrain_is_due(self) -> bool:
+        """The next try of a failed change may be hours away, and the node must not stay drained until then."""
+        return time.monotonic() >= self._undrain_due
+
+    def after_undrain(self, result: Result) -> None:
+        self._undrain_due = time.monotonic() + UNDRAIN_PROBE if result.undrain_owed else math.inf
 
     def after(self, result: Result, holds_boot: bool) -> None:
         """Plan the retry that a result calls for."""
@@ -60,8 +69,12 @@ class Schedule:
             self.unless_sooner(UNDRAIN_PROBE, Occasion.UNDRAIN)
         elif result.retry is Retry.WHEN_DRIVER_COMES and not sysfs.driver_identity(self._host):
             pass  # the loop sees it come; a try would load the module in the middle of an upgrade
+        elif result.outage:
+            self.unless_sooner(OUTAGE_PROBE, Occasion.APPLY)
         else:
             self._back_off(result)
+            if result.retry is Retry.BACK_OFF:
+                self.after_undrain(result)
 
     def _back_off(self, result: Result) -> None:
         self._failures += 1

@@ -4,7 +4,7 @@ import os
 
 from migd.edges import files, process, store
 from migd.edges.host import Host
-from migd.flow import drain
+from migd.flow import drain, recall
 
 MOST_REMEMBERED = 16  # more runs than can have debts at one time
 
@@ -18,6 +18,7 @@ class OtherRuns:
         self._verdict = host.path(store.Verdict.PATHS[0])
         self._stamp = files.stamp(self._verdict)
         self._seen_to: list[str] = []
+        self._drain_stamps: list[files.Stamp | None] = []
 
     def forget(self, own_pass: str) -> None:
         """What the daemon's own pass left is no news; its result says when to try again."""
@@ -29,6 +30,14 @@ class OtherRuns:
         """True once for each new verdict."""
         before, self._stamp = self._stamp, files.stamp(self._verdict)
         return self._stamp != before
+
+    def left_a_drain(self) -> bool:
+        """True once for each drain that its last waiter has left open, since a scheduler was not ready."""
+        before = self._drain_stamps
+        self._drain_stamps = [files.stamp(self._host.path(path)) for path in store.Drained.PATHS]
+        if self._drain_stamps == before or not store.load(self._host, store.Drained).shipped:
+            return False
+        return not drain.waiters(self._host) and not recall.mode_pending(self._host)
 
     def abandoned(self) -> bool:
         """True once for each run that failed or was killed with units stopped, a GPU half done or a drain open."""

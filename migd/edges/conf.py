@@ -7,7 +7,7 @@ from pathlib import Path
 
 from migd.core import settings
 from migd.core.errors import BadInput, MigdError
-from migd.edges import files
+from migd.edges import files, kubestore
 from migd.edges.host import Host
 from migd.formats import conf
 
@@ -17,9 +17,18 @@ Stamps = tuple[files.Stamp | None, ...]
 def load_settings(host: Host, *environments: Mapping[str, str]) -> settings.Settings:
     path = host.path(settings.CONF)
     try:
-        return conf.parse(_read(host), str(path), *environments)
+        return _with_node_label(host, conf.parse(_read(host), str(path), *environments))
     except BadInput as error:
         return replace(conf.parse(b"", str(path), *environments), problems=(str(error),))
+
+
+def _with_node_label(host: Host, chosen: settings.Settings) -> settings.Settings:
+    """The environment outranks the node's label, and the label outranks the conf."""
+    label = kubestore.node_label(host, chosen)
+    if not label.value or chosen.origins.get("selected_config") == settings.ENVIRONMENT:
+        return chosen
+    origins = {**chosen.origins, "selected_config": f"{kubestore.LABEL_SOURCE} {label.key}"}
+    return replace(chosen, selected_config=label.value, origins=origins)
 
 
 def save_selection(host: Host, label: str) -> None:
@@ -63,9 +72,10 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 
 
 def stamps(host: Host, chosen: settings.Settings) -> Stamps:
-    """Differs after any edit of the conf, the layouts or the hooks.
+    """Differs after any edit of the conf, the layouts or the hooks, and of what is followed in Kubernetes.
 
     A few stat calls see through renames and symlinks, where inotify would need a watch for each.
     """
     paths = [host.path(settings.CONF), hooks_path(host, chosen), *expand(config_paths(host, chosen))]
+    paths += map(host.path, kubestore.followed_paths(chosen))
     return tuple(map(files.stamp, paths))

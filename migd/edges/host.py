@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from migd.core.errors import MigdError, TimedOut
+from migd.core.errors import DriverError, MigdError, TimedOut
 from migd.core.settings import ENVIRONMENT, Settings
 from migd.edges import process
 from migd.edges.bus import Bus, SystemBus
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Where a driver container has its library, by the distribution that it is built on.
+_LIBRARY_FOLDERS = ("usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "usr/lib", "lib64")
 
 
 def search_path() -> str:
@@ -21,6 +24,7 @@ class Host:
     root = Path("/")
     simulated = False
     runs_hooks = True
+    driver_root = ""  # MIGD_DRIVER_ROOT, which the Machine passes on
 
     def path(self, absolute: str) -> Path:
         """Where a fixed path, such as /etc/migd.conf or /sys/module, is found."""
@@ -33,7 +37,32 @@ class Host:
 
     def nvml_library(self) -> object | None:
         """What pynvml should call in place of libnvidia-ml.so.1, if anything."""
+        library = self.container_library(self.driver_root)
+        if not library:
+            return None
+        import ctypes
+
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            raise DriverError(f"the NVIDIA driver's library cannot be loaded: {error}", "LIBRARY_NOT_FOUND") from None
+
+    def container_library(self, driver_root: str) -> Path | None:
+        """The library of a driver container, once that has started."""
+        return self._in_container(driver_root, [f"{folder}/libnvidia-ml.so.1" for folder in _LIBRARY_FOLDERS])
+
+    def _in_container(self, driver_root: str, names: Sequence[str]) -> Path | None:
+        for name in names if driver_root else ():
+            path = self.path(f"{driver_root}/{name}")
+            with suppress(OSError):
+                if (target := os.readlink(path)).startswith("/"):  # from the container's root, not the host's
+                    path = self.path(driver_root + target)
+            if os.path.isfile(path):
+                return path
         return None
+
+    def container_smi(self, driver_root: str) -> Path | None:
+        return self._in_container(driver_root, [f"{folder}/nvidia-smi" for folder in SYSTEM_PATH.split(":")])
 
     def system_bus(self) -> Bus | None:
         """None where systemd does not run."""
@@ -51,11 +80,16 @@ class Host:
         """Run a system tool. Gives its exit status and output; 127 if it is missing. May raise TimeoutError."""
         import subprocess
 
+        environment = {**os.environ, "PATH": search_path()}
+        if argv[0] == "nvidia-smi" and (tool := self.container_smi(self.driver_root)):
+            argv = [str(tool), *argv[1:]]
+            # Only this one library. The container's whole folder would bring its C library too.
+            environment["LD_PRELOAD"] = str(self.container_library(self.driver_root) or "")
         try:
             # In a session of its own, so that Ctrl-C cannot cut a GPU reset short.
             child = subprocess.Popen(
                 argv,
-                env={**os.environ, "PATH": search_path()},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

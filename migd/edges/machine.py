@@ -16,6 +16,7 @@ Listener = Callable[[str, bool], None]  # hears each step, and whether it is par
 class Machine:
     def __init__(self, host: Host, read_settings: Callable[[], Settings], listener: Listener | None = None) -> None:
         self.host, self.settings = host, read_settings()
+        host.driver_root = self.settings.driver_root
         self.driver = Driver(host, self.settings.driver_timeout)
         bus = host.system_bus()
         self.systemd = Systemd(bus) if bus else None
@@ -32,6 +33,7 @@ class Machine:
 
     def read_settings_again(self) -> Settings:
         self.settings = self._read_settings()
+        self.host.driver_root = self.settings.driver_root
         return self.settings
 
     def report(self, step: str, quietly: bool = False) -> None:

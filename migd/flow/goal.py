@@ -12,7 +12,7 @@ from migd.core.model import Gpu
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
 from migd.core.settings import CONF, ENVIRONMENT, Settings
-from migd.edges import conf, sysfs, systemd
+from migd.edges import conf, kubestore, sysfs, systemd
 from migd.edges.host import Host
 from migd.flow import inputs, recall
 from migd.flow.inputs import Selection
@@ -167,6 +167,12 @@ def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
         raise BadInput(
             f"the daemon's environment selects {quote(daemons.selected_config)} and overrides {CONF}; "
             "remove that with `systemctl edit migd`, and restart the daemon"
+        )
+    if (selecting := kubestore.node_label(host, daemons)).value:
+        value = request.label.replace("+", ".")  # a label's value cannot hold `+`, and built-in labels take either
+        raise BadInput(
+            f"the node label {selecting.key} selects {quote(selecting.value)} and outranks {CONF}; run\n"
+            f"kubectl label node {selecting.node} {selecting.key}={value} --overwrite"
         )
     inputs.require_daemon_sees(host, [*conf.expand(conf.config_paths(host, daemons)), conf.hooks_path(host, daemons)])
     layout = labels.find(request.label, inputs.load_labels(host, daemons))

@@ -10,7 +10,7 @@ from migd.core.entries import Labels
 from migd.core.errors import BadInput, refuse
 from migd.core.hooks import Hooks
 from migd.core.settings import CONF, CONFIG_FILE, ENVIRONMENT, HOOKS_FILE, Settings
-from migd.edges import conf, files, procfs
+from migd.edges import conf, files, kubestore, procfs, store
 from migd.edges.host import Host
 from migd.flow import recall
 from migd.formats import config
@@ -55,19 +55,34 @@ def _without(environment: Mapping[str, str], *names: str) -> dict[str, str]:
 
 
 def load_labels(host: Host, settings: Settings, file: str = "") -> Labels:
-    """The labels of one file, or else those of the node's own files."""
+    """The labels of one file, or else those of the node's own files and its ConfigMap."""
     if file or settings.config_file == "-":
         return read_labels([file or "-"])
     paths = conf.config_paths(host, settings)
     if settings.config_file in ("", CONFIG_FILE) and not os.path.lexists(paths[0]):
         del paths[0]
-    return read_labels(map(str, paths))
+    return config.parse([*_read_files(map(str, paths)), *_configmap_files(host, settings)])
 
 
 def read_labels(names: Iterable[str]) -> Labels:
+    return config.parse(_read_files(names))
+
+
+def _read_files(names: Iterable[str]) -> list[tuple[str, bytes]]:
     """`-` is standard input, and a folder stands for the YAML files in it."""
     found = [file for name in names for file in (conf.yaml_files(Path(name)) if os.path.isdir(name) else [name])]
-    return config.parse([("<stdin>" if file == "-" else str(file), files.read(file)) for file in found])
+    return [("<stdin>" if file == "-" else str(file), files.read(file)) for file in found]
+
+
+def _configmap_files(host: Host, settings: Settings) -> list[tuple[str, bytes]]:
+    stored = kubestore.configmap_files(host, settings)
+    return [(name, text.encode(errors="replace")) for name, text in stored.items()]
+
+
+def watch_trouble(host: Host) -> list[str]:
+    """Why the node's label or the ConfigMap may be newer than what migd has of them."""
+    stored = store.load(host, kubestore.WatchTrouble)
+    return [text for text in (stored.node, stored.configmap) if text] if recall.daemon(host) else []
 
 
 def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
@@ -98,6 +113,9 @@ def load_selection(host: Host, settings: Settings) -> Selection:
             load_hooks(host, settings)
     except BadInput as error:
         problems += str(error).split("\n")
+        if kubestore.followed_configmap(settings) and not kubestore.configmap_files(host, settings):
+            trouble = store.load(host, kubestore.WatchTrouble).configmap
+            problems.append(trouble or f"migd has no layouts from the ConfigMap {settings.configmap}")
     try:
         refuse(problems)
     except BadInput as error:
@@ -125,6 +143,8 @@ def require_definition(host: Host, layout: labels.Layout) -> None:
         return
     if os.path.exists(last.file) and read_labels([last.file]):
         return  # the label was taken out of the file on purpose
+    if config.parse([each for each in _configmap_files(host, daemon_settings(host)) if each[0] == last.file]):
+        return  # or out of the ConfigMap
     raise BadInput(
         f"{last.file or 'the file'}, which defined {layout.label}, is empty or missing; "
         f"`migd switch {layout.label}` or `systemctl reload migd` selects the built-in layout instead"

@@ -1,0 +1,90 @@
+"""What migd remembers of Kubernetes. Reading it takes no network, so the boot can rely on it."""
+
+from dataclasses import dataclass, field
+
+from migd.core.settings import Settings
+from migd.edges import store
+from migd.edges.host import Host
+from migd.edges.store import RUNTIME, STATE, Record
+
+LABEL_SOURCE = "the node label"
+
+
+@dataclass
+class Cordon(Record):
+    """Written before migd cordons the node."""
+
+    PATHS = (f"{STATE}/kubernetes-cordon.json", f"{RUNTIME}/kubernetes-cordon.json")
+    owed: bool = False
+
+
+@dataclass
+class Pause(Record):
+    """Written before migd pauses the operands, and removed once the node offers its devices again."""
+
+    PATHS = (f"{STATE}/kubernetes-pause.json", f"{RUNTIME}/kubernetes-pause.json")
+    process: str = ""  # the run that needs the pause, until it has done with the GPUs
+    labels: list[str] = field(default_factory=list)  # those to resume
+    restart_plugin: bool = False  # the pod of a plain device plugin is to be deleted
+    plugin: str = ""  # what offered devices before: "paused", "other", or nothing, and then none are awaited
+    hides_slices: bool = False  # the plugin's strategy is `none`
+    unoffered: list[str] = field(default_factory=list)  # devices that it left out, on GPUs that do not change
+    resumed: float = 0.0  # when the wait for the devices began, on the wall clock
+
+
+@dataclass
+class NodeLabel(Record):
+    """The label that selects the layout, as last seen. An empty value means that the node has no such label."""
+
+    PATHS = (f"{STATE}/node-label.json", f"{RUNTIME}/node-label.json")
+    key: str = ""
+    value: str = ""
+    node: str = ""
+
+
+@dataclass
+class ConfigMap(Record):
+    """The layouts of MIGD_CONFIGMAP, as last seen."""
+
+    PATHS = (f"{STATE}/configmap.json", f"{RUNTIME}/configmap.json")
+    name: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class WatchTrouble(Record):
+    """Why the daemon cannot follow the cluster just now."""
+
+    PATHS = (f"{RUNTIME}/watch.json",)
+    node: str = ""
+    configmap: str = ""
+
+
+def followed_label(settings: Settings) -> str:
+    """MIGD_KUBERNETES=no turns this off with all the rest."""
+    return settings.node_label if settings.kubernetes is not False else ""
+
+
+def followed_configmap(settings: Settings) -> str:
+    return settings.configmap if settings.kubernetes is not False else ""
+
+
+def node_label(host: Host, settings: Settings) -> NodeLabel:
+    """Empty unless it is of the key that is followed now."""
+    key = followed_label(settings)
+    stored = store.load(host, NodeLabel) if key else NodeLabel()
+    return stored if stored.key == key else NodeLabel()
+
+
+def configmap_files(host: Host, settings: Settings) -> dict[str, str]:
+    """Each text under a name for messages."""
+    name = followed_configmap(settings)
+    stored = store.load(host, ConfigMap) if name else ConfigMap()
+    files = sorted(stored.files.items()) if stored.name == name else []
+    return {f"ConfigMap {name}/{key}": text for key, text in files}
+
+
+def followed_paths(settings: Settings) -> list[str]:
+    """The stored files that are inputs, like the conf."""
+    paths = list(NodeLabel.PATHS if followed_label(settings) else ())
+    return paths + list(ConfigMap.PATHS if followed_configmap(settings) else ())

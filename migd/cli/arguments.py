@@ -102,6 +102,17 @@ COMMANDS = {
             *(WAIT, JSON),
         ),
     ),
+    "run": Command(
+        "run:run",
+        "lease a slice by name or size, and run a command on it",
+        "migd run 10gb -- python train.py",
+        (WAIT._replace(help="wait for a free slice, at most this long, such as 90, 30s or 5m (default 1h)"),),
+        {
+            "dest": "slice",
+            "metavar": "NAME|SIZE -- COMMAND",
+            "help": "a slice's name, or the least memory, such as 10gb. A lease is cooperative: it confines nobody",
+        },
+    ),
     "assert": Command(
         "verify:assert_applied",
         "exit 0 if a label is in place, else 1",
@@ -119,7 +130,12 @@ COMMANDS = {
         "suggest:suggest",
         "turn needs into a config",
         "migd suggest training=40gb 'inference=10gb*3' --gpus h100-80gb",
-        (GPUS, Flag("-l --config-label", "the label to write (default suggested)", "LABEL"), JSON),
+        (
+            GPUS,
+            Flag("-l --config-label", "the label to write (default suggested)", "LABEL"),
+            Flag("--names", "name the slices after the needs"),
+            JSON,
+        ),
         {
             "dest": "needs",
             "nargs": "+",
@@ -135,6 +151,8 @@ COMMANDS = {
         (
             FORMAT._replace(help="yaml (default), json or gres"),
             Flag("-l --config-label", "the label to write (default current)", "LABEL", "CONFIG_LABEL"),
+            Flag("--pins", "pin each instance to its placement, as in 3g.40gb@4"),
+            Flag("--short-types", "with -o gres: name the types 1g.10gb, without the model"),
         ),
     ),
     "generate-config": Command(
@@ -158,6 +176,7 @@ COMMANDS = {
         "migd import --write",
         (Flag("--write", "write the files, instead of showing them"),),
     ),
+    "refresh-cdi": Command("containers:refresh_cdi", "write the CDI devices of named slices again", "migd refresh-cdi"),
     "daemon": Command("change:daemon", "keep the selection in place; migd.service runs this", "migd daemon"),
 }
 
@@ -204,8 +223,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
     bare = _bare_words(argv)
     if bare and bare[0] not in COMMANDS:
         parser.error(f"unknown command {quote(bare[0])}{nearest(bare[0], COMMANDS)}")
+    program: list[str] = []
+    if bare[:1] == ["run"]:
+        # What follows `--` is the command's own, and no flag of migd's.
+        split = argv.index("--") if "--" in argv else len(argv)
+        argv, program = argv[:split], argv[split + 1 :]
+        if not any(program[:1]) and not {"-h", "--help"} & set(argv):
+            parser.error("run needs a command after `--`, as in: migd run 10gb -- python train.py")
     words, switched_off = _respell(argv)
     options = parser.parse_args(words)
+    options.program = program
     if not options.command:
         parser.print_help()
         parser.exit(2)

@@ -16,13 +16,19 @@ from migd.formats import gres
 def export(context: Context) -> int:
     output_format = _format(context, "yaml", "json", "gres")
     label = context.options.config_label or "current"
+    pins, short_types = bool(context.options.pins), context.options.short_types
+    if pins and output_format == "gres":
+        raise BadInput("--pins is for a config, so it does not go with -o gres")
+    if short_types and output_format != "gres":
+        raise BadInput("--short-types is for Slurm, so it needs -o gres")
     gpus = context.gpus()
     if output_format == "gres":
         notes = [f"{gpu} is left out: {gpu.lost}" for gpu in gpus if gpu.lost]
-        text = gres.render(inventory.node(context.host, gpus))
+        described = inventory.node(context.host, gpus)
+        text = gres.render(described, short=True) if short_types else gres.render(described)
     else:
-        notes = configs.inexpressible(gpus)
-        text = configs.render(configs.document({label: configs.current(gpus)}), output_format)
+        notes = configs.inexpressible(gpus, pins)
+        text = configs.render(configs.document({label: configs.current(gpus, pins)}), output_format)
     for note in notes:
         log.warning(note)
         if output_format != "json":

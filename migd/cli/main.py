@@ -4,11 +4,12 @@ import gc
 import io
 import os
 import sys
+from argparse import Namespace
+from collections.abc import Callable
 from importlib import import_module
 from typing import NoReturn
 
-from migd.cli import arguments, output
-from migd.cli.context import Context
+from migd.cli import arguments
 from migd.core.errors import MigdError
 from migd.edges import log
 from migd.edges.host import Host
@@ -16,7 +17,7 @@ from migd.edges.host import Host
 
 def main(argv: list[str], host: Host | None = None) -> int:
     options = arguments.parse(argv)
-    context = Context(options, host or Host())
+    host = host or Host()
     try:
         arguments.fill_from_environment(options)
         if options.debug:
@@ -24,26 +25,37 @@ def main(argv: list[str], host: Host | None = None) -> int:
         if options.simulate is not None:
             from migd.sim.host import open_node
 
-            context.host = open_node(options.simulate)
-            log.info(f"simulating {options.simulate} in {context.host.root}")
-        module, function = options.handler.split(":")
-        status = getattr(import_module(f"migd.cli.{module}"), function)(context)
+            host = open_node(options.simulate)
+            log.info(f"simulating {options.simulate} in {host.root}")
+        status = _dispatch(options, host)
         sys.stdout.flush()
         return int(status or 0)
     except MigdError as error:
-        return _fail(context, str(error), error.exit_code)
+        return _fail(options, host, str(error), error.exit_code)
     except KeyboardInterrupt:
-        return _fail(context, "interrupted", 1)
+        return _fail(options, host, "interrupted", 1)
     except OSError as error:
         # Whatever standard output still holds must not fail again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 1 if isinstance(error, BrokenPipeError) else _fail(context, str(error), 1)
+        return 1 if isinstance(error, BrokenPipeError) else _fail(options, host, str(error), 1)
 
 
-def _fail(context: Context, message: str, status: int) -> int:
+def _dispatch(options: Namespace, host: Host) -> int | None:
+    module, function = options.handler.split(":")
+    handler: Callable[..., int | None] = getattr(import_module(f"migd.cli.{module}"), function)
+    if options.command == "run":
+        return handler(options, host)  # it needs no settings, labels or driver, and saves the time to import them
+    from migd.cli.context import Context
+
+    return handler(Context(options, host))
+
+
+def _fail(options: Namespace, host: Host, message: str, status: int) -> int:
     log.error(message)
-    if getattr(context.options, "json", False):
-        output.emit(context.host, {"error": message, "exit_code": status})
+    if getattr(options, "json", False):
+        from migd.cli import output
+
+        output.emit(host, {"error": message, "exit_code": status})
     return status
 
 

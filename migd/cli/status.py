@@ -2,12 +2,14 @@
 
 import os
 import time
+from dataclasses import replace
 from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.settings import CONF
 from migd.core.state import State
+from migd.edges import inventory
 from migd.flow.status import Status, assess
 
 POLL = 1.0
@@ -23,6 +25,7 @@ def status(context: Context) -> int:
         if not underway or time.monotonic() >= deadline:
             break
         time.sleep(min(POLL, max(deadline - time.monotonic(), 0)))
+    found = replace(found, gpus=inventory.with_leases(context.host, found.gpus))
     if options.json:
         data = {
             "label": found.label,
@@ -71,10 +74,16 @@ def _show_gpu(gpu: dict[str, Any]) -> None:
             (each["profile"], output.gib(each["memory_mib"]), each["uuid"] or "(no compute instance)", _names(each))
             for each in gpu["slices"]
         ]
-        output.table([("profile", "memory", "UUID", "user"), *rows], "  ")
+        table: list[tuple[str, ...]] = [("profile", "memory", "UUID", "user"), *rows]
+        if any(each["name"] for each in gpu["slices"]):
+            column = ["name", *(each["name"] or "-" for each in gpu["slices"])]
+            table = [(name, *row) for name, row in zip(column, table, strict=True)]
+        output.table(table, "  ")
     for each in gpu["slices"]:
         for user in each["users"]:
-            output.say(f"PID {user['pid']} ({user['command']}) uses {each['profile']} at slice {each['start']}", "  ")
+            who = f"PID {user['pid']} ({user['command']})" if user["pid"] else "a process that is out of sight"
+            verb = "leases" if each["lease"] and each["lease"]["pid"] == user["pid"] else "uses"
+            output.say(f"{who} {verb} {each['profile']} at slice {each['start']}", "  ")
     if gpu["users"]:
         used = (f"PID {each['pid']} ({each['command']}, user {each['user']})" for each in gpu["users"])
         output.say(", ".join(used), "  used by ")

@@ -14,13 +14,18 @@ from migd.formats import export
 def suggest(context: Context) -> int:
     wanted, gpus = needs.parse(context.options.needs), context.gpus()
     models: list[dict[str, Any]] = []
-    for equal in by_model(gpus):
+    names: dict[int, dict[str, str]] = {}
+    groups = by_model(gpus)
+    for equal in groups:
         offer, nearest = needs.best(wanted, equal[0].profiles)
+        if offer and context.options.names:
+            named = needs.slice_names(offer, many_gpus=sum(map(len, groups)) > 1)
+            names |= {gpu.index: named for gpu in equal}
         offers = [_facts(each) for each in ([offer] if offer else nearest)]
         models.append({"name": equal[0].name, "gpus": [g.index for g in equal], "met": bool(offer), "layouts": offers})
     met = all(model["met"] for model in models)
     counts = {index: model["layouts"][0]["devices"] for model in models if met for index in model["gpus"]}
-    config = export.document({context.options.config_label or "suggested": export.entries(gpus, counts)})
+    config = export.document({context.options.config_label or "suggested": export.entries(gpus, counts, names)})
     if context.options.json:
         output.emit(context.host, {"met": met, "models": models, "config": config if met else None})
     else:

@@ -40,7 +40,11 @@ def _difference(change: Change) -> str:
     if change.sets_mode:
         return "a change of MIG mode is pending"
     now, wanted = summarise(devices(change.gpu.instances)), summarise(devices(change.after))
-    return f"has {now}, not {wanted}" if now != wanted else "has an empty GPU instance"
+    if now != wanted:
+        return f"has {now}, not {wanted}"
+    if all(each.computes for each in change.gpu.instances):
+        return "has the right instances, but not where they are pinned"
+    return "has an empty GPU instance"
 
 
 def fit(layout: labels.Layout, gpus: Sequence[Gpu]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """systemd units, and the one kernel module, that have to be out of the way during a change."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from migd.consumers.protocol import Consumer
-from migd.core import blockers
+from migd.core import blockers, slicenames
 from migd.core.blockers import Cause, Impact, Inspection, Stop
 from migd.core.errors import MigdError, UnitsDown, errors_of
 from migd.core.model import Holder
 from migd.core.settings import PERSISTENCED
-from migd.edges import holders, process, sysfs, unitgraph
+from migd.edges import holders, namebook, process, store, sysfs, unitgraph
 from migd.edges.bus import Refused
 from migd.edges.holders import DRM
 from migd.edges.journal import Journal
@@ -25,7 +25,7 @@ class Units(Consumer):
     name = "units"
 
     def __init__(self, machine: Machine, journal: Journal) -> None:
-        self._machine, self._journal = machine, journal
+        self._machine, self.journal = machine, journal
         self.stopped: list[str] = []
         self._starting: list[str] = []
 
@@ -35,19 +35,19 @@ class Units(Consumer):
         if not self._machine.systemd:
             return replace(found, stop_units=(), restart_units=())
         restart = (*settings.restart_units, *found.restart_units)
-        found = replace(found, restart_units=restart, bounced=self._going_down(restart))
+        found = replace(found, restart_units=restart, bounced=self.going_down(restart))
         if impact.second_look:
             return found
-        stops = self._going_down([*settings.stop_units, *self._holding_a_reset(impact), *found.stop_units])
+        stops = self.going_down([*settings.stop_units, *self._holding_a_reset(impact), *found.stop_units])
         return replace(found, stops=stops, prepares=found.prepares or bool(stops))
 
     def _holding_a_reset(self, impact: Impact) -> list[str]:
         in_reset = [each for each in impact.holders if each.gpu in impact.resets and not blockers.is_persistenced(each)]
-        candidates = self._going_down(self._machine.settings.reset_stop_units) if in_reset else ()
+        candidates = self.going_down(self._machine.settings.reset_stop_units) if in_reset else ()
         return [unit.name for unit in candidates if unit.cause is Cause.LISTED and any(map(unit.excuses, in_reset))]
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
-        self._stop(found.stops)
+        self.stop(found.stops)
 
     def remedies(self, jobs: Sequence[Holder]) -> Iterator[None]:
         """After a reset was refused as in use: remove one possible cause at each step, if the site allows it.
@@ -57,21 +57,40 @@ class Units(Consumer):
         """
         host, settings = self._machine.host, self._machine.settings
         if settings.unload_drm and holders.drm_may_hold(host) and not sysfs.module_users(host, DRM):
-            self._journal.owe_module(DRM)
+            self.journal.owe_module(DRM)
             self._machine.report(f"unloading {DRM}")
             self._tool("rmmod", DRM)
             yield
-        stops = self._going_down([PERSISTENCED]) if PERSISTENCED in settings.reset_stop_units else ()
+        stops = self.going_down([PERSISTENCED]) if PERSISTENCED in settings.reset_stop_units else ()
         harmful = [
             unit for unit in stops if unit.cause is not Cause.LISTED and (unit.transient or any(map(unit.ends, jobs)))
         ]
         if stops and not harmful:
-            self._stop(stops)
+            self.stop(stops)
             yield
+
+    def follow_names(self, slices: Collection[str]) -> None:
+        """Owe a start to the units whose named slices exist, and park those that would miss one."""
+        host, systemd = self._machine.host, self._machine.systemd
+        if not systemd:
+            return
+        parked = store.load(host, namebook.Parked).units
+        owed = list(dict.fromkeys([*self.journal.start, *parked, *unitgraph.waiting_for(systemd, slices)]))
+        if not parked and not any(map(slicenames.of_unit, owed)):
+            return
+        removed = [unit.name for unit in systemd.units(parked) if unit.load != "loaded"]
+        owed = [name for name in owed if name not in removed]
+        lacking = unitgraph.lacking_a_slice(systemd, owed, slices)
+        if newly := [name for name in lacking if name not in parked]:
+            self._machine.report(f"leaving {', '.join(newly)} stopped, for lack of a named slice")
+        # Each unit is in one of the two records at every moment, so that a crash forgets none.
+        self.journal.owe_units(owed)
+        store.save(host, namebook.Parked(lacking))
+        self.journal.start = [name for name in owed if name not in lacking]
 
     def give_back(self) -> None:
         errors = errors_of(self._load_modules) + errors_of(self._queue_starts)
-        self._journal.save()
+        self.journal.save()
         if errors:
             raise MigdError("\n".join(map(str, errors)))
 
@@ -99,16 +118,16 @@ class Units(Consumer):
         self._starting = [unit.name for unit in units if unit.name not in taken]
         return [unit for unit in units if unit.name not in taken]
 
-    def _going_down(self, names: Sequence[str]) -> tuple[Stop, ...]:
+    def going_down(self, names: Sequence[str]) -> tuple[Stop, ...]:
         systemd = self._machine.systemd
         return unitgraph.going_down(self._machine.host, systemd, names) if systemd else ()
 
-    def _stop(self, stops: Sequence[Stop]) -> None:
+    def stop(self, stops: Sequence[Stop]) -> None:
         systemd, timeout = self._machine.systemd, self._machine.settings.unit_timeout
         if not systemd or not stops:
             return
         names = [unit.name for unit in stops]
-        self._journal.owe_units(names)
+        self.journal.owe_units(names)
         self.stopped += names
         self._machine.report(f"stopping {', '.join(names)}")
 
@@ -127,13 +146,13 @@ class Units(Consumer):
                 process.pause(POLL)
 
     def _load_modules(self) -> None:
-        if DRM in self._journal.modules:
+        if DRM in self.journal.modules:
             self._tool("modprobe", DRM)
-        self._journal.modules = []
+        self.journal.modules = []
 
     def _queue_starts(self) -> None:
         """If the bus is away, this raises with the units still in the journal, for the next run."""
-        systemd, journal, refusals = self._machine.systemd, self._journal, []
+        systemd, journal, refusals = self._machine.systemd, self.journal, []
         put_off: dict[str, str] = {}
         if systemd and (journal.start or journal.restart):
             to_start = unitgraph.in_start_order(systemd, journal.start)
@@ -167,7 +186,7 @@ class Units(Consumer):
             self._machine.driver.release()
         unsafe = {}
         for unit in units:
-            bounced = self._going_down([unit.name])
+            bounced = self.going_down([unit.name])
             if ended := [job for job in jobs if any(each.ends(job) for each in bounced)]:
                 unsafe[unit.name] = f"that would end a job; {ended[0].describe()}"
         return unsafe

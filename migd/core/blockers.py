@@ -1,8 +1,8 @@
 """Who is in the way of a change. This is where "never end a job" is decided."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ class Allocation(NamedTuple):
 
 
 class Cause(Enum):
-    LISTED = "listed"  # the site named it, and so allows its processes to be ended
+    LISTED = "listed"  # the site named it, or bound it to a named slice, and so allows its processes to be ended
     TRIGGER = "trigger"  # a socket, timer or path that would start a stopped unit again
     DEPENDENT = "dependent"  # systemd stops it along with another
 
@@ -69,6 +69,7 @@ class Stop(NamedTuple):
     ends_all: bool = False  # stopping it ends every process in it, not only the main one
     runs_container: bool = False  # it wraps `docker run`, so its real work lies outside its cgroup
     transient: bool = False  # systemd forgets it once it stops, so it cannot be started again
+    bound_to: str = ""  # the name of the slice with which it stops
 
     def ends(self, holder: Holder) -> bool:
         """Whether stopping this unit would, or for all that migd can tell might, end that process."""
@@ -97,6 +98,8 @@ class Inspection:
     """What the consumers answer when they hear of an impact. Each adds to what those before it found."""
 
     allocations: tuple[Allocation, ...] = ()
+    leases: tuple[Holder, ...] = ()  # each counts as a job, whether or not its process has opened the slice
+    displaced: Mapping[str, str] = field(default_factory=dict)  # the names that lose their slice, with its UUID
     will_stop: frozenset[int] = frozenset()  # processes that only watch, and that a consumer will end itself
     stop_units: tuple[str, ...] = ()
     restart_units: tuple[str, ...] = ()
@@ -112,9 +115,18 @@ def staying(impact: Impact, inspection: Inspection) -> list[Holder]:
         if impact.second_look:
             return False  # it has had its chance
         promised = holder.pid in inspection.will_stop and not holder.job
-        return promised or any(unit.excuses(holder) for unit in inspection.stops)
+        return promised or any(unit.excuses(holder) or is_its_container(unit, holder) for unit in inspection.stops)
 
-    processes = [holder for holder in impact.holders if not leaves(holder)]
+    def is_its_container(unit: Stop, holder: Holder) -> bool:
+        """A container on the very slice that the unit is bound to. If it is another's, the second look shows it."""
+        if not (unit.runs_container and unit.bound_to in inspection.displaced and _in_container(holder)):
+            return False
+        named = _locate(Allocation("", frozenset([inspection.displaced[unit.bound_to]])), impact.gpus)
+        return any(
+            (each.gpu, each.instance, each.compute) == (holder.gpu, holder.instance, holder.compute) for each in named
+        )
+
+    processes = [holder for holder in (*impact.holders, *inspection.leases) if not leaves(holder)]
     return processes + [holder for each in inspection.allocations for holder in _locate(each, impact.gpus)]
 
 

@@ -1,9 +1,10 @@
 """What fits on a GPU, and why something does not."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
-from migd.core.model import Profile, devices, summarise
-from migd.core.placement import Sizes, Wanted, budget, place
+from migd.core.model import Profile, bits, devices, summarise
+from migd.core.placement import Pins, Sizes, Wanted, budget, place
 
 _RESOURCES = ("compute slices", "video decoders", "video encoders", "JPEG engines", "optical flow engines")
 
@@ -54,6 +55,21 @@ def explain(wanted: Wanted, profiles: Sequence[Profile]) -> str:
                 fitting = trial
     instead = summarise(devices(place(fitting, profiles) or ()))
     return f"{summarise(asked)} does not fit: {_shortage(wanted, profiles)}; {instead} would fit"
+
+
+def explain_pins(pins: Pins, profiles: Sequence[Profile]) -> str:
+    """Why a layout that would fit without its pins does not fit with them."""
+    spelled = {(profile, start): f"{profile.name}@{start}" for profile, start in pins}
+    for (profile, start), sizes in pins.items():
+        if start not in profile.starts:
+            starts = ", ".join(map(str, profile.starts))
+            return f"{spelled[profile, start]} does not fit: {profile.name} may start at {starts}"
+        if not place({profile: sizes}, profiles, pins={(profile, start): sizes}):
+            return f"{spelled[profile, start]} does not fit: one instance cannot hold all that is pinned there"
+    for one, other in combinations(pins, 2):
+        if bits(one[1], one[0].size) & bits(other[1], other[0].size):
+            return f"{spelled[one]} and {spelled[other]} overlap"
+    return f"the other instances do not fit beside {', '.join(spelled.values())}; they would without the pins"
 
 
 def _shortage(wanted: Wanted, profiles: Sequence[Profile]) -> str:

@@ -5,10 +5,19 @@ from typing import NamedTuple
 
 from migd.core import names
 from migd.core.model import Gpu
+from migd.core.slicenames import SliceName
 
 _ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 Device = range | str  # indexes, a PCI address or a UUID in lower case
+
+
+class Pin(NamedTuple):
+    """Some of an entry's devices, which have to be in the GPU instance that begins at this memory slice."""
+
+    profile: names.Name
+    start: int
+    devices: int
 
 
 class Entry(NamedTuple):
@@ -17,6 +26,8 @@ class Entry(NamedTuple):
     enabled: bool
     counts: tuple[tuple[names.Name, int], ...]
     origin: str = ""  # the file and line
+    pins: tuple[Pin, ...] = ()  # `counts` includes their devices
+    slice_names: tuple[SliceName, ...] = ()
 
     def selects(self, gpu: Gpu) -> bool:
         # Hardware that is only imagined, or lost, has no subsystem id to compare.

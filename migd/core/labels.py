@@ -1,16 +1,18 @@
 """From a label to a target for each GPU that it selects."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core import capacity, catalogue, names
+from migd.core import capacity, catalogue, names, slicenames
 from migd.core.entries import Device, Entry, Labels, is_device
 from migd.core.errors import BadInput, Impossible, nearest, quote
 from migd.core.model import Gpu, Profile, name_gpus
-from migd.core.placement import Sizes, budget
+from migd.core.placement import Pins, Sizes, Wanted, budget
 from migd.core.planner import Selected, Target, grouped
+from migd.core.slicenames import SliceName
 
 _FIXED = ("all-disabled", "all-enabled", "all-balanced")
 _DISPLAY_MODE = (
@@ -48,7 +50,12 @@ class Layout(NamedTuple):
             for address, driver in foreign.items()
             if self._may_mean(address, gpus)
         ]
-        return replace(selected, warnings=left_out + selected.warnings)
+        # A label speaks for the names on each GPU that it selects, even if it gives none.
+        targets = {
+            index: replace(target, label=self.label, names=target.names or ())
+            for index, target in selected.targets.items()
+        }
+        return replace(selected, targets=targets, warnings=left_out + selected.warnings)
 
     def _may_mean(self, address: str, gpus: Sequence[Gpu]) -> bool:
         """A card of another driver has no index and no UUID, so any that is missing here may be meant for it."""
@@ -66,7 +73,10 @@ def _spell_out(entry: Entry) -> str:
     ]
     listed = f"({counts[0]},)" if len(counts) == 1 else f"({', '.join(counts)})"
     selector = f"devices={entry.devices!a}, filters={entry.filters!a}"
-    return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin='')"
+    # Pins and names add to the text only where they are used, so that any other entry keeps its fingerprint.
+    extras = [f", pin={each.profile}@{each.start}*{each.devices}" for each in entry.pins]
+    extras += [f", name={each.name}:{each.profile}@{each.start}" for each in entry.slice_names]
+    return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin=''{''.join(sorted(extras))})"
 
 
 def find(label: str, labels: Labels, origin: str = "") -> Layout:
@@ -192,12 +202,37 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
             remarks, faults = [], [_DISPLAY_MODE] if winner.enabled else []
         else:
             remarks, faults = [], ["has no MIG"] if winner.enabled and winner.devices is not None else []
+        if (target := targets.get(gpu.index)) and target.wanted is not None and not faults:
+            for origin, text in _misnamed(target.names or (), target.wanted, target.pins or {}, gpu):
+                problems.setdefault((origin, gpu.name, text), []).append(gpu.index)
         for found, texts in ((notes, remarks), (problems, faults)):
             for text in texts:
                 found.setdefault((winner.origin, gpu.name, text), []).append(gpu.index)
     if not targets and not problems:
         warnings.append(f"label {quote(label)} selects no GPU on this node")
-    return Selected(targets, warnings + grouped(notes), grouped(problems))
+    repeated = slicenames.repeats((index, each) for index, target in targets.items() for each in target.names or ())
+    return Selected(targets, warnings + grouped(notes), grouped(problems) + repeated)
+
+
+def _misnamed(named: Sequence[SliceName], wanted: Wanted, pins: Pins, gpu: Gpu) -> Iterator[tuple[str, str]]:
+    """The line and the problem of each name for which the entry has no slice."""
+    given: Counter[tuple[Profile, int, int | None]] = Counter()
+    for each in named:
+        try:
+            profile, _ = names.match(each.profile, gpu.profiles)
+        except Impossible as error:
+            yield each.origin, str(error)
+            continue
+        size = each.profile.compute
+        # A name for a pinned slice uses up one of those at its pin, and one of all that are of its kind.
+        pools: dict[int | None, Sizes] = {None: wanted.get(profile, ())}
+        if each.start is not None:
+            pools[each.start] = pins.get((profile, each.start), ())
+        for start, sizes in pools.items():
+            given[profile, size, start] += 1
+            if given[profile, size, start] > sizes.count(size):
+                kind = profile.device_name(size) + ("" if start is None else f"@{start}")
+                yield each.origin, f"more names than slices of {kind}: 'mig-devices' has {sizes.count(size)}"
 
 
 def _absent(device: Device, gpus: Sequence[Gpu]) -> str:
@@ -209,8 +244,9 @@ def _absent(device: Device, gpus: Sequence[Gpu]) -> str:
 
 def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     """An entry's target for one GPU, with warnings and problems."""
+    named = tuple(each.on_gpu(gpu.index) for each in entry.slice_names)
     if entry.counts and not gpu.profiles:
-        return Target(True, origin=entry.origin), [] if gpu.lost else [_FIT_UNKNOWN], []
+        return Target(True, origin=entry.origin, names=named), [] if gpu.lost else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}
     notes, problems = [], []
     for name, count in entry.counts:
@@ -222,4 +258,8 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
         wanted[profile] = tuple(sorted(wanted.get(profile, ()) + (name.compute,) * count))
         if loose:
             notes.append(f"taking {name} to mean {profile.device_name(name.compute)}")
-    return Target(entry.enabled, wanted, origin=entry.origin), notes, problems
+    pins: dict[tuple[Profile, int], Sizes] = {}
+    for pin in () if problems else entry.pins:
+        spot = names.match(pin.profile, gpu.profiles)[0], pin.start
+        pins[spot] = pins.get(spot, ()) + (pin.profile.compute,) * pin.devices
+    return Target(entry.enabled, wanted, origin=entry.origin, pins=pins, names=named), notes, problems

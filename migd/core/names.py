@@ -36,6 +36,15 @@ def parse(text: str) -> Name | None:
     return Name(int(match[1] or match[2]), int(match[2]), int(match[3]) if match[3] else None, match[4] or "")
 
 
+def parse_pinned(text: str) -> tuple[Name, int | None] | None:
+    """A profile, and the memory slice after its `@` if it has one."""
+    profile, at, start = text.partition("@")
+    name = parse(profile)
+    if not name or (at and not re.fullmatch(r"[0-9]{1,2}", start.strip())):
+        return None
+    return name, int(start) if at else None
+
+
 def guess(text: str) -> Name | None:
     """The name that a near miss, such as `3g20gb` or `1g.5gb.me`, probably means."""
     text = text[:80].lower()
@@ -47,7 +56,9 @@ def guess(text: str) -> Name | None:
 
 def advice(text: str) -> str:
     """How to mend a name that does not parse."""
-    if meant := guess(text):
+    if "@" in text and parse(text.partition("@")[0]):
+        return "; after '@' comes the memory slice at which it starts, as in 3g.40gb@4"
+    if meant := guess(text.partition("@")[0]):
         return f"; did you mean '{meant}'?"
     return "; profiles look like 1g.10gb, 1g, 1g.10gb+me or 1c.3g.40gb"
 

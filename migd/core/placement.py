@@ -4,6 +4,7 @@ Each profile's ways to lie on the GPU are listed with their cost. The ways are t
 the cheapest for each set of occupied slices, so the search is complete and still small.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import combinations
@@ -15,10 +16,11 @@ from migd.core.model import Compute, ComputeProfile, Instance, Profile, bits
 Sizes = tuple[int, ...]  # the slices of each compute instance, in ascending order
 Wanted = Mapping[Profile, Sizes]
 InUse = frozenset[tuple[int, int | None]]  # instance id, and compute id or None for the instance itself
+Pins = Mapping[tuple[Profile, int], Sizes]  # the wanted devices that have to be in the instance at one start
 
-# Compared in order, lowest wins: busy things kept, devices kept, instances needed, instances kept.
+# Compared in order, lowest wins: busy things kept, named devices kept, devices kept, instances needed, instances kept.
 Cost = tuple[int, ...]
-_FREE: Cost = (0, 0, 0, 0)
+_FREE: Cost = (0, 0, 0, 0, 0)
 
 
 class _Way(NamedTuple):
@@ -36,8 +38,16 @@ def sizes_of(instances: Sequence[Instance]) -> dict[Profile, Sizes]:
     return {profile: tuple(sorted(sizes)) for profile, sizes in found.items()}
 
 
-def satisfies(instances: Sequence[Instance], wanted: Wanted) -> bool:
+def satisfies(instances: Sequence[Instance], wanted: Wanted, pins: Pins | None = None) -> bool:
+    for (profile, start), sizes in (pins or {}).items():
+        there = sizes_of([each for each in instances if each.start == start])
+        if not _includes(there.get(profile, ()), sizes):
+            return False
     return all(instance.computes for instance in instances) and sizes_of(instances) == wanted
+
+
+def _includes(sizes: Sizes, part: Sizes) -> bool:
+    return Counter(part) <= Counter(sizes)
 
 
 def budget(profiles: Sequence[Profile]) -> tuple[int, ...]:
@@ -49,17 +59,26 @@ def budget(profiles: Sequence[Profile]) -> tuple[int, ...]:
 
 
 def place(
-    wanted: Wanted, profiles: Sequence[Profile], existing: Sequence[Instance] = (), busy: InUse = frozenset()
+    wanted: Wanted,
+    profiles: Sequence[Profile],
+    existing: Sequence[Instance] = (),
+    busy: InUse = frozenset(),
+    pins: Pins | None = None,
+    keep: frozenset[str] = frozenset(),
 ) -> tuple[Instance, ...] | None:
-    """The best layout that has exactly the wanted devices, or None if there is none."""
-    if satisfies(existing, wanted):
+    """The best layout that has exactly the wanted devices, or None if there is none.
+
+    `keep` has the UUIDs of the devices that should stay if they can. Only those that are busy matter more.
+    """
+    if satisfies(existing, wanted, pins):
         return tuple(existing)
     if not wanted:
         return ()
     limit = budget(profiles)
     best = {(0, (0,) * len(limit)): _Way(_FREE, ())}
     for profile in sorted(wanted, key=lambda each: (-each.size, -each.slices, each.enum)):
-        ways = list(_ways(profile, wanted[profile], existing, busy))
+        pinned = {start: sizes for (each, start), sizes in (pins or {}).items() if each == profile}
+        ways = list(_ways(profile, wanted[profile], existing, busy, pinned, keep))
         before, best = best, {}
         for (taken, used), so_far in before.items():
             for mask, way in ways:
@@ -84,19 +103,30 @@ def fill(profile: Profile, start: int, sizes: Sizes, old: Instance | None, busy:
     """One instance with exactly these compute instances, keeping what it can of `old`."""
     if not sizes:
         return Instance(profile, start)
-    way = _fillings(profile, start, sizes, old, busy).get(sizes)
+    way = _fillings(profile, start, sizes, old, busy, frozenset()).get(sizes)
     return way.instances[0] if way else None
 
 
-def _ways(profile: Profile, sizes: Sizes, existing: Sequence[Instance], busy: InUse) -> Iterator[tuple[int, _Way]]:
+def _ways(
+    profile: Profile,
+    sizes: Sizes,
+    existing: Sequence[Instance],
+    busy: InUse,
+    pinned: Mapping[int, Sizes],
+    keep: frozenset[str],
+) -> Iterator[tuple[int, _Way]]:
     """For each set of starts that can hold these devices: its mask, and the cheapest way to fill it."""
     if sum(sizes) > profile.max_count * profile.slices:
         return
     old = {each.start: each for each in existing if each.profile.enum == profile.enum}
-    fillings = {start: _fillings(profile, start, sizes, old.get(start), busy) for start in profile.starts}
+    fillings = {start: _fillings(profile, start, sizes, old.get(start), busy, keep) for start in profile.starts}
+    for start, part in pinned.items():
+        fillings[start] = {held: way for held, way in fillings.get(start, {}).items() if _includes(held, part)}
     fewest = -(-sum(sizes) // profile.slices)
     for count in range(fewest, min(len(sizes), profile.max_count) + 1):
         for starts in combinations(profile.starts, count):
+            if any(start not in starts for start in pinned):
+                continue
             mask = sum(bits(start, profile.size) for start in starts)
             if mask.bit_count() != count * profile.size:  # a carry means two of them overlap
                 continue
@@ -112,7 +142,9 @@ def _ways(profile: Profile, sizes: Sizes, existing: Sequence[Instance], busy: In
                 yield mask, held[sizes]
 
 
-def _fillings(profile: Profile, start: int, sizes: Sizes, old: Instance | None, busy: InUse) -> dict[Sizes, _Way]:
+def _fillings(
+    profile: Profile, start: int, sizes: Sizes, old: Instance | None, busy: InUse, keep: frozenset[str]
+) -> dict[Sizes, _Way]:
     """The cheapest way to put each part of `sizes` into one instance."""
     present = {compute.place: compute for compute in old.computes} if old else {}
     best: dict[Sizes, _Way] = {}
@@ -120,7 +152,8 @@ def _fillings(profile: Profile, start: int, sizes: Sizes, old: Instance | None, 
         kept = [present[compute.place] for compute in layout if compute.place in present]
         ids = [None, *(compute.id for compute in kept)]
         in_use = sum((old.id, each) in busy for each in ids) if old else 0
-        cost = (-in_use, -len(kept), 1, -1 if old else 0)
+        named = sum(compute.uuid in keep for compute in kept) if keep else 0
+        cost = (-in_use, -named, -len(kept), 1, -1 if old else 0)
         if part not in best or cost < best[part].cost:
             best[part] = _Way(cost, (Instance(profile, start, layout),))
     return best

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from migd.core import capacity
 from migd.core.errors import Impossible, refuse
 from migd.core.model import Compute, Gpu, Holder, Instance, name_gpus
-from migd.core.placement import InUse, Wanted, place, satisfies
+from migd.core.placement import InUse, Pins, Wanted, place, satisfies
+from migd.core.slicenames import SliceName
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Target:
     wanted: Wanted | None = None
     layout: tuple[Instance, ...] | None = None  # exact placements in creation order; a wish beside `wanted`
     origin: str = ""  # the file and line that ask for it
+    label: str = ""
+    pins: Pins | None = None
+    names: tuple[SliceName, ...] | None = None  # None: it says nothing about names, as a checkpoint does not
+    keep: frozenset[str] = frozenset()  # the UUIDs of named slices, which should stay if they can
 
 
 class Step(NamedTuple):
@@ -156,11 +161,13 @@ def _layout(gpu: Gpu, target: Target, busy: InUse) -> tuple[Instance, ...]:
         return ()
     if target.wanted is None:
         return gpu.instances if target.layout is None else target.layout
-    if target.layout and satisfies(target.layout, target.wanted):
+    if target.layout and satisfies(target.layout, target.wanted, target.pins):
         steps = _steps(gpu.instances, target.layout)
         if all(step.action == "create" for step in steps):
             return target.layout
-    layout = place(target.wanted, gpu.profiles, gpu.instances, busy)
+    layout = place(target.wanted, gpu.profiles, gpu.instances, busy, target.pins, target.keep)
+    if layout is None and target.pins and place(target.wanted, gpu.profiles):
+        raise Impossible(capacity.explain_pins(target.pins, gpu.profiles))
     if layout is None:
         raise Impossible(capacity.explain(target.wanted, gpu.profiles))
     return layout

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from migd.core import capacity, names
+from migd.core import capacity, names, slicenames
 from migd.core.errors import quote, refuse
 from migd.core.model import Profile
 from migd.core.placement import budget, place
@@ -22,6 +22,7 @@ class Need:
     gb: float  # at least this much for each instance; or
     share: float  # this percentage of the GPU
     count: int | None  # None: as many as fit
+    named: bool = True  # false if migd made the name up
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def parse(words: Sequence[str]) -> list[Need]:
             continue
         count = None if (match[4] or "").lower() == "max" else int(match[4] or 1)
         gb, share = (0.0, float(match[2])) if match[3] == "%" else (float(match[2]), 0.0)
-        needs.append(Need((match[1] or f"need {number}").strip(), gb, share, count))
+        needs.append(Need((match[1] or f"need {number}").strip(), gb, share, count, bool(match[1])))
     if (total := sum(need.share * (need.count or 1) for need in needs)) > 100.01:
         problems.append(f"the shares add up to {total:g}%")
     if len(needs) > MOST_NEEDS:
@@ -64,6 +65,26 @@ def counts(offer: Offer) -> dict[Profile, int]:
     for grant in sorted(offer, key=lambda each: (each.profile.slices, each.profile.size)):
         total[grant.profile] = total.get(grant.profile, 0) + grant.count
     return total
+
+
+def slice_names(offer: Offer, many_gpus: bool) -> dict[str, str]:
+    """The `names` of an entry: each need's own, with the GPU's index and a number where those tell slices apart."""
+    found: dict[str, str] = {}
+    problems = []
+    for grant in offer:
+        if not grant.need.named:
+            continue
+        stem = grant.need.name
+        if many_gpus and slicenames.INDEX not in stem:
+            stem += f"-{slicenames.INDEX}"
+        for name in [stem] if grant.need.count == 1 else [f"{stem}-{n}" for n in range(1, grant.count + 1)]:
+            if fault := slicenames.fault(grant.need.name) or slicenames.fault(name):
+                problems.append(fault)
+            elif name.lower() in map(str.lower, found):
+                problems.append(f"the name {quote(name)} is given twice")
+            found[name] = grant.profile.name
+    refuse(problems)
+    return found
 
 
 def best(needs: Sequence[Need], profiles: tuple[Profile, ...]) -> tuple[Offer | None, list[Offer]]:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from migd.core import naming
 from migd.core.model import Gpu, Holder
-from migd.edges import caps, holders, sysfs
+from migd.edges import caps, holders, leases, namebook, sysfs
 from migd.edges.host import Host
 
 
@@ -20,9 +21,26 @@ def holder(each: Holder) -> dict[str, Any]:
     }
 
 
+def with_leases(host: Host, gpus: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Leases come and go without migd, so they are never stored, and are added when somebody asks."""
+
+    def completed(index: int, part: dict[str, Any]) -> dict[str, Any]:
+        device = f"{part['profile']} at slice {part['start']}"
+        found = leases.holder(host, index, part["uuid"], device) if part["uuid"] else None
+        lease = holder(found) if found else None
+        users = part["users"]
+        if lease and all(each["pid"] != lease["pid"] for each in users):
+            users = [*users, lease]
+        return {"name": None, **part, "users": users, "lease": lease}
+
+    return [gpu | {"slices": [completed(gpu["index"], each) for each in gpu["slices"]]} for gpu in gpus]
+
+
 def node(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None = None) -> list[dict[str, Any]]:
     minors = caps.minors(host) if table is None else table
     jobs = holders.jobs(host, gpus)
+    known = namebook.by_slice(host)
+    name_of = {uuid: known.get((spot, uuid)) for gpu in gpus for spot, uuid in naming.spots(gpu).items()}
 
     def files(gpu: Gpu, instance: int | None, compute: int | None) -> list[str]:
         keys = [(gpu.minor, instance, None), (gpu.minor, instance, compute)]
@@ -34,6 +52,7 @@ def node(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None = No
     def slices(gpu: Gpu) -> list[dict[str, Any]]:
         return [
             {
+                "name": name_of[compute.uuid] if compute else None,
                 "profile": instance.profile.device_name(compute.slices) if compute else instance.profile.name,
                 "start": instance.start,
                 "size": instance.profile.size,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from migd.core import saved
 from migd.core.model import Gpu
-from migd.edges import process, store
+from migd.edges import leases, process, store
 from migd.edges.host import Host
 from migd.formats import checkpoint
 
@@ -20,10 +20,11 @@ class Journal:
         self.restart = stored.restart  # units that have not yet seen the new layout
         self.modules = stored.modules  # kernel modules that migd unloaded
         self.unpublished = {int(index) for index in stored.untold if index.isdecimal()}  # GPUs that were touched
+        self.closed = store.load(host, leases.Closed).uuids  # GPUs whose leases and names are held back for a change
 
     @property
     def empty(self) -> bool:
-        return not (self.gpus or self.start or self.restart or self.modules or self.unpublished)
+        return not (self.gpus or self.start or self.restart or self.modules or self.unpublished or self.closed)
 
     def owe_gpus(self, gpus: Sequence[Gpu], restart: Iterable[str]) -> None:
         for gpu in gpus:
@@ -39,6 +40,17 @@ class Journal:
     def owe_module(self, name: str) -> None:
         self.modules = list(dict.fromkeys([*self.modules, name]))
         self.save()
+
+    def close(self, gpus: Iterable[Gpu]) -> None:
+        """Let no lease begin on these GPUs. After a crash they stay closed until a run has read them again."""
+        if new := [gpu.uuid for gpu in gpus if gpu.instances and gpu.uuid not in self.closed]:
+            self.closed = [*self.closed, *new]
+            self.save()
+            store.save(self._host, leases.Closed(self.closed))
+
+    def reopen(self) -> None:
+        self.closed = []
+        store.save(self._host, leases.Closed())
 
     def settle(self, uuid: str) -> None:
         """This GPU has a whole layout again. That reaches the disk with the next `save`."""

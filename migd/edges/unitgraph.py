@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from migd.core import slicenames
 from migd.core.blockers import Cause, Stop
 from migd.core.errors import MigdError
 from migd.core.model import Holder
@@ -13,6 +14,7 @@ from migd.edges.systemd import Systemd, Unit
 
 # systemd stops these along with a unit, and starts none of them again.
 _DEPENDENTS = ("RequiredBy", "BoundBy", "ConsistsOf", "RequisiteOf", "PropagatesStopTo")
+_STOPS_WITH = ("Requires", "Requisite", "BindsTo", "PartOf")
 _NEEDS = ("Requires", "Requisite", "BindsTo", "Wants")
 _NEEDED_BY = ("RequiredBy", "RequisiteOf", "BoundBy", "WantedBy", "UpheldBy")
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
@@ -23,13 +25,20 @@ def going_down(host: Host, systemd: Systemd, names: Iterable[str]) -> tuple[Stop
     """The running units among these, with their triggers and everything that would stop with them."""
     found: dict[str, Stop] = {}
     queue = [(unit, Cause.LISTED) for unit in systemd.units(names) if unit.running]
+    bound: dict[str, str] = {}
     while queue:
         unit, cause = queue.pop(0)
         if unit.name in found:
             continue
-        found[unit.name] = _describe(host, systemd, unit, cause)
+        found[unit.name] = _describe(host, systemd, unit, cause)._replace(bound_to=bound.get(unit.name, ""))
         queue += [(each, Cause.TRIGGER) for each in systemd.related(unit, "TriggeredBy") if each.running]
         dependents = [each for each in systemd.related(unit, *_DEPENDENTS) if each.running or each.job == "start"]
+        if cause is Cause.LISTED and (name := slicenames.of_unit(unit.name)):
+            # Binding a service to a slice is as good as listing it, unless it could not be started again.
+            # These go to the front, so that no weaker cause reaches them first.
+            consenting = [each for each in dependents if not systemd.get(each, "Transient")]
+            bound |= {each.name: name for each in consenting}
+            queue[:0] = [(each, Cause.LISTED) for each in consenting]
         dependents += [each for each in systemd.related(unit, *_NEEDS) if _left_unneeded(systemd, each, found)]
         queue += [(each, Cause.DEPENDENT) for each in dependents]
 
@@ -79,6 +88,29 @@ def in_start_order(systemd: Systemd, names: Sequence[str]) -> list[Unit]:
         if unit.name not in visited:
             visit(unit)
     return list(ordered.values())
+
+
+def lacking_a_slice(systemd: Systemd, names: Sequence[str], slices: Collection[str]) -> list[str]:
+    """Those of these units that need a slice whose name is not in `slices`, directly or through one another."""
+    needs = {
+        unit.name: {other for relation in (*_STOPS_WITH, "Triggers") for other in systemd.get(unit, relation)}
+        for unit in systemd.units(names)
+    }
+    mentioned = set(names).union(*needs.values())
+    lacking = {each for each in mentioned if slicenames.of_unit(each) not in ("", *slices)}
+    while more := {name for name, others in needs.items() if others & lacking} - lacking:
+        lacking |= more
+    return [name for name in names if name in lacking]
+
+
+def waiting_for(systemd: Systemd, slices: Iterable[str]) -> list[str]:
+    """The units of these slices that were started too early and failed, with the enabled units bound to them."""
+    found = []
+    for unit in systemd.units(map(slicenames.unit, slices)):
+        if unit.state == "failed":
+            bound = [each for each in systemd.related(unit, "RequiredBy", "BoundBy") if not each.running]
+            found += [unit.name, *(each.name for each in bound if systemd.get(each, "UnitFileState") == "enabled")]
+    return found
 
 
 def can_start_alone(systemd: Systemd, unit: Unit, coming: Sequence[str]) -> bool:

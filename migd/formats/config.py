@@ -1,11 +1,13 @@
 """Named layouts, read from mig-parted's v1 format."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from migd.core import names
-from migd.core.entries import Device, Entry, Labels, pci_address
+from migd.core import names, slicenames
+from migd.core.entries import Device, Entry, Labels, Pin, pci_address
 from migd.core.errors import BadInput, nearest, quote, refuse
+from migd.core.slicenames import SliceName
 from migd.formats.text import decode
 from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
 
@@ -14,11 +16,13 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fal
 
 _PASTED_SPACES = str.maketrans("\u00a0\udca0\u2007\u202f", "    ", "\u200b\ufeff")  # as web pages hand them out
 _TOP_KEYS = ("version", "mig-configs")
-_ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices")
+_ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices", "names")
 _EMBEDDED = re.compile(r"""(^|[{,]) *["']?mig[-_]?(configs?|enabled)["']? *:""", re.IGNORECASE | re.MULTILINE)
 _INDEXES = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
 _UUID = re.compile(r"gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
+
+Counts = tuple[tuple[names.Name, int], ...]
 
 
 def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
@@ -39,6 +43,19 @@ def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
             problems += str(error).split("\n")
     refuse(problems)
     return labels
+
+
+def _certain_names(entries: Sequence[Entry]) -> Iterator[tuple[int, SliceName]]:
+    """The names on each GPU, as far as the file alone tells them. The rest is checked once the GPUs are known."""
+    winners: dict[int, Entry] = {}
+    for entry in entries if any(each.slice_names for each in entries) else ():
+        spans = [each for each in entry.devices or () if isinstance(each, range)]
+        if entry.filters or len(spans) != len(entry.devices or [None]):
+            winners.clear()  # it may override any entry before it
+        else:
+            winners |= {index: entry for span in spans for index in span[:MOST_COUNT] if index < MOST_COUNT}
+    for index, entry in winners.items():
+        yield from ((index, each.on_gpu(index)) for each in entry.slice_names[:MOST_COUNT])
 
 
 class _ConfigReader(Reader):
@@ -99,14 +116,16 @@ class _ConfigReader(Reader):
         for item in node.items:
             if not isinstance(item, Map):
                 self.problem(item, f"an entry must be a mapping with 'devices' and 'mig-enabled', not {show(item)}")
-        return tuple(self._entry(item) for item in node.items if isinstance(item, Map))
+        entries = tuple(self._entry(item) for item in node.items if isinstance(item, Map))
+        self.problems += slicenames.repeats(_certain_names(entries))
+        return entries
 
     def _entry(self, node: Map) -> Entry:
         before = len(self.problems)
-        stray = [key for key, _ in node.pairs if names.parse(key.text)]
+        stray = [key for key, _ in node.pairs if names.parse_pinned(key.text)]
         for key in stray:
             self.problem(key, f"a level is missing: indent {quote(key.text)} under 'mig-devices'")
-        own = Map(node.line, [pair for pair in node.pairs if not names.parse(pair[0].text)])
+        own = Map(node.line, [pair for pair in node.pairs if not names.parse_pinned(pair[0].text)])
         fields = self.fields(own, _ENTRY_KEYS, required=("devices", "mig-enabled"))
         well_keyed = len(self.problems) == before
 
@@ -115,23 +134,28 @@ class _ConfigReader(Reader):
             guess = nearest(word(mode), ["true", "false"])
             self.problem(mode, f"'mig-enabled' must be true or false, not {show(mode)}{guess}")
         layout = fields.get("mig-devices")
-        counts = self._counts(layout) if layout and not isinstance(layout, Null) else None
+        counts, pins = self._counts(layout) if layout and not isinstance(layout, Null) else (None, ())
         if enabled and counts is None and well_keyed:
             self.problem(layout or node, "'mig-devices' is required when MIG is on; {} means no instances")
         if enabled is False and layout and counts:
             self.problem(layout, "'mig-devices' lists instances, but 'mig-enabled' is false")
         devices = self._devices(fields["devices"]) if "devices" in fields else ()
         filters = self._filters(fields["device-filter"]) if "device-filter" in fields else ()
-        return Entry(devices, filters, bool(enabled), counts or (), self.at(node))
+        sound = len(self.problems) == before
+        named = self._names(fields["names"]) if "names" in fields else ()
+        if sound:
+            self._check_enough_slices(named, counts or ())
+        return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named)
 
-    def _counts(self, node: Node) -> tuple[tuple[names.Name, int], ...]:
+    def _counts(self, node: Node) -> tuple[Counts, tuple[Pin, ...]]:
         if not isinstance(node, Map):
             self.problem(node, f"'mig-devices' must map profiles to counts, as in {{1g.10gb: 7}}, not {show(node)}")
-            return ()
+            return (), ()
         counts: dict[names.Name, int] = {}
+        pins = []
         spellings = set()
         for key, value in node.pairs:
-            name = names.parse(key.text)
+            name, start = names.parse_pinned(key.text) or (None, None)
             spelling = "".join(word(key).split()).removeprefix("mig")
             if name is None:
                 self.problem(key, f"{quote(key.text)} is not a profile{names.advice(key.text)}")
@@ -140,9 +164,45 @@ class _ConfigReader(Reader):
             spellings.add(spelling)
             if not re.fullmatch(r"\+?[0-9]{1,4}", word(value)) or int(word(value)) > MOST_COUNT:
                 self.problem(value, f"a count must be a whole number from 0 to {MOST_COUNT}, not {show(value)}")
-            elif name and int(word(value)):
-                counts[name] = counts.get(name, 0) + int(word(value))
-        return tuple(sorted(counts.items(), key=lambda pair: str(pair[0])))
+            elif name and (count := int(word(value))):
+                counts[name] = counts.get(name, 0) + count
+                if start is None:
+                    continue
+                pins.append(Pin(name, start, count))
+                if count > (most := name.slices // name.compute):
+                    self.problem(value, f"{quote(key.text)} is one placement, so its count can be at most {most}")
+        return tuple(sorted(counts.items(), key=lambda pair: str(pair[0]))), tuple(pins)
+
+    def _names(self, node: Node) -> tuple[SliceName, ...]:
+        if isinstance(node, Null):
+            return ()
+        if not isinstance(node, Map):
+            self.problem(node, f"'names' must map names to profiles, as in {{chat: 1g.10gb}}, not {show(node)}")
+            return ()
+        found: dict[str, SliceName] = {}
+        for key, value in node.pairs:
+            profile = names.parse_pinned(word(value))
+            if fault := slicenames.fault(key.text.strip()):
+                self.problem(key, fault)
+            elif word(key) in found:
+                self.problem(key, f"the name {quote(key.text)} is given twice; first at {found[word(key)].origin}")
+            elif not profile:
+                self.problem(value, f"{show(value)} is not a profile{names.advice(word(value))}")
+            else:
+                found[word(key)] = SliceName(key.text.strip(), *profile, self.at(key))
+        return tuple(found.values())
+
+    def _check_enough_slices(self, named: Sequence[SliceName], counts: Counts) -> None:
+        """Sizes are left out of it, since only a GPU can tell whether `3g` and `3g.40gb` are the same."""
+        left: Counter[names.Name] = Counter()
+        for profile, count in counts:
+            left[profile._replace(gb=None)] += count
+        for each in named:
+            kind = each.profile._replace(gb=None)
+            left[kind] -= 1
+            if left[kind] < 0:
+                lack = f"'mig-devices' has no {each.profile} left for {quote(each.name)}"
+                self.problems.append(f"{each.origin}: more names than slices: {lack}")
 
     def _words(self, node: Node) -> Iterator[tuple[Node, str]]:
         """Each word of a list, or of text with commas, once."""

@@ -1,7 +1,7 @@
 """Writing configs in mig-parted's v1 format."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from migd.core import labels
@@ -12,13 +12,19 @@ from migd.core.placement import place, sizes_of
 Counts = dict[str, int] | None  # None: MIG is off
 
 
-def current(gpus: Sequence[Gpu]) -> list[dict[str, Any]]:
+def current(gpus: Sequence[Gpu], pins: bool = False) -> list[dict[str, Any]]:
+    count = _pinned if pins else devices
     reachable = [gpu for gpu in gpus if gpu.mode is not None and not gpu.lost]
-    found = entries(gpus, {gpu.index: devices(gpu.instances) if gpu.mode else None for gpu in reachable})
+    found = entries(gpus, {gpu.index: count(gpu.instances) if gpu.mode else None for gpu in reachable})
     return found or [{"devices": [], "mig-enabled": False}]
 
 
-def inexpressible(gpus: Sequence[Gpu]) -> list[str]:
+def _pinned(instances: Iterable[Instance]) -> dict[str, int]:
+    ordered = sorted(instances, key=lambda each: each.start)
+    return {f"{name}@{each.start}": count for each in ordered for name, count in devices([each]).items()}
+
+
+def inexpressible(gpus: Sequence[Gpu], pins: bool = False) -> list[str]:
     """What a config cannot say about these GPUs."""
     found = []
     for gpu in gpus:
@@ -33,10 +39,10 @@ def inexpressible(gpus: Sequence[Gpu]) -> list[str]:
             if not each.computes
         ]
         used = [each for each in gpu.instances if each.computes]
-        if _grouping(used) != _grouping(place(sizes_of(used), gpu.profiles) or ()):
+        if not pins and _grouping(used) != _grouping(place(sizes_of(used), gpu.profiles) or ()):
             found.append(
                 f"{gpu} groups its compute instances in a way that a config cannot express; "
-                "`migd checkpoint` records it"
+                "`migd checkpoint` records it, and so does `migd export --pins`"
             )
     return found
 
@@ -59,7 +65,9 @@ def generated(gpus: Sequence[Gpu]) -> dict[str, list[dict[str, Any]]]:
     return result
 
 
-def entries(gpus: Sequence[Gpu], counts: Mapping[int, Counts]) -> list[dict[str, Any]]:
+def entries(
+    gpus: Sequence[Gpu], counts: Mapping[int, Counts], names: Mapping[int, Mapping[str, str]] | None = None
+) -> list[dict[str, Any]]:
     """One entry for each model and layout."""
     groups: dict[tuple[int, str], list[int]] = {}
     for index, layout in counts.items():
@@ -72,6 +80,8 @@ def entries(gpus: Sequence[Gpu], counts: Mapping[int, Counts]) -> list[dict[str,
         entry["mig-enabled"] = counts[indexes[0]] is not None
         if entry["mig-enabled"]:
             entry["mig-devices"] = counts[indexes[0]]
+        if names and names[indexes[0]]:
+            entry["names"] = dict(names[indexes[0]])
         result.append(entry)
     return result
 

@@ -24,6 +24,7 @@ def render(
         ("waiting", "1 while a busy GPU holds up a change.", [({}, state is State.WAITING)]),
         ("reboot_needed", "1 if the change can only finish after a reboot.", [({}, state is State.REBOOT_NEEDED)]),
         ("slices", "MIG devices by GPU and profile.", [({"gpu": g, "profile": p}, n) for (g, p), n in slices.items()]),
+        ("slice_name_info", "Each named slice, with its UUID and instance ids.", [(each, 1) for each in _named(gpus)]),
         ("failures_total", "Runs that failed since boot.", [({}, failures)]),
         ("last_apply_timestamp_seconds", "When a run last changed a GPU; 0 if none since boot.", [({}, last_apply)]),
         ("last_apply_duration_seconds", "How long that run took.", [({}, last_seconds)]),
@@ -34,6 +35,23 @@ def render(
         lines += [f"# HELP migd_{name} {description}", f"# TYPE migd_{name} {kind}"]
         lines += [f"migd_{name}{_labels(labels)} {round(value, 3)}" for labels, value in samples]
     return "\n".join(lines) + "\n"
+
+
+def _named(gpus: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
+    return [
+        {
+            "name": each["name"],
+            "uuid": each["uuid"],
+            "profile": each["profile"],
+            "gpu": gpu["index"],
+            "gpu_uuid": gpu["uuid"],
+            "gpu_instance": each["gpu_instance"],
+            "compute_instance": each["compute_instance"],
+        }
+        for gpu in gpus
+        for each in gpu["slices"]
+        if each.get("name")  # the first release stored slices without this field
+    ]
 
 
 def _labels(labels: Mapping[str, object]) -> str:

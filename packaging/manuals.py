@@ -43,13 +43,17 @@ def flag_items(flags: tuple[Flag, ...]) -> list[str]:
     ]
 
 
+def operand_item(operand: dict[str, str]) -> list[str]:
+    return item(operand["metavar"], operand["help"].replace("%%", "%"))
+
+
 def command_page() -> str:
     commands = []
     for name, command in COMMANDS.items():
-        operand = command.operand or {}
-        usage = operand.get("metavar") or "|".join(operand.get("choices", ()))
+        usage = " ".join(each.get("metavar") or "|".join(each["choices"]) for each in command.operands)
+        operands = [line for each in command.operands if "help" in each for line in operand_item(each)]
         about = f"{command.help[0].upper()}{command.help[1:]}. Example: {command.example}"
-        commands += [f".SS {roff(f'{name} {usage}'.strip())}", roff(about), *flag_items(command.flags)]
+        commands += [f".SS {roff(f'{name} {usage}'.strip())}", roff(about), *operands, *flag_items(command.flags)]
     statuses = ("Done.", "Another layout was found, or a change failed.", "Bad input, or an impossible layout.")
     statuses += ("A GPU is busy.", "A reboot is needed.")
     files = {
@@ -119,6 +123,8 @@ _migd() {{
                 [[ $each == "$word"* ]] && COMPREPLY+=("$(printf %q "$each")")
             done < <({LABELS})
             return 0 ;;
+        set:set:*) each="all" ;;
+        *:set:*) each="on off" ;;
         list:*) each="labels profiles layouts" ;;
         *::*) each="{" ".join(COMMANDS)}" ;;
         *) return 0 ;;
@@ -133,6 +139,7 @@ def zsh() -> str:
     values = {"FILE": "_files", "LABEL": "_migd_labels", "GPUS": f"({MODELS})", "FORMAT": "(yaml json gres)"}
     operands = {
         "switch": "':label:_migd_labels'",
+        "set": "':gpus:(all)' ':profiles:(on off)'",
         "list": "':what:(labels profiles layouts)'",
         "check": "'*:file:_files'",
     }

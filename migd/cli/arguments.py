@@ -30,6 +30,11 @@ class Command(NamedTuple):
     example: str
     flags: tuple[Flag, ...] = ()
     operand: dict[str, Any] | None = None
+    second_operand: dict[str, Any] | None = None
+
+    @property
+    def operands(self) -> list[dict[str, Any]]:
+        return [each for each in (self.operand, self.second_operand) if each]
 
 
 DEBUG = Flag("-d --debug", "log every step", variable="DEBUG")
@@ -44,6 +49,8 @@ CHECKPOINT = Flag("-f --checkpoint-file", "the checkpoint", "FILE", "CHECKPOINT_
 GPUS = Flag("--gpus", "answer for this hardware, such as 8xh100-80gb; or: here", "GPUS")
 JSON = Flag("--json", "print JSON")
 WAIT = Flag("--wait", "wait for busy GPUs, at most this long, such as 90, 30s or 5m (default 1h)", "TIME")
+DRY_RUN = Flag("--dry-run", "draw what it would change, as `migd plan` does, and change nothing")
+ROLLING = Flag("--rolling", "change the free GPUs now, even if others are busy")
 
 COMMANDS = {
     "status": Command(
@@ -80,6 +87,7 @@ COMMANDS = {
             LABEL,
             HOOKS,
             MODE_ONLY,
+            ROLLING._replace(help="also show which GPUs a rolling change would take now"),
             Flag("--exit-code", "exit 1 if there are changes, 3 if they are blocked"),
             JSON,
         ),
@@ -89,9 +97,28 @@ COMMANDS = {
         "change:switch",
         "apply a label and keep it across reboots",
         "migd switch all-balanced --wait",
-        (WAIT, JSON),
+        (ROLLING, WAIT, JSON),
         {"dest": "label", "metavar": "LABEL"},
     ),
+    "set": Command(
+        "change:set_gpus",
+        "change some GPUs, and keep that across reboots",
+        "migd set 1 4g.40gb,2g.20gb,19",
+        (DRY_RUN, WAIT, JSON),
+        {"dest": "devices", "metavar": "GPUS", "help": "indexes, ranges such as 4-7, PCI addresses, UUIDs, or all"},
+        {
+            "dest": "profiles",
+            "metavar": "PROFILES",
+            "help": "profile names or ids, with commas between; or off; or on, for MIG with no instances",
+        },
+    ),
+    "undo": Command(
+        "change:undo",
+        "go back to the selection and placements before the last change",
+        "migd undo --dry-run",
+        (DRY_RUN, WAIT, JSON),
+    ),
+    "history": Command("history:history", "list each change, and who made it", "migd history --json", (JSON,)),
     "apply": Command(
         "change:apply",
         "apply a label without saving it as the selection",
@@ -99,7 +126,7 @@ COMMANDS = {
         (
             *(FILE, LABEL, HOOKS, MODE_ONLY, SKIP_RESET),
             Flag("--driverless", "with --mode-only: set an A100's mode with no driver loaded"),
-            *(WAIT, JSON),
+            *(ROLLING, WAIT, JSON),
         ),
     ),
     "run": Command(
@@ -201,8 +228,8 @@ def build(names: Iterable[str]) -> argparse.ArgumentParser:
         about, epilog = f"{command.help[0].upper()}{command.help[1:]}.", f"example:\n  {command.example}"
         sub = commands.add_parser(name, help=command.help, description=about, epilog=epilog, **style)
         sub.set_defaults(handler=command.handler)
-        if command.operand:
-            sub.add_argument(**command.operand)
+        for operand in command.operands:
+            sub.add_argument(**operand)
         _add(sub, command.flags, None)
         _add(sub, (DEBUG, SIMULATE), argparse.SUPPRESS)
     return parser

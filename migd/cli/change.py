@@ -1,19 +1,22 @@
-"""The commands that change GPUs: apply, switch, restore and daemon."""
+"""The commands that change GPUs: apply, restore, switch, set, undo and daemon."""
 
 import os
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.errors import BadInput, MigdError, RebootNeeded, quote
-from migd.core.model import name_gpus
+from migd.core.model import Gpu, name_gpus
 from migd.core.results import Ending
-from migd.core.settings import CONF, ENVIRONMENT
-from migd.edges import conf, files, inventory, log, process, systemd
+from migd.core.settings import CONF, ENVIRONMENT, OWN_LABELS
+from migd.core.text import printable
+from migd.edges import conf, files, inventory, log, process, store, systemd
 from migd.edges.machine import Machine
 from migd.flow import inputs, recall
-from migd.flow.goal import Kind, Request
+from migd.flow.goal import Kind, Proposer, Request
 from migd.flow.outcome import Outcome
 from migd.flow.wait import run_when_free
 from migd.formats import checkpoint
@@ -68,13 +71,51 @@ def restore(context: Context) -> int:
 
 
 def switch(context: Context) -> int:
+    request = Request(Kind.SWITCH, label=context.options.label, rolling=bool(context.options.rolling))
+    return _switch(context, request)
+
+
+def set_gpus(context: Context) -> int:
+    from migd.flow import setting
+
+    wish = setting.parse(context.options.devices, context.options.profiles)
+    return _switch_to_proposal(context, lambda gpus: partial(setting.propose, context.host, gpus, wish))
+
+
+def undo(context: Context) -> int:
+    from migd.flow import undo
+
+    asked = store.load(context.host, store.Undo)
+    return _switch_to_proposal(context, lambda gpus: partial(undo.propose, context.host, gpus, asked))
+
+
+def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Proposer]) -> int:
+    """The label is composed under the lock, from the selection as it is then and from this reading of the GPUs."""
     host = context.host
-    request = Request(Kind.SWITCH, label=context.options.label, began=time.monotonic())
-    with Machine(host, lambda: inputs.switch_settings(host, os.environ)) as machine:
-        _warn_of_what_the_daemon_overrules(context, machine)
-        context.goal(machine, request)
+    if not context.options.dry_run:
         host.require_root("change GPUs")
-        conf.require_writable(host)
+    with _switching_machine(context) as machine:
+        request = Request(Kind.SWITCH, propose=proposer(machine.observe()))
+        if context.options.dry_run:
+            from migd.cli.plan import preview
+
+            return preview(context, machine, context.goal(machine, request))
+    return _switch(context, request)
+
+
+def _switching_machine(context: Context) -> Machine:
+    return Machine(context.host, lambda: inputs.switch_settings(context.host, os.environ))
+
+
+def _switch(context: Context, request: Request) -> int:
+    host = context.host
+    request = replace(request, began=time.monotonic())
+    with _switching_machine(context) as machine:
+        _warn_of_what_the_daemon_overrules(context, machine)
+        own_labels = context.goal(machine, request).own_labels
+        host.require_root("change GPUs")
+        for file in [CONF, OWN_LABELS] if own_labels else [CONF]:
+            conf.require_writable(host, file)
         if systemd.rival_enabled(host):
             log.warning(f"{systemd.RIVAL} is enabled and will decide the layout at boot; see `migd import`")
         outcome = _run(context, machine, request)
@@ -82,6 +123,9 @@ def switch(context: Context) -> int:
     goal = outcome.goal
     if outcome.exit_code == RebootNeeded.exit_code:
         log.info(f"{goal.label} is saved in {host.path(CONF)}; the next boot finishes the change")
+    elif outcome.blocked and goal.saved:
+        who = "the daemon" if recall.daemon(host) else "no daemon runs, so only the next boot or switch"
+        log.info(f"{goal.label} is saved in {host.path(CONF)}; {who} changes the GPUs that are left")
     elif outcome.exit_code and outcome.reached and goal.is_selection:
         log.info(f"{goal.label} is saved in {host.path(CONF)} all the same")
     return _report(context, outcome, f"{goal.label} is in place, and selected for every boot")
@@ -97,8 +141,15 @@ def _warn_of_what_the_daemon_overrules(context: Context, machine: Machine) -> No
 def _run(context: Context, machine: Machine, request: Request) -> Outcome:
     options = context.options
     request = replace(request, owner=process.own_identity(), waits=options.wait is not None, debug=bool(options.debug))
+    request = replace(request, command=options.command, user=_user())
     process.defer_stop_signals()
     return run_when_free(machine, request, options.wait or 0)
+
+
+def _user() -> str:
+    """For the history. The environment tells it, since a look-up in a directory service could hang."""
+    own = "root" if os.getuid() == 0 else os.environ.get("LOGNAME") or f"uid {os.getuid()}"
+    return printable(os.environ.get("SUDO_USER") or os.environ.get("DOAS_USER") or own)[:64]
 
 
 def _warn_if_not_saved(context: Context, outcome: Outcome) -> None:
@@ -127,6 +178,8 @@ def _report(context: Context, outcome: Outcome, success: str) -> int:
             "state": outcome.state.value,
             "changed": bool(outcome.changed),
             "changed_gpus": outcome.changed,
+            "waiting_gpus": outcome.ended(Ending.NOT_BEGUN) if outcome.blocked else [],
+            "saved": outcome.goal.saved,
             "created": created,
             "destroyed": destroyed,
             "stopped_units": outcome.stopped,
@@ -156,6 +209,6 @@ def _summary(outcome: Outcome, created: int, destroyed: int) -> str:
         parts.append("nothing was changed")
     elif not outcome.errors:
         parts.append("nothing to change")
-    if outcome.blocked and not outcome.goal.request.waits:
+    if outcome.blocked and not outcome.goal.request.waits and not outcome.goal.saved:
         parts.append("--wait waits for the GPUs")
     return "; ".join(parts)

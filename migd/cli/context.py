@@ -49,6 +49,7 @@ class Context:
             hooks_file=flags.get("hooks_file") or "",
             mode_only=mode_only,
             skip_reset=bool(flags.get("skip_reset")),
+            rolling=bool(flags.get("rolling")),
         )
 
     def goal(self, machine: Machine, request: Request) -> Goal:

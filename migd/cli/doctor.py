@@ -14,11 +14,12 @@ from migd.core import blockers, catalogue
 from migd.core.errors import DriverError, MigdError, RebootNeeded
 from migd.core.findings import Finding, Level
 from migd.core.model import Gpu, devices, losses, name_gpus
-from migd.edges import files, holders, inventory, locks, sysfs, systemd, unitgraph
+from migd.edges import cards, files, holders, inventory, locks, sysfs, systemd, unitgraph
 from migd.edges.holders import DRM
 from migd.edges.host import search_path
 from migd.edges.machine import Machine
 from migd.flow import facts, inputs
+from migd.flow.goal import NO_ROLL_UNDER_SLURM, under_slurm
 
 CONSUMERS = ("slurmd", "kubelet", "k3s", "rke2-agent", "rke2-server", "docker", "containerd", "crio", "nvidia-dcgm")
 MOST_HOLDERS_SHOWN = 10
@@ -33,6 +34,7 @@ def doctor(context: Context) -> int:
     host = context.host
     checks = {
         "reset": _resets,
+        "cards": _cards,
         "holders": _holders,
         "config": _config,
         "cdi": _cdi,
@@ -49,8 +51,8 @@ def doctor(context: Context) -> int:
                 findings.append(Finding(name, Level.FAIL, str(error), "mend that, and run `migd doctor` again"))
     findings += [
         *_other_drivers(machine),
-        *_modes(gpus),
-        *_empty_gpus(machine, gpus),
+        *_modes([gpu for gpu in gpus if not gpu.ignored]),
+        *_empty_gpus(machine, [gpu for gpu in gpus if not gpu.ignored]),
         *_catalogue(reports),
         _rival(machine),
     ]
@@ -98,7 +100,11 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
     return (
         version,
         gpus,
-        found + [Finding("driver", Level.FAIL, each, "see `dmesg` for an Xid, then reboot") for each in lost],
+        found
+        + [
+            Finding("driver", Level.FAIL, each, "see `dmesg` for an Xid, then reboot; MIGD_IGNORE_GPUS retires a card")
+            for each in lost
+        ],
     )
 
 
@@ -109,6 +115,19 @@ def _remedy_for(error: MigdError) -> str:
     if code == "NO_PERMISSION" and os.geteuid() != 0:
         return "run this as root"
     return _DRIVER_REMEDIES.get(code, "see `dmesg`")
+
+
+def _cards(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    host = machine.host
+    gone = facts.absent_cards(host, gpus or None)
+    for gpu in gone:
+        if not gpu.ignored:
+            remedy = f"see `dmesg` and `lspci`; if the card is retired, set MIGD_IGNORE_GPUS={gpu.address}"
+            yield Finding("cards", Level.FAIL, cards.describe_absence(gpu), remedy)
+    for text in cards.unmatched(host, gpus, machine.settings.ignore_gpus) if gpus else ():
+        yield Finding("cards", Level.WARN, text, "correct it; `migd status` shows each GPU's address")
+    if ignored := [gpu.address for gpu in (*gpus, *gone) if gpu.ignored]:
+        yield Finding("cards", Level.OK, f"ignored, as MIGD_IGNORE_GPUS says: {', '.join(ignored)}")
 
 
 def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -193,6 +212,8 @@ def _config(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, settings = machine.host, machine.settings
     for text in (*settings.overridden, *settings.warnings):
         yield Finding("config", Level.WARN, text, "remove it from the environment; see `systemctl cat migd`")
+    if settings.rolling and under_slurm(host, settings):
+        yield Finding("config", Level.FAIL, NO_ROLL_UNDER_SLURM, "remove MIGD_ROLLING")
     selection = inputs.load_selection(host, settings)
     if selection.problem:
         raise selection.problem

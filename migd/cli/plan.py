@@ -9,6 +9,8 @@ from migd.core.errors import Busy
 from migd.core.model import Instance, devices, losses, name_gpus, summarise
 from migd.core.planner import Change
 from migd.edges import holders, inventory
+from migd.edges.machine import Machine
+from migd.flow.goal import Goal
 from migd.flow.session import Session
 from migd.flow.survey import Survey
 
@@ -17,15 +19,25 @@ _COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green",
 
 
 def plan(context: Context) -> int:
-    options, request = context.options, context.manual_request()
+    request = context.manual_request()
     with context.machine() as machine:
-        session = Session(machine, context.goal(machine, request))
-        found = session.look(draining=False)
-        advice = session.consumers.advise(found.plan)
+        return preview(context, machine, context.goal(machine, request), bool(context.options.exit_code))
+
+
+def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = False) -> int:
+    session = Session(machine, goal)
+    found = session.look(draining=False)
+    advice = session.consumers.advise(found.plan)
+    try:
+        free = [change.gpu.index for change in session.free_part(goal, found).plan.changes]
+    except Busy:
+        free = []
+    if free and found.blockers:
+        advice.append(f"a rolling change takes {name_gpus(free)} now, and the others as they fall free")
     resets = found.impact.resets if found.impact else ()
-    may_unload = resets and context.settings.unload_drm and holders.drm_may_hold(context.host)
+    may_unload = resets and machine.settings.unload_drm and holders.drm_may_hold(context.host)
     data = {
-        "label": request.label,
+        "label": goal.label,
         "changes": bool(found.plan.changes),
         "gpus": [_gpu(change, found) for change in found.plan.selected],
         "untouched": sorted({gpu.index for gpu in found.plan.gpus} - set(found.plan.indexes)),
@@ -35,16 +47,17 @@ def plan(context: Context) -> int:
         "restart_units": found.inspection.restart_units,
         "unload_modules": [holders.DRM] if may_unload else [],
         "blockers": [*map(inventory.holder, found.blockers)],
+        "free_gpus": free,
         "warnings": list(found.plan.warnings),
         "advice": advice,
     }
-    if options.json:
+    if context.options.json:
         output.emit(context.host, data)
     else:
         _show(data)
-    if options.exit_code and found.blockers:
+    if exit_code and found.blockers:
         return Busy.exit_code
-    return int(bool(found.plan.lost or (options.exit_code and found.plan.changes)))
+    return int(bool(found.plan.lost or (exit_code and found.plan.changes)))
 
 
 def _gpu(change: Change, found: Survey) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from migd.cli import output
 from migd.cli.context import Context
 from migd.core.settings import CONF
 from migd.core.state import State
-from migd.edges import inventory
-from migd.flow.status import Status, assess
+from migd.flow.status import Status, assess, with_users
 
 POLL = 1.0
+_NOT_LIVE = "the GPUs are shown as migd last saw them, and who uses them now is unknown"
 
 
 def status(context: Context) -> int:
@@ -25,7 +25,7 @@ def status(context: Context) -> int:
         if not underway or time.monotonic() >= deadline:
             break
         time.sleep(min(POLL, max(deadline - time.monotonic(), 0)))
-    found = replace(found, gpus=inventory.with_leases(context.host, found.gpus))
+    found = replace(found, gpus=with_users(context.host, found))
     if options.json:
         data = {
             "label": found.label,
@@ -38,6 +38,7 @@ def status(context: Context) -> int:
             "notes": found.notes,
             "holders": verdict.holders,
             "gpus": found.gpus,
+            "absent": [{"address": gpu.address, "uuid": gpu.uuid, "ignored": gpu.ignored} for gpu in found.absent],
             "ok": verdict.state.well,
         }
         output.emit(context.host, data)
@@ -56,7 +57,7 @@ def _show(found: Status, with_gpus: bool) -> None:
     if found.verdict.reason:
         output.say(found.verdict.reason, "Why:      ")
     output.say("running" if found.daemon else "not running", "Daemon:   ")
-    for note in found.notes + (["the GPUs are shown as migd last saw them"] if found.gpus and not found.live else []):
+    for note in found.notes + ([_NOT_LIVE] if found.gpus and not found.live else []):
         output.say(note, "Note:     ")
     for gpu in found.gpus if with_gpus else ():
         print()
@@ -66,6 +67,8 @@ def _show(found: Status, with_gpus: bool) -> None:
 def _show_gpu(gpu: dict[str, Any]) -> None:
     mode = "lost" if gpu["lost"] else {None: "no MIG", True: "MIG on", False: "MIG off"}[gpu["mig"]]
     facts = [gpu["name"], gpu["address"], *([] if gpu["numa_node"] is None else [f"NUMA {gpu['numa_node']}"]), mode]
+    if gpu["ignored"]:
+        facts.append("ignored")
     if gpu["mig"] != gpu["mig_pending"]:
         facts.append(f"{'on' if gpu['mig_pending'] else 'off'} after a reset")
     output.say(f"GPU {gpu['index']}: {', '.join(facts)}", colour="bold")
@@ -80,14 +83,18 @@ def _show_gpu(gpu: dict[str, Any]) -> None:
             table = [(name, *row) for name, row in zip(column, table, strict=True)]
         output.table(table, "  ")
     for each in gpu["slices"]:
-        for user in each["users"]:
+        for user in each["users"] or ():
             who = f"PID {user['pid']} ({user['command']})" if user["pid"] else "a process that is out of sight"
             verb = "leases" if each["lease"] and each["lease"]["pid"] == user["pid"] else "uses"
             output.say(f"{who} {verb} {each['profile']} at slice {each['start']}", "  ")
     if gpu["users"]:
         used = (f"PID {each['pid']} ({each['command']}, user {each['user']})" for each in gpu["users"])
         output.say(", ".join(used), "  used by ")
+    elif gpu["users"] is None and not gpu["slices"] and not gpu["lost"]:
+        output.say("unknown", "  users: ")
 
 
 def _names(part: dict[str, Any]) -> str:
+    if part["users"] is None:
+        return "unknown"
     return ", ".join(dict.fromkeys(each["user"] or "?" for each in part["users"])) or "-"

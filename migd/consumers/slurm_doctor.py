@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from migd.consumers import slurm_files
 from migd.core.findings import Finding, Level
-from migd.core.model import Gpu
+from migd.core.model import Gpu, losses
 from migd.core.settings import SlurmMode
 from migd.edges import inventory, slurmd
 from migd.edges.host import Host
@@ -30,7 +30,7 @@ def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if settings.slurm is SlurmMode.DYNAMIC and "-Z" not in daemon.arguments:
         remedy = "install the example drop-in for slurmd, or set MIGD_SLURM=yes"
         yield Finding("slurm", Level.FAIL, "MIGD_SLURM is dynamic, but slurmd does not run with -Z", remedy)
-    if gpus and not any(gpu.lost for gpu in gpus):
+    if gpus and not losses(gpus):
         yield _counts(machine, daemon, controller, inventory.node(host, gpus))
 
 

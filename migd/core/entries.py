@@ -36,7 +36,7 @@ class Entry(NamedTuple):
             for pci_id, subsystem in self.filters
         )
         listed = self.devices is None or any(is_device(gpu, device) for device in self.devices)
-        return listed and (passes or not self.filters)
+        return listed and (passes or not self.filters) and not gpu.ignored
 
 
 Labels = dict[str, tuple[Entry, ...]]

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
         """`foreign` has, by address, the driver of each NVIDIA card that is not bound to NVIDIA's."""
         foreign = foreign or {}
         if self.entries is None:
-            selected = _select_builtin(self.label, gpus)
+            selected = _select_builtin(self.label, [gpu for gpu in gpus if not gpu.ignored])
         else:
             selected = _select_entries(self.label, self.entries, gpus, foreign)
         left_out = [

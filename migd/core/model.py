@@ -104,6 +104,7 @@ class Gpu:
     instances: tuple[Instance, ...] = ()
     processes: tuple[Process, ...] = ()
     lost: str = ""  # why the driver cannot reach it
+    ignored: bool = False  # MIGD_IGNORE_GPUS lists it, so no layout selects it
     display_mode: bool = False  # a workstation card that will have MIG once it is put in compute mode
 
     def __str__(self) -> str:
@@ -142,8 +143,8 @@ class Holder(NamedTuple):
 
 
 def losses(gpus: Iterable[Gpu]) -> list[str]:
-    """A line for each of these GPUs that the driver cannot reach."""
-    return [f"{gpu}: {gpu.lost}" for gpu in gpus if gpu.lost]
+    """A line for each of these GPUs that the driver cannot reach, unless it is ignored."""
+    return [f"{gpu}: {gpu.lost}" for gpu in gpus if gpu.lost and not gpu.ignored]
 
 
 def devices(instances: Iterable[Instance]) -> dict[str, int]:

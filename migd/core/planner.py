@@ -3,7 +3,7 @@
 Preview, apply, verification, drift checks and rollback all use this one planner.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -85,6 +85,10 @@ class Selected:
     targets: dict[int, Target]  # by GPU index
     warnings: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+
+    def only(self, indexes: Collection[int]) -> "Selected":
+        targets = {index: target for index, target in self.targets.items() if index in indexes}
+        return Selected(targets, self.warnings, self.problems)
 
     def modes_only(self) -> "Selected":
         targets = {index: Target(target.enabled, origin=target.origin) for index, target in self.targets.items()}

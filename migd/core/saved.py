@@ -44,7 +44,7 @@ def select(saved: Saved, gpus: Sequence[Gpu], origin: str, all_present: bool) ->
     """Targets for the GPUs that were saved. Another card in the same slot gets nothing."""
     targets, problems = {}, []
     for gpu in gpus:
-        if gpu.uuid in saved:
+        if gpu.uuid in saved and not gpu.ignored:
             try:
                 targets[gpu.index] = target(saved[gpu.uuid], gpu)
             except Impossible as error:

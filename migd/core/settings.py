@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from migd.core.entries import Device
+from migd.core.roster import parse_devices
+
 CONF = "/etc/migd.conf"
 CONFIG_FILE = "/etc/migd/config.yaml"
 CONFIG_FOLDER = "/etc/migd/config.d"
+OWN_LABELS = f"{CONFIG_FOLDER}/migd-set.yaml"  # the one file of layouts that migd writes
 HOOKS_FILE = "/etc/migd/hooks.yaml"
 ENVIRONMENT = "the environment"
 
@@ -103,6 +107,8 @@ class Settings:
     config_file: str = _setting("", str)
     hooks_file: str = _setting("", str)
     mode_only: bool = _setting(False, boolean)
+    rolling: bool = _setting(False, boolean)
+    ignore_gpus: tuple[Device, ...] = _setting((), parse_devices)
     stop_units: tuple[str, ...] = _setting(unit_names(f"{_DCGM} {_NVSM}"), unit_names)
     reset_stop_units: tuple[str, ...] = _setting((PERSISTENCED,), unit_names)
     restart_units: tuple[str, ...] = _setting((), unit_names)

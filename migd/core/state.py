@@ -38,6 +38,7 @@ class Verdict:
     reason: str = ""
     in_place: bool = False  # the GPUs have the selected layout, or the whole fallback, whatever else is wrong
     holders: tuple[Mapping[str, Any], ...] = ()  # who is in the way, as the JSON output shows them
+    only_absence: bool = False  # all would be well, but for a card that has left the node
 
     @property
     def ready(self) -> bool:
@@ -55,6 +56,7 @@ class Facts:
     manual: str = ""  # what was applied by hand, while that stands
     has_gpus: bool = True
     had_gpus: bool = False
+    absences: tuple[str, ...] = ()  # a line for each card that has left the bus, and is not ignored
     daemon_runs: bool = False
     same_driver: bool = False  # the driver has stayed loaded since a layout was last in place
 
@@ -67,6 +69,15 @@ class Facts:
 
 
 def judge(facts: Facts) -> Verdict:
+    verdict = _judge_the_layout(facts)
+    if facts.absences and verdict.state is State.IN_PLACE:
+        # The other GPUs are fit for work, so the node stays ready.
+        remedy = "if that is meant, list it in MIGD_IGNORE_GPUS"
+        return Verdict(State.FAILED, _lines(*facts.absences, remedy), in_place=True, only_absence=True)
+    return verdict
+
+
+def _judge_the_layout(facts: Facts) -> Verdict:
     """The first rule that applies decides."""
     in_place = facts.differing == ()
     last = facts.last or Verdict(State.PENDING)

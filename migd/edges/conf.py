@@ -41,9 +41,18 @@ def save_selection(host: Host, label: str) -> None:
         raise MigdError(f"cannot save {path}: {error.strerror}") from None
 
 
-def require_writable(host: Host) -> None:
-    path = host.path(settings.CONF)
-    if not os.access(os.path.dirname(os.path.realpath(path)), os.W_OK):
+def save_own_labels(host: Host, data: bytes) -> None:
+    path = host.path(settings.OWN_LABELS)
+    try:
+        files.write(path, data)
+    except OSError as error:
+        raise MigdError(f"cannot save {path}: {error.strerror}") from None
+
+
+def require_writable(host: Host, name: str = settings.CONF) -> None:
+    path = host.path(name)
+    nearest_folder = next(filter(os.path.exists, Path(os.path.realpath(path)).parents))
+    if not os.access(nearest_folder, os.W_OK):
         raise MigdError(f"cannot save {path}: its folder is read-only")
 
 

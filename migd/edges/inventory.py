@@ -79,6 +79,7 @@ def node(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None = No
             "mig": None if gpu.lost else gpu.mode,
             "mig_pending": None if gpu.lost else gpu.pending,
             "lost": gpu.lost or None,
+            "ignored": gpu.ignored,
             "users": users(gpu, None, None),
             "slices": slices(gpu),
         }

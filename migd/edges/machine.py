@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from migd.core.model import Gpu
 from migd.core.settings import Settings
-from migd.edges import locks, log, process, store
+from migd.edges import cards, locks, log, process, store
 from migd.edges.driver import Driver
 from migd.edges.host import Host
 from migd.edges.systemd import Systemd
@@ -63,6 +63,9 @@ class Machine:
 
     def observe(self) -> tuple[Gpu, ...]:
         """The GPUs now. Outside the lock, this waits for a change in progress and lets go at once."""
+        return cards.mark_ignored(self.host, self._read_the_driver(), self.settings.ignore_gpus)
+
+    def _read_the_driver(self) -> tuple[Gpu, ...]:
         if self._locked:
             return self.driver.observe()
         with locks.gpus_lock(self.host, self.settings.lock_timeout, changing=False):

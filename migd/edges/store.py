@@ -36,6 +36,14 @@ class LastGood(Record):
 
 
 @dataclass
+class Cards(Record):
+    """The cards that were here at the last good layout, with any that have left since and are not yet written off."""
+
+    PATHS = (f"{STATE}/cards.json",)
+    uuids: dict[str, str] = field(default_factory=dict)  # by PCI address
+
+
+@dataclass
 class Journal(Record):
     """What a run in progress owes: GPUs as they were before, units to start and modules to load."""
 
@@ -74,6 +82,44 @@ class RebootGuard(Record):
 
 
 @dataclass
+class Roll(Record):
+    """A `switch --rolling` that has GPUs left to change. The daemon finishes it, whatever MIGD_ROLLING says."""
+
+    PATHS = (f"{STATE}/roll.json", f"{RUNTIME}/roll.json")
+    fingerprint: str = ""  # of the selection that it saved
+    user: str = ""
+
+
+@dataclass
+class Undo(Record):
+    """How things were before the last change that somebody chose."""
+
+    PATHS = (f"{STATE}/undo.json",)
+    label: str = ""
+    devices: list[dict[str, Any]] = field(default_factory=list)  # only the GPUs that the change was about
+    names: dict[str, str] = field(default_factory=dict)  # where each named slice was
+    now_label: str = ""  # the selection since then
+    now_fingerprint: str = ""
+    unfinished: bool = False  # later runs for that selection are part of the same change
+    owner: str = ""  # the command that made it, whose later tries are too
+
+
+@dataclass
+class UndoDraft(Undo):
+    """What `Undo` becomes if the run in progress changes a GPU."""
+
+    PATHS = (f"{RUNTIME}/undo-draft.json",)
+
+
+@dataclass
+class HistoryDraft(Record):
+    """The history's line for the run in progress, should it be killed."""
+
+    PATHS = (f"{RUNTIME}/history-draft.json",)
+    change: str = ""
+
+
+@dataclass
 class Applied(Record):
     """What runs have done to the GPUs. A field that holds a load of the driver counts only during that load."""
 
@@ -109,6 +155,7 @@ class Verdict(Record):
     holders: list[dict[str, Any]] = field(default_factory=list)
     time: float = 0.0
     process: str = ""
+    only_absence: bool = False  # nothing is wrong but a card that has left, which every look finds out anew
     crashed: bool = False  # the daemon's pass died, so there is no fingerprint
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from migd.core import roster
 from migd.core.errors import GpuLost, Impossible, MigdError
 from migd.core.model import Gpu, losses
 from migd.core.planner import Plan, plan_node
 from migd.core.state import Facts, State, Verdict
-from migd.edges import inventory, store, sysfs, systemd
+from migd.edges import cards, inventory, store, sysfs, systemd
 from migd.edges.host import Host
-from migd.flow import drain, recall
+from migd.flow import drain, inputs, recall
 from migd.flow.goal import Kind
 from migd.flow.inputs import Selection
 from migd.flow.outcome import Outcome
@@ -24,16 +25,25 @@ def of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | None = N
     """What holds whoever asks."""
     driver_not_asked = gpus is None and bool(sysfs.driver_identity(host))
     has_gpus = bool(gpus) or driver_not_asked or bool(sysfs.gpus(host))
+    gone = absent_cards(host, gpus)
+    all_written_off = bool(gone) and all(gpu.ignored for gpu in gone)
     return Facts(
         selected=bool(selection.label),
         problem=str(selection.problem or ""),
         obstacle=RIVAL_REASON if systemd.rival_enabled(host) else drain.not_ready(host),
         manual=recall.manual(host, selection.fingerprint),
         has_gpus=has_gpus,
-        had_gpus=not has_gpus and bool(recall.last_good(host).devices),
+        had_gpus=not has_gpus and not all_written_off and bool(recall.last_good(host).devices),
+        absences=tuple(cards.describe_absence(gpu) for gpu in gone if not gpu.ignored),
         daemon_runs=recall.daemon(host) is not None,
         same_driver=recall.same_driver(host),
     )
+
+
+def absent_cards(host: Host, gpus: Sequence[Gpu] | None) -> list[Gpu]:
+    gone = cards.absent(host, gpus)
+    ignored = inputs.daemon_settings(host).ignore_gpus if gone else ()
+    return [replace(gpu, ignored=roster.is_listed(gpu, ignored)) for gpu in gone]
 
 
 def after_a_run(host: Host, outcome: Outcome) -> Facts:
@@ -50,7 +60,8 @@ def after_a_run(host: Host, outcome: Outcome) -> Facts:
     )
     if goal.kind is not Kind.FALLBACK:
         return facts
-    all_there = len(outcome.results or ()) == len(goal.exact or {})
+    ignored = {gpu.uuid for gpu in outcome.gpus or () if gpu.ignored}
+    all_there = len(outcome.results or ()) == len((goal.exact or {}).keys() - ignored)
     return replace(facts, fallback=goal.label, problem=str(goal.problem), differing=differing if all_there else None)
 
 
@@ -83,4 +94,6 @@ def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Pla
 def verdict_of(stored: store.Verdict) -> Verdict | None:
     if stored.state not in [state.value for state in State]:
         return None
+    if stored.only_absence:
+        return Verdict(State.IN_PLACE, in_place=True)
     return Verdict(State(stored.state), stored.reason, stored.in_place, tuple(stored.holders))

@@ -1,9 +1,10 @@
 """What should this node be? A caller's request becomes a goal, under the lock and anew at every try."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
 from migd.core import labels, saved
 from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
@@ -11,11 +12,16 @@ from migd.core.hooks import Hooks
 from migd.core.model import Gpu
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
-from migd.core.settings import CONF, ENVIRONMENT, Settings
-from migd.edges import conf, kubestore, sysfs, systemd
+from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
+from migd.edges import conf, kubestore, log, procfs, sysfs, systemd
 from migd.edges.host import Host
 from migd.flow import inputs, recall
 from migd.flow.inputs import Selection
+
+NO_ROLL_UNDER_SLURM = (
+    "a change cannot roll under Slurm, which kills a node's running jobs when its GPU counts change; "
+    "leave out --rolling and MIGD_ROLLING, and use --wait"
+)
 
 
 class Kind(Enum):
@@ -26,6 +32,18 @@ class Kind(Enum):
     RECOVERY = "recovery"  # nothing but what an earlier run left undone
 
 
+class Proposal(NamedTuple):
+    """What `set` or `undo` makes of the selection. From here on, each is a switch like any other."""
+
+    layout: labels.Layout
+    own_labels: bytes = b""  # migd's own file with that label in it, if the label is new
+    exact: Saved | None = None  # placements that outrank the label's
+    required: frozenset[int] = frozenset()  # GPUs that must change at once, even in a roll
+
+
+Proposer = Callable[[Settings, Selection], Proposal]
+
+
 @dataclass(frozen=True)
 class Request:
     """What a caller asks for."""
@@ -34,10 +52,14 @@ class Request:
     owner: str = ""  # the process on whose behalf a drain is kept
     waits: bool = False  # the caller tries again if a GPU is busy, so the drain should stay
     debug: bool = False
+    rolling: bool = False  # as the flag gave it; the setting may ask for it too
+    command: str = ""  # these two are for the history
+    user: str = ""
 
     label: str = ""
     layout: labels.Layout | None = None  # for `apply`, which may have read it from standard input
     checkpoint: Saved | None = None  # for `restore`
+    propose: Proposer | None = None  # for `set` and `undo`, in place of a label
     config_file: str = ""  # these three are as the flags gave them
     checkpoint_file: str = ""
     hooks_file: str = ""
@@ -59,8 +81,12 @@ class Goal:
     label: str
     selection: Selection
     layout: labels.Layout | None = None
-    exact: Saved | None = None  # placements by GPU UUID, in place of a layout
+    exact: Saved | None = None  # placements by GPU UUID, in place of a layout or before it
     mode_only: bool = False
+    rolling: bool = False  # free GPUs go ahead of busy ones
+    required: frozenset[int] = frozenset()  # except these, without which nothing does
+    own_labels: bytes = b""  # to be written along with the conf
+    saved: bool = False  # this run has made the label the selection
     problem: MigdError | None = None  # why this is a fallback or a recovery, and not what was asked for
     hooks: Hooks = field(default_factory=dict)
     hooks_file: str = ""
@@ -75,11 +101,10 @@ class Goal:
 
     def select(self, host: Host, gpus: Sequence[Gpu], owed: Saved) -> Selected:
         """A target for each GPU that this goal is about. `owed` has the GPUs that a run left half done."""
+        origin = self.request.checkpoint_file or self.label
+        selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind is Kind.MANUAL)
         if self.layout:
-            selected = self.layout.select(gpus, sysfs.foreign(host))
-        else:
-            origin = self.request.checkpoint_file or self.label
-            selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind is Kind.MANUAL)
+            selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
         if self.mode_only:
             # A half-done GPU needs whole instances again even so, and gets those that it had.
             selected, placements = selected.modes_only(), owed
@@ -95,7 +120,17 @@ class Goal:
 
     def back_to(self, owed: Saved) -> "Goal":
         """The goal that puts half-done GPUs back."""
-        return replace(self, kind=Kind.RECOVERY, label="the journal", layout=None, exact=owed, mode_only=False)
+        goal = replace(self, kind=Kind.RECOVERY, label="the journal", layout=None, exact=owed)
+        return replace(goal, mode_only=False, rolling=False)
+
+
+def _placed(labelled: Selected, exact: Selected) -> Selected:
+    """A label's targets, with exact placements where there are any. The names stay the label's."""
+    targets = dict(labelled.targets)
+    for index, target in exact.targets.items():
+        said = labelled.targets.get(index, target)
+        targets[index] = replace(target, origin=said.origin, label=said.label, names=said.names)
+    return Selected(targets, labelled.warnings + exact.warnings, labelled.problems + exact.problems)
 
 
 def _steered(target: Target, gpu: Gpu, placements: Saved) -> Target:
@@ -120,17 +155,39 @@ def resolve(host: Host, settings: Settings, request: Request) -> Goal:
             return replace(goal, problem=error)
 
     if request.kind is Kind.SELECTED:
-        return _for_the_daemon(host, goal)
+        return _for_the_daemon(host, settings, goal)
     try:
         refuse(settings.problems)
-        if request.kind is Kind.SWITCH:
-            return _for_a_switch(host, daemons, goal)
+        wanted = _for_a_switch(host, daemons, goal) if request.kind is Kind.SWITCH else _by_hand(goal)
+        return replace(wanted, rolling=_rolls(host, settings, wanted))
     except MigdError as error:
         return replace(goal, problem=error)
-    return replace(goal, kind=Kind.MANUAL, layout=request.layout, exact=request.checkpoint, mode_only=request.mode_only)
 
 
-def _for_the_daemon(host: Host, recovery: Goal) -> Goal:
+def _by_hand(recovery: Goal) -> Goal:
+    request = recovery.request
+    goal = replace(recovery, kind=Kind.MANUAL, layout=request.layout, exact=request.checkpoint)
+    return replace(goal, mode_only=request.mode_only)
+
+
+def _rolls(host: Host, settings: Settings, goal: Goal) -> bool:
+    """Whether a command's goal does."""
+    if goal.exact is not None:
+        return False  # the daemon, which finishes a roll, knows only labels
+    within_a_roll = bool(goal.required) and bool(recall.roll(host, goal.selection.fingerprint))
+    rolling = goal.request.rolling or settings.rolling or within_a_roll
+    if rolling and under_slurm(host, settings):
+        raise BadInput(NO_ROLL_UNDER_SLURM)
+    return rolling
+
+
+def under_slurm(host: Host, settings: Settings) -> bool:
+    if settings.slurm is SlurmMode.ABSENT:
+        return procfs.any_runs(host, "slurmd", "slurmstepd")
+    return settings.manages_slurm
+
+
+def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
     selection = recovery.selection
     if systemd.rival_enabled(host):
         return recovery
@@ -140,7 +197,13 @@ def _for_the_daemon(host: Host, recovery: Goal) -> Goal:
         return recovery
     if not sysfs.driver_identity(host) and not sysfs.gpus(host):
         return recovery
-    return replace(recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only)
+    rolling = settings.rolling or bool(recall.roll(host, selection.fingerprint))
+    if rolling and under_slurm(host, settings):
+        log.warning(NO_ROLL_UNDER_SLURM)  # the boot still needs its layout, so the daemon goes on, all or nothing
+        rolling = False
+    return replace(
+        recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolling
+    )
 
 
 def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
@@ -169,17 +232,23 @@ def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
             "remove that with `systemctl edit migd`, and restart the daemon"
         )
     if (selecting := kubestore.node_label(host, daemons)).value:
-        value = request.label.replace("+", ".")  # a label's value cannot hold `+`, and built-in labels take either
+        # A label's value cannot hold `+`, and built-in labels take either.
+        value = request.label.replace("+", ".") or "LABEL"
         raise BadInput(
             f"the node label {selecting.key} selects {quote(selecting.value)} and outranks {CONF}; run\n"
             f"kubectl label node {selecting.node} {selecting.key}={value} --overwrite"
         )
     inputs.require_daemon_sees(host, [*conf.expand(conf.config_paths(host, daemons)), conf.hooks_path(host, daemons)])
-    layout = labels.find(request.label, inputs.load_labels(host, daemons))
+    if request.propose:
+        proposal = request.propose(daemons, recovery.selection)
+    else:
+        proposal = Proposal(labels.find(request.label, inputs.load_labels(host, daemons)))
+    layout = proposal.layout
     if _is_outdated(host, daemons, request) and daemons.selected_config.lower() != layout.label.lower():
         newer = quote(daemons.selected_config) if daemons.selected_config else "nothing"
         raise MigdError(f"{newer} was selected while this switch waited, so it gives way")
-    return replace(recovery, kind=Kind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
+    goal = replace(recovery, kind=Kind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
+    return replace(goal, exact=proposal.exact, required=proposal.required, own_labels=proposal.own_labels)
 
 
 def _is_outdated(host: Host, daemons: Settings, request: Request) -> bool:

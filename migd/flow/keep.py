@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from migd.core.errors import BeingEdited, Busy, DriverError, Interrupted, MigdError, NotReady
+from migd.core.errors import BeingEdited, DriverError, Interrupted, MigdError, NotReady
 from migd.core.state import State, judge
 from migd.edges import log, process, sysfs
 from migd.edges.host import Host
@@ -52,12 +52,14 @@ def _without_a_run(machine: Machine, request: Request, occasion: Occasion) -> Re
 
 def _still_busy(machine: Machine, goal: Goal) -> Report | None:
     """A run would call the site's hooks at each look, and hold the lock against commands."""
+    session = Session(machine, goal)
     try:
-        found = Session(machine, goal).look(draining=True)
+        found = session.look(draining=True)
+        busy = session.hindrance(found)
     except MigdError as error:
         return _conclude(machine, Outcome(goal, (error,))) if _driver_is_absent(error) else None
     ledger.record_gpus(machine.host, found.plan.gpus)
-    return _conclude(machine, Outcome(goal, (Busy(found.blockers),))) if found.blockers else None
+    return _conclude(machine, Outcome(goal, (busy,))) if busy else None
 
 
 def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | None:

@@ -1,19 +1,20 @@
-"""The one writer of what runs leave behind: the selection, the stored layouts, the verdict and the metrics."""
+"""The one writer of what runs leave behind: the selection, stored layouts, history, verdict and metrics."""
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from migd.core import saved
+from migd.core.entries import pci_address
 from migd.core.errors import MigdError
 from migd.core.model import Gpu
 from migd.core.results import Ending
 from migd.core.settings import Settings
 from migd.core.state import Facts, State, Verdict, judge
-from migd.edges import caps, conf, files, inventory, log, process, store
+from migd.edges import caps, cards, conf, files, inventory, log, process, store
 from migd.edges.host import Host
 from migd.edges.machine import Machine
-from migd.flow import facts, inputs, recall
+from migd.flow import facts, history, inputs, recall, waypoint
 from migd.flow.goal import Goal, Kind
 from migd.flow.inputs import Selection
 from migd.flow.outcome import Outcome
@@ -23,13 +24,19 @@ from migd.formats import checkpoint, metrics
 def save_selection(host: Host, goal: Goal) -> Goal:
     """Make the label of a switch the selection. Gives the goal as it is now that it is selected."""
     try:
+        if goal.own_labels:
+            conf.save_own_labels(host, goal.own_labels)
         conf.save_selection(host, goal.label)
     except MigdError as error:
         raise MigdError(f"{error}; the layout will not outlast a reboot") from None
     store.save(host, store.Switched(goal.label, goal.request.began, time.monotonic()))
     if goal.layout and not goal.layout.entries:
         _accept_built_in(host)
-    return replace(goal, selection=inputs.load_selection(host, inputs.daemon_settings(host)))
+    selection = inputs.load_selection(host, inputs.daemon_settings(host))
+    store.save(host, store.Roll(selection.fingerprint, goal.request.user) if goal.rolling else store.Roll())
+    if goal.rolling:
+        _end_manual(host)  # even if every GPU is busy, or the daemon would not go on with the roll
+    return replace(goal, selection=selection, saved=True)
 
 
 def record_reload(host: Host) -> None:
@@ -46,6 +53,18 @@ def _end_manual(host: Host) -> None:
 
 def _accept_built_in(host: Host) -> None:
     store.save(host, replace(recall.last_good(host), from_file=False, file=""))
+
+
+def record_killed_run(host: Host) -> None:
+    """First under the lock, where any draft must be of a run that died."""
+    history.adopt_draft(host)
+    waypoint.adopt_draft(host)
+
+
+def record_intent(host: Host, goal: Goal, now: Sequence[Gpu], in_all: Sequence[Gpu], owed: saved.Saved) -> None:
+    """Just before GPUs are changed: those of `now` in this run, and the rest of `in_all` as a roll goes on."""
+    history.begin(host, goal, now)
+    waypoint.draft(host, goal, in_all, owed)
 
 
 def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
@@ -65,7 +84,7 @@ def record_layout(host: Host, outcome: Outcome) -> None:
 
     if outcome.ended(Ending.MODE_PENDING):
         applied.mode_pending = load
-    elif all(gpu.mode == gpu.pending for gpu in outcome.gpus):
+    elif all(gpu.mode == gpu.pending for gpu in outcome.gpus if not gpu.ignored):
         applied.mode_pending = ""
 
     changed = any(each.changed for each in outcome.results or ())
@@ -75,8 +94,10 @@ def record_layout(host: Host, outcome: Outcome) -> None:
             applied.manual = ""
         if outcome.reached:
             applied.driver, applied.selection = load, goal.selection.fingerprint
+            store.save(host, store.Roll())
         if outcome.reached or outcome.touched:
             _record_last_good(host, outcome)
+            _record_cards(host, outcome)
     elif goal.kind in (Kind.MANUAL, Kind.SWITCH):
         if changed:
             applied.begun = load
@@ -119,6 +140,24 @@ def _record_last_good(host: Host, outcome: Outcome) -> None:
     store.save(host, record)
 
 
+def _record_cards(host: Host, outcome: Outcome) -> None:
+    """A card that has left stays on the list, or the first boot without it would hide the loss.
+
+    A switch writes it off, since somebody has then chosen a layout for the node as it is. One that is
+    ignored stays even so, because MIGD_IGNORE_GPUS may know it by its old index.
+    """
+    gpus = outcome.gpus or ()
+    gone = facts.absent_cards(host, gpus)
+    if outcome.goal.kind is Kind.SWITCH:
+        for gpu in gone:
+            if not gpu.ignored:
+                log.warning(f"{cards.describe_absence(gpu)}; from now on the node counts as whole without it")
+        gone = [gpu for gpu in gone if gpu.ignored]
+    known = store.load(host, store.Cards).uuids
+    uuids = {gpu.address: gpu.uuid or known.get(gpu.address, "") for gpu in (*gpus, *gone) if pci_address(gpu.address)}
+    store.save(host, store.Cards(uuids))
+
+
 def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
     known = {(i.enum, i.start, c.enum, c.start): c.uuid for i in old.instances for c in i.computes}
     for instance in gpu.instances:
@@ -132,10 +171,14 @@ def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
 def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     """At the end of a run, under the lock."""
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
+    history.keep(host, outcome)
+    waypoint.keep(host, outcome)
     _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
     if goal.request.kind is Kind.SELECTED:
         if not recall.manual(host, selection.fingerprint):
             _end_manual(host)  # or it would stand again if the edit that ended it were undone
+        if not selection.problem and not recall.roll(host, selection.fingerprint):
+            store.save(host, store.Roll())  # likewise
         if not selection.label and not selection.problem:
             store.save(host, replace(recall.last_good(host), selected=False))  # so that no boot falls back to it
 
@@ -151,7 +194,8 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
 def _speaks_for_the_selection(outcome: Outcome) -> bool:
     if outcome.goal.request.kind is Kind.SELECTED:
         return True
-    return outcome.goal.is_selection and not outcome.blocked  # `waiting` means that the daemon waits
+    # `waiting` means that the daemon waits, as it does for the rest of a roll.
+    return outcome.goal.is_selection and (not outcome.blocked or outcome.goal.saved)
 
 
 def record_aftermath(machine: Machine, outcome: Outcome, verdict: Verdict) -> Verdict:
@@ -198,6 +242,7 @@ def _stored(verdict: Verdict, selection: Selection) -> store.Verdict:
         source=selection.source,
         fingerprint=selection.fingerprint,
         in_place=verdict.in_place,
+        only_absence=verdict.only_absence,
         holders=[dict(each) for each in verdict.holders],
         time=time.time(),
         process=process.own_identity(),

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from migd.consumers.protocol import News
-from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, exit_code
+from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, StillBusy, exit_code
 from migd.core.model import Gpu, Holder
-from migd.core.planner import Selected, Target
+from migd.core.planner import Target
 from migd.core.results import Ending, GpuResult
 from migd.core.state import Facts, State, judge
 from migd.flow.goal import Goal
@@ -32,8 +32,8 @@ class Outcome:
         known = set(map(str, self.errors))
         return replace(self, errors=self.errors + tuple(each for each in errors if str(each) not in known))
 
-    def planned(self, selected: Selected, results: Sequence[GpuResult]) -> "Outcome":
-        return replace(self, targets=selected.targets, results=tuple(results))
+    def planned(self, targets: Mapping[int, Target], results: Sequence[GpuResult]) -> "Outcome":
+        return replace(self, targets=targets, results=tuple(sorted(results, key=lambda each: each.index)))
 
     def with_results(self, new: Sequence[GpuResult]) -> "Outcome":
         """With these results in place of earlier ones for the same GPUs."""
@@ -69,6 +69,8 @@ class Outcome:
     @property
     def disturbed(self) -> bool:
         """Whether trying again would cost the node something."""
+        if self.blocked and all(isinstance(each, StillBusy) for each in self.errors if isinstance(each, Busy)):
+            return False  # the next step of a roll is tried only once a look has found another GPU free
         return self.prepared or self.touched
 
     @property

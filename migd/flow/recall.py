@@ -36,6 +36,12 @@ def last_switch(host: Host) -> store.Switched:
     return store.load(host, store.Switched)
 
 
+def roll(host: Host, fingerprint: str) -> store.Roll | None:
+    """The rolling switch to this selection, while it is unfinished."""
+    stored = store.load(host, store.Roll)
+    return stored if fingerprint and stored.fingerprint == fingerprint else None
+
+
 def same_driver(host: Host) -> bool:
     """Whether the driver has stayed loaded since a run last reached its goal."""
     return _is_this_load(host, store.load(host, store.Applied).driver)

@@ -1,4 +1,4 @@
-"""One run. `apply`, `switch`, `restore` and the daemon all call `run`, and docs/how-apply-works.md follows it."""
+"""One run. The daemon and every command that changes GPUs call `run`, and docs/how-apply-works.md follows it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,6 +30,7 @@ def run(machine: Machine, request: Request, settled: Callable[[Report], bool] | 
         settings = machine.read_settings_again()  # the last holder of the lock may have changed them
         if request.stamps is not None and conf.stamps(host, settings) != request.stamps:
             raise BeingEdited("the configuration is being edited")
+        ledger.record_killed_run(host)
         if request.reload:
             ledger.record_reload(host)
 

@@ -1,7 +1,7 @@
 """The part of a run that holds the lock: hooks, the change, recovery, and giving back what was stopped."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,10 +15,10 @@ from migd.core.results import Ending
 from migd.edges import log, process
 from migd.edges.journal import Journal
 from migd.edges.machine import Machine
-from migd.flow import change, drain, ledger, recall
+from migd.flow import change, drain, ledger, recall, rolling
 from migd.flow.goal import Goal, Kind, hook_variables
 from migd.flow.outcome import Outcome
-from migd.flow.survey import Survey, admit, inspect, read_gpus, require_no_job_in_units, survey
+from migd.flow.survey import Survey, batches, inspect, read_gpus, require_no_job_in_units, survey
 
 
 class Session:
@@ -37,8 +37,37 @@ class Session:
             drain.join(self._machine, self._goal, self.consumers, found.impact)
         return inspect(found, self.consumers)
 
-    def _survey(self, goal: Goal, gpus: Sequence[Gpu], second_look: bool = False) -> Survey:
+    def hindrance(self, found: Survey) -> Busy | None:
+        """Why a run would change nothing now, if that is so."""
+        try:
+            self.free_part(self._goal, found)
+        except Busy as busy:
+            return busy
+        return None
+
+    def free_part(self, goal: Goal, whole: Survey) -> Survey:
+        """What may change now. That is all or nothing, unless the goal rolls. Raises Busy if it is nothing."""
+        if whole.blockers and not goal.rolling:
+            raise Busy(whole.blockers)
+        found, second_look = whole, bool(whole.impact and whole.impact.second_look)
+        while found.blockers:
+            # With fewer GPUs to change, other units may have to stop, so the consumers are asked again.
+            free = found.selected.targets.keys() - rolling.held_back(found)
+            if free == found.selected.targets.keys():
+                break  # the blocker is in the way of a unit that any change would stop
+            found = inspect(self._survey(goal, whole.plan.gpus, second_look, only=free), self.consumers)
+        if whole.blockers and not goal.required <= found.selected.targets.keys():
+            raise Busy(whole.blockers)
+        if found.blockers or (whole.blockers and not found.plan.changes):
+            raise Busy(whole.blockers) if second_look else rolling.still_busy(whole, None)
+        return found
+
+    def _survey(
+        self, goal: Goal, gpus: Sequence[Gpu], second_look: bool = False, only: Collection[int] | None = None
+    ) -> Survey:
         selected = goal.select(self._machine.host, gpus, self._journal.gpus)
+        if only is not None:
+            selected = selected.only(only)
         return survey(self._machine, goal, gpus, self.consumers.steer(selected, gpus), second_look)
 
     def carry_out(self) -> Outcome:
@@ -99,14 +128,15 @@ class Session:
             outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
             process.check_stop()
             found = self._survey(goal, gpus)
-            outcome = outcome.planned(found.selected, change.untouched(found.plan))
+            outcome = outcome.planned(found.selected.targets, change.untouched(found.plan))
             if goal.kind in (Kind.SWITCH, Kind.MANUAL):
                 for advice in consumers.advise(found.plan):
                     log.warning(advice)
             if found.impact:
                 drain.join(machine, goal, consumers, found.impact)
-            found = inspect(found, consumers)
-            batches = admit(found)
+            whole = inspect(found, consumers)
+            found = self.free_part(goal, whole)
+            left: list[Busy] = [rolling.still_busy(whole, found.plan)] if whole.blockers else []
 
             if found.impact and found.inspection.prepares:
                 require_no_job_in_units(machine, found)
@@ -116,22 +146,34 @@ class Session:
                 # That took time. A job may have started, and a process that was to end may have lived on.
                 gpus = read_gpus(machine, goal)
                 outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
-                found = inspect(self._survey(goal, gpus, second_look=True), consumers)
-                batches = admit(found)
+                # A GPU that has fallen free meanwhile still waits, since the way was not cleared for it.
+                admitted = found.selected.targets.keys() if whole.blockers else None
+                again = inspect(self._survey(goal, gpus, second_look=True, only=admitted), consumers)
+                found = self.free_part(goal, again)
+                left += [Busy(again.blockers)] if again.blockers else []
         except MigdError as error:
             return outcome.adding([error])
 
         results = change.untouched(found.plan)
+        results += [each for each in change.untouched(whole.plan) if each.index not in found.selected.targets]
         for result in results:
             if result.ending is Ending.KEPT:
                 journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
-        begun, errors = change.Changer(machine, journal, consumers.units, goal, found).change(batches)
-        outcome = outcome.planned(found.selected, results).with_results(begun)
-        return outcome.adding([*errors, *map(GpuLost, losses(found.plan.lost))])
+        if found.plan.changes:
+            now, in_all = ([each.gpu for each in plan.changes] for plan in (found.plan, whole.plan))
+            ledger.record_intent(machine.host, goal, now, in_all + now, journal.gpus)
+        begun, errors = change.Changer(machine, journal, consumers.units, goal, found).change(batches(found))
+        outcome = outcome.planned({**whole.selected.targets, **found.selected.targets}, results).with_results(begun)
+        return outcome.adding([*errors, *left, *map(GpuLost, losses(found.plan.lost))])
 
     def _save_or_withdraw(self, outcome: Outcome) -> Outcome:
-        """A switch is saved if its layout is in place, or only waits for a reboot. What fails later has no say."""
-        if all(isinstance(error, RebootNeeded) for error in outcome.errors):
+        """A switch is saved if its layout is in place, or only waits for a reboot or for the rest of its roll.
+
+        What fails later has no say.
+        """
+        left_out = outcome.goal.required.intersection(outcome.ended(Ending.NOT_BEGUN) + outcome.ended(Ending.PUT_BACK))
+        excused = (RebootNeeded, Busy) if outcome.goal.rolling and not left_out else (RebootNeeded,)
+        if all(isinstance(error, excused) for error in outcome.errors):
             try:
                 return replace(outcome, goal=ledger.save_selection(self._machine.host, outcome.goal))
             except MigdError as error:
@@ -171,13 +213,18 @@ class Session:
         return outcome.adding(each for each in back.errors if each not in excused)
 
     def _forget_what_cannot_return(self, back: Outcome) -> None:
-        """A card that has left the node, or whose record does not fit it. A doubtful reading proves neither."""
-        if back.gpus is None or any(gpu.lost for gpu in back.gpus):
+        """A card that is ignored, has left the node, or does not fit its record. A doubtful reading proves nothing."""
+        if back.gpus is None:
+            return
+        for gpu in back.gpus:
+            if gpu.ignored:
+                self._journal.settle(gpu.uuid)
+        if losses(back.gpus):
             return
         present = {gpu.uuid: gpu for gpu in back.gpus}
         for uuid, record in (back.goal.exact or {}).items():
-            gpu = present.get(uuid)
-            if not gpu or (gpu.mode is not None and errors_of(partial(saved.target, record, gpu))):
+            card = present.get(uuid)
+            if not card or (card.mode is not None and errors_of(partial(saved.target, record, card))):
                 self._journal.settle(uuid)
 
     def _publish(self, outcome: Outcome) -> Outcome:

@@ -49,7 +49,7 @@ def survey(machine: Machine, goal: Goal, gpus: Sequence[Gpu], selected: Selected
     resets = [] if goal.request.skip_reset else [change.gpu.index for change in plan.disruptive if change.needs_reset]
     linked = bool(resets) and sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host)
     if linked:
-        resets = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.lost]
+        resets = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.lost and not gpu.ignored]
     return Survey(selected, plan, Impact(plan.gpus, tuple(plan.disruptive), tuple(resets), using, second_look), linked)
 
 
@@ -78,10 +78,7 @@ def require_no_job_in_units(machine: Machine, found: Survey) -> None:
         raise Busy(late)
 
 
-def admit(found: Survey) -> list[Batch]:
-    """All or none: one blocker holds up every GPU."""
-    if found.blockers:
-        raise Busy(found.blockers)
+def batches(found: Survey) -> list[Batch]:
     together = found.impact.resets if found.impact and found.linked else ()
     alone: list[Batch] = [(change.gpu.index,) for change in found.plan.changes if change.gpu.index not in together]
     return [together, *alone] if together else alone

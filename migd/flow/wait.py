@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from migd.core.errors import Busy, Interrupted, MigdError
+from migd.core.errors import Interrupted, MigdError
 from migd.edges import holders, log, process
 from migd.edges.machine import Machine
 from migd.flow import drain
@@ -59,12 +59,13 @@ def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float)
             same_layout = goal.layout == outcome.goal.layout
             if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, each) for each in hidden):
                 continue
-            blockers = Session(machine, goal).look(draining=True).blockers
+            session = Session(machine, goal)
+            busy = session.hindrance(session.look(draining=True))
         except Interrupted:
             break
         except MigdError:
             return outcome, not process.stopping()  # the try reports it, under the lock
-        if not blockers:
+        if not busy:
             return outcome, True
-        outcome = replace(outcome, errors=(Busy(blockers),))
+        outcome = replace(outcome, errors=(busy,))
     return outcome, False

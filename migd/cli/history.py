@@ -1,0 +1,54 @@
+"""`migd history`."""
+
+from datetime import datetime
+from typing import Any
+
+from migd.cli import output
+from migd.cli.context import Context
+from migd.core.model import name_gpus, summarise
+from migd.core.results import Ending
+from migd.edges import history as stored
+from migd.edges import log
+
+
+def history(context: Context) -> None:
+    changes, unreadable = stored.read(context.host)
+    if unreadable:
+        file = context.host.path(stored.PATH)
+        log.warning(f"{file}: left out {output.plural(unreadable, 'line')} that this migd cannot read")
+    if context.options.json:
+        output.emit(context.host, {"changes": changes})
+        return
+    for number, change in enumerate(changes):
+        if number:
+            print()
+        _show(change)
+    if not changes:
+        output.say("No change has been recorded.")
+
+
+def _show(change: stored.Change) -> None:
+    ending = change["state"].replace("in-place", "done").replace("-", " ")
+    output.say(f"{change['label']}: {ending}", f"{_local(change['time'])}  ", "bold")
+    output.say(change["who"], "  by: ")
+    groups: dict[str, list[int]] = {}
+    for gpu in change["gpus"]:
+        remark = "" if gpu["ending"] == Ending.CHANGED.value else f" ({gpu['ending']})"
+        groups.setdefault(f"{_layout(gpu['before'])} -> {_layout(gpu['after'])}{remark}", []).append(gpu["index"])
+    for text, indexes in groups.items():
+        output.say(text, f"  {name_gpus(indexes)}: ")
+    if change.get("error"):
+        output.say(str(change["error"]), "  why: ")
+
+
+def _local(utc: str) -> str:
+    try:
+        return datetime.strptime(utc, "%Y-%m-%dT%H:%M:%S%z").astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+    except (ValueError, OverflowError):
+        return utc
+
+
+def _layout(side: dict[str, Any] | None) -> str:
+    if side is None:
+        return "unknown"
+    return summarise(side["devices"]) if side.get("mig") else "MIG off"

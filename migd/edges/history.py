@@ -1,0 +1,62 @@
+"""The history on disk: one JSON object to a line, so that a damaged line costs no other."""
+
+import json
+from typing import Any
+
+from migd.edges import files, log, store
+from migd.edges.host import Host
+
+PATH = f"{store.STATE}/history.jsonl"
+VERSION = 1
+MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs takes about 4 KiB
+
+Change = dict[str, Any]
+
+
+def append(host: Host, change: Change) -> None:
+    """Like any record, it costs a warning and never the run."""
+    path = host.path(PATH)
+    line = json.dumps({"version": VERSION, **change}).encode() + b"\n"
+    try:
+        old = _tail(host)
+        if len(old) + len(line) > MOST_BYTES:
+            old = old[-MOST_BYTES // 2 :].partition(b"\n")[2]
+        # A line that was cut short has no end, and must not swallow this one.
+        files.write(path, old + (b"\n" if old and not old.endswith(b"\n") else b"") + line)
+    except OSError as error:
+        log.warning(f"cannot write {path}: {error.strerror}")
+
+
+def read(host: Host) -> tuple[list[Change], int]:
+    """The changes, oldest first, and how many lines could not be read."""
+    lines = [line for line in _tail(host).split(b"\n") if line.strip()]
+    changes = [change for change in map(_parse, lines) if change]
+    return changes, len(lines) - len(changes)
+
+
+def _tail(host: Host) -> bytes:
+    try:
+        with host.path(PATH).open("rb") as file:
+            file.seek(max(file.seek(0, 2) - 2 * MOST_BYTES, 0))
+            return file.read()
+    except FileNotFoundError:
+        return b""
+
+
+def _parse(line: bytes) -> Change | None:
+    try:
+        change = json.loads(line.strip(b"\0"))  # a power cut can leave zeros in a file
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(change, dict) or change.pop("version", None) != VERSION:
+        return None
+    texts = all(isinstance(change.get(key), str) for key in ("time", "label", "who", "cause", "state"))
+    gpus = change.get("gpus")
+    return change if texts and isinstance(gpus, list) and all(map(_is_gpu, gpus)) else None
+
+
+def _is_gpu(gpu: Any) -> bool:
+    if not isinstance(gpu, dict) or not isinstance(gpu.get("index"), int) or not isinstance(gpu.get("ending"), str):
+        return False
+    sides = [gpu.get("before"), gpu.get("after", "")]
+    return all(side is None or (isinstance(side, dict) and isinstance(side.get("devices"), dict)) for side in sides)

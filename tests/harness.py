@@ -259,6 +259,15 @@ class Bench:
         with self.sim.edit() as state:
             (state if gpu is None else state["cards"][gpu]).update(fields)
 
+    def unplug(self, gpu):
+        """Take a card out of the node, as between two boots."""
+        with self.sim.edit() as state:
+            card = state["cards"].pop(gpu)
+        for folder in ("/sys/bus/pci/devices", "/proc/driver/nvidia/gpus"):
+            shutil.rmtree(self.host.path(folder) / card["address"])
+        self.host.path(f"/dev/nvidia{card['minor']}").unlink()
+        return card
+
     def fault(self, do, on="change", skip=0, times=1, **more):
         with self.sim.edit() as state:
             state["faults"].append({"on": on, "skip": skip, "times": times, "do": do, **more})

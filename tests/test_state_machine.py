@@ -1,8 +1,9 @@
-"""Random edits, jobs, faults, kills and reboots, with the design's rules checked after each.
+"""Random edits, rolls, sets, undos, jobs, faults, kills and reboots, with the design's rules checked after each.
 
 SOAK_MOVES sets the total number of moves.
 """
 
+import json
 import os
 import random
 import signal
@@ -16,6 +17,7 @@ SHAPES = [None, {}, {"1g": 7}, {"2g": 3}, {"3g": 1, "1g": 3}, {"1c.3g": 2, "2g":
 IMPOSSIBLE = {"3g": 3}
 FAULTS = [("IN_USE", 2), ("UNKNOWN", 2), ("NO_PERMISSION", 1), ("INSUFFICIENT_RESOURCES", 1)]
 GPUS = 3
+HISTORY = "/var/lib/migd/history.jsonl"
 
 
 def size_free(layout):
@@ -32,6 +34,7 @@ class Walk:
         self.jobs = []
         self.owed = {}  # for a GPU that a kill caught: how it was before
         self.last_good = {}
+        self.site = dict.fromkeys(range(GPUS))  # what the label `site` says now
 
     def places(self):
         cards = self.bench.sim.read()["cards"]
@@ -48,10 +51,12 @@ class Walk:
         if self.rng.random() < 0.1:
             wanted[self.rng.randrange(GPUS)] = IMPOSSIBLE
         self.bench.labels(site=[entry([gpu], shape) for gpu, shape in wanted.items()])
+        self.site = wanted
         return wanted
 
-    def check(self, wanted, before, code):
+    def check(self, wanted, before, code, rolling):
         bench, after, touched = self.bench, self.places(), {gpu for _, gpu in self.bench.changes()}
+        self.touched = touched
         layout = [size_free(each) for each in bench.layout()]
         assert (code == 2) == (IMPOSSIBLE in wanted.values())
         for gpu in range(GPUS):
@@ -61,20 +66,26 @@ class Walk:
             assert is_new or after[gpu] == self.owed.get(gpu, before[gpu]), "old or new, never between"
             assert is_new or code or gpu not in wanted, "success is read back"
             assert bench.card(gpu)["pending"] == bench.card(gpu)["mode"]
-            if gpu not in self.owed and (code in (2, 3) or gpu not in wanted or self.matched[gpu] == wanted[gpu]):
+            if rolling and code == 3 and gpu in wanted and not bench.card(gpu)["jobs"]:
+                assert is_new, "a free GPU does not wait for a busy one"
+            refused = code == 2 or (code == 3 and not rolling)
+            if gpu not in self.owed and (refused or gpu not in wanted or self.matched[gpu] == wanted[gpu]):
                 assert gpu not in touched, "change the least"
         if not bench.host.path("/var/lib/migd/journal.json").exists():
             self.owed = {}
 
-    def run(self, command):
-        wanted, before = self.pick(), self.places()
+    def run(self, command, wanted=None, rolling=False):
+        wanted, before = self.pick() if wanted is None else wanted, self.places()
+        self.bench.write(HISTORY, "")
         self.matched = [size_free(each) for each in self.bench.layout()]
         if self.rng.random() < 0.3 and not self.owed:
             error, times = self.rng.choice(FAULTS)
             self.bench.fault(error, skip=self.rng.randrange(20), times=times)
         code = command()
         self.bench.set(faults=[])
-        self.check(wanted, before, code)
+        self.check(wanted, before, code, rolling)
+        recorded = {gpu["index"] for line in self.bench.lines(HISTORY) for gpu in json.loads(line)["gpus"]}
+        assert self.touched <= recorded, "the history has every GPU that was touched"
         return wanted, code
 
     def apply(self):
@@ -91,9 +102,70 @@ class Walk:
     def edit(self):
         self.bench.select("site")
         wanted, code = self.run(self.daemon_pass)
-        if code == 0:
-            self.last_good = {gpu: self.places()[gpu] for gpu in wanted}
+        if code != 2:
+            self.saved(wanted)
         self.bench.write("/etc/migd.conf", "# nothing\n")
+
+    def saved(self, wanted):
+        """The selection has become this, in whole or in part. The next move starts with none again."""
+        layout = [size_free(each) for each in self.bench.layout()]
+        good = {gpu: self.places()[gpu] for gpu in wanted if layout[gpu] == wanted[gpu]}
+        if len(good) == len(wanted):
+            self.last_good = good
+        elif self.touched:
+            self.last_good |= good
+
+    def roll(self):
+        wanted, code = self.run(lambda: self.bench.migd("switch", "site", "--rolling").code, rolling=True)
+        assert ("site" in self.bench.host.path("/etc/migd.conf").read_text()) == (code in (0, 3))
+        if code in (0, 3):
+            self.saved(wanted)
+        self.bench.write("/etc/migd.conf", "# nothing\n")
+        self.bench.host.path("/var/lib/migd/roll.json").unlink(missing_ok=True)
+
+    def set_one(self):
+        if IMPOSSIBLE in self.site.values():
+            return self.apply()
+        gpu, shape = self.rng.randrange(GPUS), self.rng.choice([*SHAPES, IMPOSSIBLE])
+        listed = ",".join(name for name, count in (shape or {}).items() for _ in range(count))
+        command = "set", gpu, listed or ("off" if shape is None else "on")
+        self.bench.select("site")
+        files = self.etc()
+        wanted, code = self.run(lambda: self.bench.migd(*command).code, {**self.site, gpu: shape})
+        assert code == 0 or self.etc() == files, "a set that does not work changes no file"
+        if code == 0:
+            self.saved(wanted)
+        elif wanted == self.site:
+            self.saved(wanted)  # it asked for what was selected already, so the GPUs that made it are good
+        self.bench.write("/etc/migd.conf", "# nothing\n")
+
+    def etc(self):
+        return {path: path.read_bytes() for path in self.bench.host.path("/etc").rglob("*") if path.is_file()}
+
+    def change_and_undo(self):
+        if self.owed:
+            return self.apply()
+        before = self.places()
+        self.apply()
+        if self.places() == before:
+            return None
+        if self.rng.random() < 0.3:
+            self.start_job()
+        between, code = self.places(), self.bench.migd("undo").code
+        assert code == 0 or (code == 3 and self.jobs)
+        assert self.places() == (before if code == 0 else between), "undo is exact, or changes nothing"
+        if code == 0:
+            self.last_good = dict(enumerate(before))
+        self.bench.changes()
+        return self.bench.write("/etc/migd.conf", "# nothing\n")
+
+    def ignore(self):
+        if self.owed:
+            return self.apply()
+        ignored, wanted = self.rng.randrange(GPUS), self.pick()
+        others = {gpu: shape for gpu, shape in wanted.items() if gpu != ignored}
+        env = {"MIGD_IGNORE_GPUS": self.rng.choice([str(ignored), self.bench.card(ignored)["uuid"]])}
+        return self.run(lambda: self.bench.migd("apply", "-c", "site", env=env).code, others)
 
     def kill(self):
         if self.owed:
@@ -155,7 +227,8 @@ def test_the_rules_hold_after_every_move(node, seed):
     walk.last_good = dict(enumerate(walk.places()))
     walk.bench.write("/etc/migd.conf", "# nothing\n")
     moves = [walk.apply, walk.edit, walk.kill, walk.start_job, walk.end_jobs, walk.reboot]
+    moves += [walk.roll, walk.set_one, walk.change_and_undo, walk.ignore]
     for _ in range(MOVES):
-        rng.choices(moves, [5, 4, 2, 2, 2, 1])[0]()
+        rng.choices(moves, [3, 4, 2, 3, 2, 2, 3, 3, 2, 1])[0]()
         walk.check_always()
         walk.bench.tidy()

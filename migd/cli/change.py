@@ -13,9 +13,9 @@ from migd.core.model import Gpu, name_gpus
 from migd.core.results import Ending
 from migd.core.settings import CONF, ENVIRONMENT, OWN_LABELS
 from migd.core.text import printable
-from migd.edges import conf, files, inventory, log, process, store, systemd
+from migd.edges import conf, files, inventory, log, process, systemd
 from migd.edges.machine import Machine
-from migd.flow import inputs, recall
+from migd.flow import inputs, recall, waypoint
 from migd.flow.goal import Kind, Proposer, Request
 from migd.flow.outcome import Outcome
 from migd.flow.wait import run_when_free
@@ -37,7 +37,7 @@ def apply(context: Context) -> int:
         raise BadInput("--driverless can only set the mode, so it needs --mode-only")
     context.host.require_root("change GPUs")
     with context.machine() as machine:
-        goal = context.goal(machine, request)
+        goal = context.goal(machine, replace(request, command="apply", user=_user()))
         if options.driverless:
             from migd.flow import driverless
 
@@ -85,7 +85,7 @@ def set_gpus(context: Context) -> int:
 def undo(context: Context) -> int:
     from migd.flow import undo
 
-    asked = store.load(context.host, store.Undo)
+    asked = waypoint.current(context.host)
     return _switch_to_proposal(context, lambda gpus: partial(undo.propose, context.host, gpus, asked))
 
 

@@ -34,7 +34,7 @@ def export(context: Context) -> int:
         if output_format != "json":
             print(f"# {printable(note)}")
     print(text, end="")
-    return int(any(gpu.lost for gpu in gpus))
+    return int(any(gpu.lost and not gpu.ignored for gpu in gpus))
 
 
 def generate_config(context: Context) -> None:

@@ -9,10 +9,11 @@ from migd.core.model import name_gpus, summarise
 from migd.core.results import Ending
 from migd.edges import history as stored
 from migd.edges import log
+from migd.flow import history as flow
 
 
 def history(context: Context) -> None:
-    changes, unreadable = stored.read(context.host)
+    changes, unreadable = flow.changes(context.host)
     if unreadable:
         file = context.host.path(stored.PATH)
         log.warning(f"{file}: left out {output.plural(unreadable, 'line')} that this migd cannot read")

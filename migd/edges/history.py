@@ -13,24 +13,28 @@ MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs ta
 Change = dict[str, Any]
 
 
+def line(change: Change) -> str:
+    return json.dumps({"version": VERSION, **change}) + "\n"
+
+
 def append(host: Host, change: Change) -> None:
     """Like any record, it costs a warning and never the run."""
     path = host.path(PATH)
-    line = json.dumps({"version": VERSION, **change}).encode() + b"\n"
+    new = line(change).encode()
     try:
         old = _tail(host)
-        if len(old) + len(line) > MOST_BYTES:
+        if len(old) + len(new) > MOST_BYTES:
             old = old[-MOST_BYTES // 2 :].partition(b"\n")[2]
         # A line that was cut short has no end, and must not swallow this one.
-        files.write(path, old + (b"\n" if old and not old.endswith(b"\n") else b"") + line)
+        files.write(path, old + (b"\n" if old and not old.endswith(b"\n") else b"") + new)
     except OSError as error:
         log.warning(f"cannot write {path}: {error.strerror}")
 
 
 def read(host: Host) -> tuple[list[Change], int]:
     """The changes, oldest first, and how many lines could not be read."""
-    lines = [line for line in _tail(host).split(b"\n") if line.strip()]
-    changes = [change for change in map(_parse, lines) if change]
+    lines = [each for each in _tail(host).decode(errors="replace").split("\n") if each.strip()]
+    changes = [change for change in map(parse, lines) if change]
     return changes, len(lines) - len(changes)
 
 
@@ -43,9 +47,9 @@ def _tail(host: Host) -> bytes:
         return b""
 
 
-def _parse(line: bytes) -> Change | None:
+def parse(text: str) -> Change | None:
     try:
-        change = json.loads(line.strip(b"\0"))  # a power cut can leave zeros in a file
+        change = json.loads(text.strip("\0"))  # a power cut can leave zeros in a file
     except (ValueError, RecursionError):
         return None
     if not isinstance(change, dict) or change.pop("version", None) != VERSION:

@@ -1,9 +1,7 @@
 """The ledger's part that tells who changed what, for `migd history`."""
 
-import json
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from migd.core.model import Gpu, devices
@@ -32,7 +30,7 @@ def begin(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
         "error": None,
         "gpus": [_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
     }
-    store.save(host, store.HistoryDraft(json.dumps(change)))
+    store.save(host, store.HistoryDraft(history.line(change)))
 
 
 def keep(host: Host, outcome: Outcome) -> None:
@@ -53,13 +51,21 @@ def adopt_draft(host: Host) -> None:
         history.append(host, change)
 
 
+def changes(host: Host) -> tuple[list[history.Change], int]:
+    """Oldest first, and how many lines could not be read. A run that was killed counts even if none has followed."""
+    found, unreadable = history.read(host)
+    killed = None if recall.step_in_progress(host) else _draft(host)
+    return [*found, killed] if killed else found, unreadable
+
+
+def _draft(host: Host) -> history.Change | None:
+    return history.parse(store.load(host, store.HistoryDraft).change)
+
+
 def _take_draft(host: Host) -> history.Change | None:
-    text = store.load(host, store.HistoryDraft).change
+    change = _draft(host)
     store.save(host, store.HistoryDraft())
-    with suppress(ValueError):
-        change = json.loads(text)
-        return change if isinstance(change, dict) else None
-    return None
+    return change
 
 
 def _cause(host: Host, goal: Goal) -> tuple[str, str]:

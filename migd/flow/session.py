@@ -113,6 +113,7 @@ class Session:
         outcome = self._recover(outcome)
 
         self._machine.driver.release()
+        outcome = replace(outcome, unpublished=tuple(sorted(self._journal.unpublished)))
         if outcome.gpus is not None:
             outcome = outcome.adding(self.consumers.remember(outcome.news))
         # In this order, a crash between the two has a finished GPU looked at again, and never forgotten.
@@ -228,7 +229,6 @@ class Session:
                 self._journal.settle(uuid)
 
     def _publish(self, outcome: Outcome) -> Outcome:
-        outcome = replace(outcome, unpublished=tuple(sorted(self._journal.unpublished)))
         if outcome.gpus is None:
             return outcome
         errors = self.consumers.publish(outcome.news)

@@ -22,7 +22,7 @@ from migd.formats.ownlabels import Share
 
 def propose(host: Host, gpus: Sequence[Gpu], asked: store.Undo, settings: Settings, selection: Selection) -> Proposal:
     """`asked` is the record as it was when the command began."""
-    record = store.load(host, store.Undo)
+    record = waypoint.current(host)
     if record != asked:
         raise MigdError("the layout was changed while this undo waited, so it gives way")
     present = {gpu.uuid: saved.save(gpu) for gpu in gpus if gpu.mode is not None and not (gpu.lost or gpu.ignored)}

@@ -85,8 +85,16 @@ def keep(host: Host, outcome: Outcome) -> None:
     store.save(host, store.UndoDraft())
 
 
+def current(host: Host) -> store.Undo:
+    """With no run in progress, a draft is of one that was killed, and that may have changed any of its GPUs."""
+    drafted = store.load(host, store.UndoDraft)
+    if drafted == store.UndoDraft() or recall.step_in_progress(host):
+        return store.load(host, store.Undo)
+    return store.Undo(**vars(drafted))
+
+
 def adopt_draft(host: Host) -> None:
-    """Of a run that was killed, and may have changed any of its GPUs."""
+    """Of a run that was killed."""
     drafted = store.load(host, store.UndoDraft)
     if drafted != store.UndoDraft():
         store.save(host, store.Undo(**vars(drafted)))

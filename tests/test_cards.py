@@ -1,0 +1,121 @@
+"""Cards that are dead, retired or gone, and what `status` can know without root."""
+
+import os
+
+import pytest
+from harness import BALANCED, SEVEN, THIRDS
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+
+@pytest.fixture
+def bench(node):
+    made = node("3xa100-40gb")
+    made.ok("switch", "all-balanced")
+    made.changes()
+    return made
+
+
+@pytest.mark.parametrize("by", ["address", "uuid", "index"])
+def test_a_node_with_an_ignored_dead_card_is_well(bench, by):
+    bench.set(1, lost=True)
+    daemon = bench.daemon().ready()
+    assert bench.migd("status").code == 1
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={bench.card(1).get(by, 1)}")
+    daemon.says("in place")
+    daemon.stop()
+    bench.ok("switch", "all-1g")
+    assert bench.layout() == [SEVEN, BALANCED, SEVEN]
+    assert [gpu["ignored"] for gpu in bench.status()["gpus"]] == [False, True, False]
+    assert "lost, ignored" in bench.ok("status").said
+    for command in ("doctor", "plan", "assert", "export", "export -o gres"):
+        bench.ok(*command.split())
+
+
+def test_no_command_touches_an_ignored_card(bench, tmp_path):
+    bench.ok("checkpoint", "-f", tmp_path / "before")
+    bench.ok("switch", "all-2g")
+    bench.select("all-2g", "MIGD_IGNORE_GPUS=0,2")
+    bench.changes()
+    for command in ("undo", "switch all-1g", f"restore -f {tmp_path}/before", "set all off", "apply -c all-1g"):
+        bench.ok(*command.split())
+    assert bench.migd("set", "0", "off").code == 2
+    assert {gpu for _, gpu in bench.changes()} == {1}
+
+
+def test_an_ignored_card_is_left_out_of_a_shared_reset(node):
+    bench = node("3xa100-40gb", manual_reset=True, nvswitch=True)
+    bench.write("/etc/migd.conf", "MIGD_IGNORE_GPUS=2")
+    bench.migd("switch", "all-1g")  # whether the rest can be reset without it is the driver's to say
+    assert (bench.card(2)["resets"], [gpu for _, gpu in bench.changes() if gpu == 2]) == (0, [])
+
+
+def test_a_half_done_card_that_is_ignored_is_owed_nothing(bench):
+    bench.kill_at(2, "switch", "all-1g")
+    bench.set(0, lost=True)
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=0")
+    bench.daemon().ready().says("in place")
+    assert not bench.has("/var/lib/migd/journal.json")
+
+
+def test_set_keeps_an_ignored_cards_share_for_the_day_it_is_back(bench):
+    bench.set(1, lost=True)
+    bench.select("all-2g", "MIGD_IGNORE_GPUS=1")
+    bench.ok("set", "0", "off")
+    bench.set(1, lost=False)
+    bench.select("all-2g-set1")
+    bench.boot()
+    assert bench.layout() == [None, THIRDS, THIRDS]
+
+
+def test_a_card_that_has_left_the_bus_is_reported_at_every_boot(bench):
+    card = bench.unplug(1)
+    for _ in range(2):
+        bench.boot().says("absent from the bus")
+        status = bench.migd("status", "--json")
+        assert (status.code, status.json["ready"], bench.layout()) == (1, True, [BALANCED] * 2)
+        assert status.json["absent"] == [{"address": card["address"], "uuid": card["uuid"], "ignored": False}]
+    doctor = bench.migd("doctor")
+    assert (doctor.code, f"MIGD_IGNORE_GPUS={card['address']}" in doctor.said) == (1, True)
+
+    bench.tidy()
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={card['uuid']}")
+    assert "it is ignored" in bench.ok("status").said
+
+
+def test_an_index_goes_on_meaning_the_card_that_has_left(bench):
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=1")
+    bench.unplug(1)
+    bench.boot()
+    for label, layout in (("all-1g", SEVEN), ("all-2g", THIRDS)):
+        bench.ok("switch", label)
+        assert bench.layout() == [layout] * 2
+    bench.ok("status")
+
+
+def test_a_switch_writes_a_card_off(bench):
+    bench.unplug(2)
+    assert "counts as whole without it" in bench.ok("switch", "all-balanced").said
+    assert bench.ok("status", "--json").json["absent"] == []
+
+
+def test_cards_at_other_addresses_are_no_loss(bench):
+    bench.write("/var/lib/migd/cards.json", '{"version": 1, "uuids": {"0001:00:00.0": "GPU-0", "0002:00:00.0": ""}}')
+    assert bench.ok("status", "--json").json["absent"] == []
+
+
+def test_a_slip_in_the_list_is_pointed_out(bench):
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=7")
+    assert all("lists 7, and this node has no such GPU" in bench.ok(each).said for each in ("status", "doctor"))
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=gpu1")
+    assert "MIGD_IGNORE_GPUS must be indexes" in bench.migd("switch", "all-1g").said
+    assert bench.changes() == []
+
+
+def test_status_without_root_does_not_call_a_busy_slice_idle(bench, monkeypatch):
+    bench.job(0, 4)
+    monkeypatch.setattr(bench.host, "simulated", False)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    status = bench.status()
+    assert {each["users"] for gpu in status["gpus"] for each in (gpu, *gpu["slices"])} == {None}
+    assert all(line.endswith("unknown") for line in bench.ok("status").out.splitlines() if "MIG-" in line)

@@ -1,0 +1,241 @@
+"""`migd history` and `migd undo`."""
+
+import json
+
+import pytest
+from harness import BALANCED, SEVEN, THIRDS, entry, eventually
+
+from migd.edges import history
+
+pytestmark = pytest.mark.usefixtures("quick")
+
+FILE = "/var/lib/migd/history.jsonl"
+ODD = {0: "3g.20gb", 4: "2g.10gb", 6: "1g.5gb"}  # not where the planner would put them
+ODD_COUNTS = {"3g.20gb": 1, "2g.10gb": 1, "1g.5gb": 1}
+
+
+@pytest.fixture
+def bench(node):
+    made = node("2xa100-40gb")
+    made.ok("switch", "all-balanced")
+    return made
+
+
+def changes(bench):
+    return bench.ok("history", "--json").json["changes"]
+
+
+def told(bench):
+    return [(each["label"], each["who"], each["state"]) for each in changes(bench)]
+
+
+def test_it_tells_who_changed_what_and_leaves_out_the_rest(bench):
+    bench.ok("set", "1", "off", env={"SUDO_USER": "ada"})
+    bench.ok("set", "1", "off")
+    job = bench.job(0, 4)
+    assert bench.migd("switch", "all-1g").code == 3
+    bench.end(job)
+    _, last = changes(bench)
+    assert (last["label"], last["user"], last["cause"]) == ("all-balanced-set1", "ada", "set")
+    [gpu] = last["gpus"]
+    assert (gpu["index"], gpu["before"]["devices"], gpu["after"]["mig"]) == (1, BALANCED, False)
+    shown = bench.ok("history").said
+    assert "by: ada (migd set) GPU 1: 2 x 1g.5gb + 1 x 2g.10gb + 1 x 3g.20gb -> MIG off" in shown
+
+
+def test_the_daemon_names_its_cause(bench):
+    daemon = bench.boot()
+    bench.select("all-1g", "MIGD_DRIFT_INTERVAL=0.1", "MIGD_DRIFT_ACTION=repair")
+    daemon.says("all-1g: in place")
+    bench.seed({}, 0)
+    eventually(lambda: len(changes(bench)) == 4)
+    bench.sim.load_driver()
+    eventually(lambda: len(changes(bench)) == 5)
+    assert [each["who"] for each in changes(bench)[1:]] == ["boot", "edit", "repair", "driver load"]
+
+
+def test_the_rest_of_a_roll_is_put_down_to_whoever_began_it(bench):
+    daemon, job = bench.daemon().ready(), bench.job(0, 4)
+    bench.migd("switch", "all-1g", "--rolling", env={"SUDO_USER": "ada"})
+    bench.end(job)
+    daemon.says("all-1g: in place")
+    assert told(bench)[1:] == [("all-1g", "ada (migd switch)", state) for state in ("waiting", "in-place")]
+
+
+def test_a_failure_and_a_kill_are_told(bench):
+    bench.fault("UNKNOWN", skip=4, times=2)
+    bench.migd("switch", "all-1g")
+    failed = changes(bench)[-1]
+    assert (failed["state"], [each["ending"] for each in failed["gpus"]]) == ("failed", ["put back", "changed"])
+    bench.kill_at(2, "switch", "all-2g")
+    assert changes(bench)[-1]["state"] == "interrupted"
+    bench.ok("switch", "all-balanced")
+    assert [(label, state) for label, _, state in told(bench)[2:]] == [
+        ("all-2g", "interrupted"),
+        ("all-balanced", "in-place"),
+    ]
+    assert "unknown (interrupted)" in bench.ok("history").said
+
+
+@pytest.mark.parametrize("damage", [b'{"version": 1, "ti', b"\xff\x00\x00", b"[]\n", b'{"version": 1, "gpus": 3}\n'])
+def test_a_damaged_line_loses_no_other(bench, damage):
+    bench.write(FILE, bench.host.path(FILE).read_bytes() + damage)
+    bench.ok("switch", "all-1g")
+    assert [each["label"] for each in changes(bench)] == ["all-balanced", "all-1g"]
+    assert "left out 1 line" in bench.ok("history").said
+
+
+def test_it_is_bounded_and_drops_the_oldest(bench, monkeypatch):
+    monkeypatch.setattr(history, "MOST_BYTES", 4000)
+    for label in ["all-1g", "all-2g"] * 4:
+        bench.ok("switch", label)
+        assert bench.host.path(FILE).stat().st_size <= 4000
+    assert [each["label"] for each in changes(bench)][-1:] == ["all-2g"]
+    assert all(json.loads(line)["label"] != "all-balanced" for line in bench.lines(FILE))
+
+
+def test_a_users_name_stays_text(bench):
+    bench.ok("switch", "all-1g", env={"SUDO_USER": "a\x1b[2J\nb"})
+    assert "\x1b" not in bench.ok("history").out and len(bench.lines(FILE)) == 2
+
+
+def test_a_history_that_cannot_be_written_costs_no_change(bench):
+    bench.host.path(FILE).unlink()
+    bench.host.path(FILE).mkdir()
+    assert "cannot write" in bench.ok("switch", "all-1g").said
+
+
+@pytest.fixture
+def odd(node):
+    """Selected as `site`, with placements that only a record can bring back."""
+    made = node("2xa100-40gb")
+    made.seed(ODD)
+    made.labels(site=[entry("all", ODD_COUNTS) | {"names": {"chat%i": "2g.10gb"}}])
+    made.ok("switch", "site")
+    return made
+
+
+def is_back(bench, label):
+    def state():
+        status = bench.status()
+        names = [each["name"] for each in status["gpus"][0]["slices"]]
+        return bench.placements(0), bench.placements(1), status["label"], status["state"], names
+
+    now = state()
+    bench.boot()
+    return now == state() == (ODD, ODD, label, "in-place", [None, "chat0", None])
+
+
+@pytest.mark.parametrize("change", ["switch all-disabled", "apply -c all-1g", "set 1 7g"])
+def test_undo_goes_back_for_good(odd, change):
+    odd.ok(*change.split())
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_a_boot_is_no_change_to_undo(odd):
+    odd.ok("switch", "all-1g")
+    odd.boot()
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_of_an_edit_that_a_boot_applied(odd):
+    odd.select("all-1g")
+    odd.boot()
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_of_an_edit_of_the_label_itself_leaves_the_file_alone(odd):
+    daemon = odd.daemon().ready()
+    text = odd.labels(site=[entry("all", SEVEN)]).read_text()
+    eventually(lambda: odd.layout() == [SEVEN] * 2)
+    daemon.says("site: in place")
+    odd.ok("undo")
+    assert odd.host.path("/etc/migd/config.yaml").read_text() == text
+    assert is_back(odd, "site-undo1")
+
+
+def test_undo_when_the_old_label_is_gone(odd):
+    odd.ok("switch", "all-1g")
+    odd.labels()
+    odd.ok("undo")
+    assert is_back(odd, "custom-undo1")
+
+
+@pytest.mark.parametrize("label", ["all-1g", "no-such-label"])
+def test_undo_of_an_edit_that_has_not_taken_effect_changes_no_gpu(odd, label):
+    odd.ok("switch", "all-2g")
+    odd.ok("undo")
+    job, daemon = odd.job(0, 0), odd.daemon().ready()
+    odd.select(label)
+    daemon.says(f"{label}: ")
+    odd.changes()
+    odd.ok("undo")
+    assert odd.changes() == []
+    odd.end(job)
+    assert is_back(odd, "site")
+
+
+@pytest.mark.parametrize("busy", [[0], [0, 1]])
+def test_a_roll_is_undone_as_one_change(odd, busy):
+    daemon, jobs = odd.daemon().ready(), [odd.job(gpu, 0) for gpu in busy]
+    odd.migd("switch", "all-1g", "--rolling")
+    for gpu, job in zip(busy, jobs, strict=True):
+        odd.end(job)
+        eventually(lambda: odd.layout()[gpu] == SEVEN)  # noqa: B023
+    daemon.says("all-1g: in place")
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_in_the_middle_of_a_roll_spares_the_job(odd):
+    job = odd.job(0, 0)
+    odd.migd("switch", "all-1g", "--rolling")
+    odd.ok("undo")
+    odd.end(job)
+    assert is_back(odd, "site")
+
+
+def test_undo_after_a_kill(odd):
+    odd.kill_at(25, "switch", "all-1g")
+    assert odd.layout()[0] == SEVEN
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_of_the_first_switch_keeps_what_was_made_by_hand(node):
+    bench = node()
+    bench.seed(ODD)
+    bench.ok("switch", "all-1g")
+    bench.ok("undo")
+    bench.boot()
+    assert (bench.placements(), bench.status()["label"]) == (ODD, "custom-undo1")
+
+
+def test_undo_is_previewed_blocked_and_undone_like_any_change(bench):
+    bench.ok("switch", "all-2g")
+    job = bench.job(0, 2)
+    bench.changes()
+    planned = bench.ok("undo", "--dry-run", "--json").json
+    assert (planned["label"], planned["blockers"][0]["pid"]) == ("all-balanced", job.pid)
+    assert (bench.migd("undo").code, bench.changes(), bench.status()["label"]) == (3, [], "all-2g")
+    bench.end(job)
+    bench.ok("undo")
+    bench.ok("undo")
+    assert bench.layout() == [THIRDS] * 2
+
+
+def test_a_waiting_undo_gives_way_to_a_newer_change(bench):
+    bench.ok("switch", "all-2g")
+    bench.job(0, 2)
+    run = bench.start("undo", "--wait")
+    eventually(lambda: "waiting:" in run.text())
+    assert bench.apply(entry([1], SEVEN)).code == 0
+    assert (run.wait().code, bench.layout()) == (1, [THIRDS, SEVEN])
+
+
+def test_with_nothing_to_undo(node):
+    result = node().migd("undo")
+    assert (result.code, "no change to undo" in result.said) == (1, True)

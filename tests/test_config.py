@@ -52,6 +52,11 @@ SPELLINGS = {
     "nested-anchors": "templates: {s: &s {1g.5gb: 7}}\n" + CLEAN.replace("\n      1g.5gb: 7", " *s"),
     "two-boms": f"\ufeff{CLEAN.replace('small', 'other')}\ufeff---\n{CLEAN}# \xe2\x80\x93\n",
     "documents": f"---\nkind: Namespace\n---\n{CLEAN.replace('small', 'other')}---\n{CLEAN}---\n",
+    "label-twice-in-one-file": CLEAN + "  small: [{mig-enabled: yes, devices: 0, mig-devices: {1G.5gb: 7}}]\n",
+    "label-twice-across-documents": f"{CLEAN}---\n{CLEAN}",
+    "profile-id": CLEAN.replace("1g.5gb", "19"),
+    "id-beside-a-name": CLEAN.replace(": 7", ": 3\n      '19': 3\n      19@6: 1"),
+    "id-with-names": CLEAN.replace("1g.5gb", "19") + "    names: {chat: 1g.5gb}\n",
     "no-version": CLEAN.replace("version: v1\n", ""),
     "bom-crlf": ("\ufeff" + CLEAN.replace("\n", "\r\n")).encode(),
     "utf-16": CLEAN.encode("utf-16"),
@@ -139,7 +144,30 @@ MISTAKES = {
     "top-key": (CLEAN.replace("mig-configs", "mig-config"), "c.yaml:2: unknown key 'mig-config'; did you mean"),
     "key-twice": (CLEAN + "    devices: all\n", "c.yaml:8: 'devices' is given twice"),
     "profile-twice": (CLEAN + "      1G.5GB: 1\n", "c.yaml:8: '1G.5GB' is given twice"),
-    "label-twice": (f"{CLEAN}---\n{CLEAN}", "c.yaml:11: label 'small' is given twice; first at c.yaml:3"),
+    "label-twice": (
+        f"{CLEAN}---\n{CLEAN.replace('7', '6')}",
+        "c.yaml:11: label 'small' is given twice, with different entries; first at c.yaml:3",
+    ),
+    "label-twice-with-other-names": (f"{CLEAN}---\n{CLEAN}    names: {{a: 1g}}\n", "c.yaml:11: label 'small' is"),
+    "label-twice-with-a-bad-filter": (f"{CLEAN}---\n{CLEAN}    device-filter: A100\n", "c.yaml:11: label 'small' is"),
+    "filter-without-vendor": (CLEAN + "    device-filter: '0x20b0'\n", "did you mean '0x20B010DE'?"),
+    "filter-of-another-vendor": (CLEAN + "    device-filter: 0x20B010ED\n", "c.yaml:8: '0x20B010ED' is not a device f"),
+    "unknown-id": (CLEAN.replace("1g.5gb: 7", "1: 7"), "no profile with the id 1; it has 19 (1g.5gb), 20 (1g.5gb+me)"),
+    "id-outside-mig-devices": (CLEAN.replace("      1g.5gb", "    19"), "c.yaml:7: a level is missing"),
+    "id-pinned-twice-over": (CLEAN.replace("1g.5gb: 7", "19@4: 2"), "c.yaml:7: '19@4' is one placement"),
+    "id-in-names": (CLEAN + "    names: {a: 19}\n", "c.yaml:8: '19' is a profile id; 'names' takes"),
+    "more-names-than-ids": (CLEAN.replace("1g.5gb: 7", "19: 1") + "    names: {a: 1g, b: 1g}\n", "c.yaml:8: GPU 0"),
+    "pin-twice-over": (CLEAN.replace("1g.5gb", "1g.5gb@4"), "c.yaml:7: '1g.5gb@4' is one placement"),
+    "pin-without-a-slice": (CLEAN.replace("1g.5gb", "1g.5gb@x"), "c.yaml:7: '1g.5gb@x' is not a profile; after '@'"),
+    "pin-out-of-line": (CLEAN.replace("1g.5gb: 7", "3g.20gb@2: 1"), "c.yaml:4: GPU 0"),
+    "bad-name": (CLEAN + "    names: {a/b: 1g}\n", "c.yaml:8: 'a/b' is not a valid name"),
+    "name-twice": (CLEAN + "    names:\n      a: 1g\n      A: 1g\n", "c.yaml:10: the name 'A' is given twice"),
+    "name-on-two-gpus": (CLEAN.replace("[0]", "all") + "    names: {a: 1g}\n", "c.yaml:8: the name 'a' would be on"),
+    "more-names-than-slices": (CLEAN + "    names: {a: 2g}\n", "c.yaml:8: more names than slices"),
+    "name-with-mig-off": (
+        CLEAN.split("    mig-e")[0] + "    mig-enabled: no\n    names: {a: 1g}\n",
+        "c.yaml:6: more na",
+    ),
     "label": (CLEAN.replace("small", "smal"), "unknown label 'small'; did you mean 'smal'?"),
     "negative": (CLEAN.replace("7", "-1"), "c.yaml:7: a count must be"),
     "huge": (CLEAN.replace("7", "9" * 5000), "c.yaml:7: a count must be"),
@@ -177,6 +205,56 @@ def test_all_mistakes_come_at_once():
     with pytest.raises(BadInput) as caught:
         planned(CLEAN.replace("[0]", "[x]").replace("true", "2").replace("7", "-7"))
     assert [line.split(": ")[0] for line in str(caught.value).split("\n")] == ["c.yaml:4", "c.yaml:5", "c.yaml:7"]
+
+
+def test_a_label_may_be_repeated_in_another_file():
+    known = config.parse([("a.yaml", CLEAN.encode()), ("b.yaml", CLEAN.encode())])
+    assert known["small"][0].origin == "a.yaml:4"
+
+
+def test_an_id_means_what_each_card_says(node):
+    bench = node("a100-40gb,h200,a30")
+    text = CLEAN.replace("[0]", "all").replace("1g.5gb: 7", "14@2: 1")
+    bench.ok("apply", "-f", "-", stdin=text)
+    assert [*map(bench.placements, range(3))] == [{2: "2g.10gb"}, {2: "2g.35gb"}, {2: "1g.6gb"}]
+    rows = [line.split()[:2] for line in bench.ok("list", "profiles").out.split("\n")]
+    assert all(row in rows for row in (["profile", "id"], ["2g.10gb", "14"], ["1g.6gb", "14"]))
+
+
+def test_ids_have_fingerprints_of_their_own():
+    texts = [CLEAN.replace("1g.5gb: 7", each) for each in ("19: 1", "14: 1", "19@0: 1", "1g.5gb: 1")]
+    assert len({labels.find("small", config.parse([("c", text.encode())])).fingerprint for text in texts}) == 4
+
+
+def test_a_filter_that_can_never_match_spoils_only_its_own_label(node):
+    bench = node()
+    spoilt = "  old:\n  - {device-filter: [A100-SXM4-40GB], devices: all, mig-enabled: false}\n"
+    file = bench.write("/etc/migd/config.yaml", CLEAN + spoilt)
+    fault = "config.yaml:9: 'A100-SXM4-40GB' is not a device filter"
+    for command in (["apply", "-c", "small"], ["plan", "-c", "all-1g"], ["assert", "-a", "-c", "small"]):
+        assert fault in bench.ok(*command).err
+    bench.changes()
+    for command in (
+        ["apply", "-c", "old"],
+        ["switch", "old"],
+        ["assert", "-a", "-c", "old"],
+        ["check", file, "-c", "old"],
+    ):
+        refused = bench.migd(*command)
+        assert (refused.code, fault in refused.err, bench.changes()) == (2, True, [])
+    fits = {each["label"]: each["fits"] for each in bench.ok("list", "--json").json["labels"]}
+    assert (fits["small"], fits["old"]) == (True, False)
+    assert not config.parse([("c", file.read_bytes())])["old"][0].selects(catalogue.imagine("a100-40gb")[0])
+
+
+def test_check_warns_of_such_a_filter_unless_its_label_is_the_only_one():
+    def check(text):
+        return subprocess.run([sys.executable, "-m", "migd", "check", "-"], input=text, capture_output=True, text=True)
+
+    only = CLEAN + "    device-filter: A100\n"
+    among_others = check(only + "  other: [{devices: all, mig-enabled: false}]\n")
+    assert (check(only).returncode, among_others.returncode) == (2, 0)
+    assert "warning: <stdin>:8: 'A100' is not a device filter" in among_others.stderr
 
 
 def bomb(first, later):

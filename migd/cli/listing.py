@@ -37,13 +37,15 @@ def list_things(context: Context) -> None:
         print("\n" * bool(number), end="")
         output.say(f"{name_gpus(facts['gpus'])}: {facts['name']}", colour="bold")
         if wants_profiles:
-            rows = [
-                (p["name"], p["most"], output.gib(p["memory_mib"]), p["sm"], p["size"], " ".join(map(str, p["starts"])))
-                for p in facts["profiles"]
-            ]
-            output.table([("profile", "most", "memory", "SMs", "memory slices", "may start at"), *rows], "  ")
+            heading = ("profile", "id", "most", "memory", "SMs", "memory slices", "may start at")
+            output.table([heading, *map(_profile_row, facts["profiles"])], "  ")
         for layout in facts.get("layouts", ()):
             output.say(summarise(layout), "  ")
+
+
+def _profile_row(facts: dict[str, Any]) -> tuple[object, ...]:
+    memory, starts = output.gib(facts["memory_mib"]), " ".join(map(str, facts["starts"]))
+    return facts["name"], facts["id"], facts["most"], memory, facts["sm"], facts["size"], starts
 
 
 def by_model(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
@@ -51,7 +53,7 @@ def by_model(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
     groups: dict[object, list[Gpu]] = {}
     for gpu in gpus:
         if gpu.profiles and not gpu.lost:
-            groups.setdefault((gpu.name, tuple(each.name for each in gpu.profiles)), []).append(gpu)
+            groups.setdefault((gpu.name, tuple((each.name, each.id) for each in gpu.profiles)), []).append(gpu)
         elif gpu.mode is not None:
             log.warning(f"{gpu} is left out: {gpu.lost or 'the driver lists its profiles only while MIG is on'}")
     if not groups:

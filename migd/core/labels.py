@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core import capacity, catalogue, names, slicenames
-from migd.core.entries import Device, Entry, Labels, is_device
-from migd.core.errors import BadInput, Impossible, nearest, quote
+from migd.core import capacity, catalogue, kinds, names, slicenames
+from migd.core.entries import Device, Entry, Labels, is_device, spell_out
+from migd.core.errors import MOST_PROBLEMS_SHOWN, BadInput, Impossible, nearest, quote, refuse
 from migd.core.model import Gpu, Profile, name_gpus
 from migd.core.placement import Pins, Sizes, Wanted, budget
 from migd.core.planner import Selected, Target, grouped
@@ -25,6 +25,7 @@ _FIT_UNKNOWN = "could not check the fit, because the driver lists this model's p
 class Layout(NamedTuple):
     label: str
     entries: tuple[Entry, ...] | None  # None: a built-in label
+    warnings: tuple[str, ...] = ()  # about the other labels in its files
 
     @property
     def fingerprint(self) -> str:
@@ -35,7 +36,7 @@ class Layout(NamedTuple):
         """
         from hashlib import sha256
 
-        meaning = "None" if self.entries is None else f"[{', '.join(map(_spell_out, self.entries))}]"
+        meaning = "None" if self.entries is None else f"[{', '.join(map(spell_out, self.entries))}]"
         return sha256(f"({self.label!a}, {meaning})".encode()).hexdigest()[:16]
 
     def select(self, gpus: Sequence[Gpu], foreign: Mapping[str, str] | None = None) -> Selected:
@@ -55,7 +56,7 @@ class Layout(NamedTuple):
             index: replace(target, label=self.label, names=target.names or ())
             for index, target in selected.targets.items()
         }
-        return replace(selected, targets=targets, warnings=left_out + selected.warnings)
+        return replace(selected, targets=targets, warnings=[*self.warnings, *left_out, *selected.warnings])
 
     def _may_mean(self, address: str, gpus: Sequence[Gpu]) -> bool:
         """A card of another driver has no index and no UUID, so any that is missing here may be meant for it."""
@@ -66,17 +67,18 @@ class Layout(NamedTuple):
         return address in devices or any(_absent(device, gpus) for device in nameless)
 
 
-def _spell_out(entry: Entry) -> str:
-    counts = [
-        f"(Name(compute={name.compute}, slices={name.slices}, gb={name.gb}, suffix={name.suffix!a}), {count})"
-        for name, count in entry.counts
+def _bad_filters(entries: Sequence[Entry]) -> list[str]:
+    return [f"{each.origin}: {each.fault}" for entry in entries for each in entry.bad_filters]
+
+
+def unusable(labels: Labels) -> tuple[str, ...]:
+    """A warning for each filter that can never match. mig-parted passes over those, so published files have them."""
+    found = [
+        f"{text} (so the label {quote(label)} cannot be selected)"
+        for label, entries in labels.items()
+        for text in _bad_filters(entries)
     ]
-    listed = f"({counts[0]},)" if len(counts) == 1 else f"({', '.join(counts)})"
-    selector = f"devices={entry.devices!a}, filters={entry.filters!a}"
-    # Pins and names add to the text only where they are used, so that any other entry keeps its fingerprint.
-    extras = [f", pin={each.profile}@{each.start}*{each.devices}" for each in entry.pins]
-    extras += [f", name={each.name}:{each.profile}@{each.start}" for each in entry.slice_names]
-    return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin=''{''.join(sorted(extras))})"
+    return tuple(found[:MOST_PROBLEMS_SHOWN])
 
 
 def find(label: str, labels: Labels, origin: str = "") -> Layout:
@@ -84,9 +86,10 @@ def find(label: str, labels: Labels, origin: str = "") -> Layout:
     label = label.strip()
     alike = [label] if label in labels else [each for each in labels if each.lower() == label.lower()]
     if len(alike) == 1:
-        return Layout(alike[0], labels[alike[0]])
+        refuse(_bad_filters(labels[alike[0]]))
+        return Layout(alike[0], labels[alike[0]], unusable(labels))
     if not alike and is_builtin(label):
-        return Layout(label.lower().replace("+", "."), None)
+        return Layout(label.lower().replace("+", "."), None, unusable(labels))
     meant = names.guess(label[4:]) if label.lower().startswith("all") else None
     guess = (
         nearest(label, [*labels, *_FIXED, *([_builtin_label(str(meant))] if meant else [])])
@@ -208,10 +211,11 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
         for found, texts in ((notes, remarks), (problems, faults)):
             for text in texts:
                 found.setdefault((winner.origin, gpu.name, text), []).append(gpu.index)
-    if not targets and not problems:
+    bad_filters = _bad_filters(entries)
+    if not targets and not problems and not bad_filters:
         warnings.append(f"label {quote(label)} selects no GPU on this node")
     repeated = slicenames.repeats((index, each) for index, target in targets.items() for each in target.names or ())
-    return Selected(targets, warnings + grouped(notes), grouped(problems) + repeated)
+    return Selected(targets, warnings + grouped(notes), bad_filters + grouped(problems) + repeated)
 
 
 def _misnamed(named: Sequence[SliceName], wanted: Wanted, pins: Pins, gpu: Gpu) -> Iterator[tuple[str, str]]:
@@ -249,17 +253,17 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
         return Target(True, origin=entry.origin, names=named), [] if gpu.lost else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}
     notes, problems = [], []
-    for name, count in entry.counts:
+    for kind, count in entry.counts:
         try:
-            profile, loose = names.match(name, gpu.profiles)
+            profile, compute, loose = kinds.resolve(kind, gpu.profiles)
         except Impossible as error:
             problems.append(str(error))
             continue
-        wanted[profile] = tuple(sorted(wanted.get(profile, ()) + (name.compute,) * count))
+        wanted[profile] = tuple(sorted(wanted.get(profile, ()) + (compute,) * count))
         if loose:
-            notes.append(f"taking {name} to mean {profile.device_name(name.compute)}")
+            notes.append(f"taking {kind} to mean {profile.device_name(compute)}")
     pins: dict[tuple[Profile, int], Sizes] = {}
     for pin in () if problems else entry.pins:
-        spot = names.match(pin.profile, gpu.profiles)[0], pin.start
-        pins[spot] = pins.get(spot, ()) + (pin.profile.compute,) * pin.devices
+        profile, compute, _ = kinds.resolve(pin.profile, gpu.profiles)
+        pins[profile, pin.start] = pins.get((profile, pin.start), ()) + (compute,) * pin.devices
     return Target(entry.enabled, wanted, origin=entry.origin, pins=pins, names=named), notes, problems

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from migd.core import names, slicenames
-from migd.core.entries import Device, Entry, Labels, Pin, pci_address
+from migd.core import kinds, names, slicenames
+from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, pci_address, spell_out
 from migd.core.errors import BadInput, nearest, quote, refuse
 from migd.core.slicenames import SliceName
+from migd.formats import leftovers, unwrap
 from migd.formats.text import decode
 from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
 
@@ -17,12 +18,15 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fal
 _PASTED_SPACES = str.maketrans("\u00a0\udca0\u2007\u202f", "    ", "\u200b\ufeff")  # as web pages hand them out
 _TOP_KEYS = ("version", "mig-configs")
 _ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices", "names")
-_EMBEDDED = re.compile(r"""(^|[{,]) *["']?mig[-_]?(configs?|enabled)["']? *:""", re.IGNORECASE | re.MULTILINE)
 _INDEXES = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
 _UUID = re.compile(r"gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
 
-Counts = tuple[tuple[names.Name, int], ...]
+_NVIDIA = 0x10DE
+_MOST_BAD_FILTERS = 8  # of one entry; more would only be noise
+
+Counts = tuple[tuple[kinds.Kind, int], ...]
+Filters = tuple[tuple[int, int | None], ...]
 
 
 def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
@@ -35,9 +39,11 @@ def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
         try:
             for key, entries in reader.labels(decode(name, data)):
                 label = key.text.strip()
-                if label in origins:
-                    reader.problem(key, f"label {quote(label)} is given twice; first at {origins[label]}")
-                labels[label], origins[label] = entries, reader.at(key)
+                if label not in labels:
+                    labels[label], origins[label] = entries, reader.at(key)
+                elif [*map(spell_out, entries)] != [*map(spell_out, labels[label])]:
+                    twice = f"label {quote(label)} is given twice, with different entries; first at {origins[label]}"
+                    reader.problem(key, twice)
             problems += sorted(reader.problems, key=lambda text: int(text[len(name) + 1 :].split(":")[0]))
         except BadInput as error:
             problems += str(error).split("\n")
@@ -50,7 +56,7 @@ def _certain_names(entries: Sequence[Entry]) -> Iterator[tuple[int, SliceName]]:
     winners: dict[int, Entry] = {}
     for entry in entries if any(each.slice_names for each in entries) else ():
         spans = [each for each in entry.devices or () if isinstance(each, range)]
-        if entry.filters or len(spans) != len(entry.devices or [None]):
+        if entry.filters or entry.bad_filters or len(spans) != len(entry.devices or [None]):
             winners.clear()  # it may override any entry before it
         else:
             winners |= {index: entry for span in spans for index in span[:MOST_COUNT] if index < MOST_COUNT}
@@ -58,13 +64,17 @@ def _certain_names(entries: Sequence[Entry]) -> Iterator[tuple[int, SliceName]]:
         yield from ((index, each.on_gpu(index)) for each in entry.slice_names[:MOST_COUNT])
 
 
+def _leftover(node: Node) -> str:
+    return leftovers.in_value(node.text) if isinstance(node, Scalar) else ""
+
+
 class _ConfigReader(Reader):
+    def problem(self, node: Node, text: str) -> None:
+        """That `${COUNT}` is no number is true, but what its author needs to hear is that it was never rendered."""
+        super().problem(node, _leftover(node) or text)
+
     def labels(self, text: str) -> Iterator[tuple[Scalar, tuple[Entry, ...]]]:
-        documents = self.documents(text.translate(_PASTED_SPACES))
-        found = list(self._configs(documents, embedded=False))
-        if documents and not found and not self.problems:
-            self.problem(documents[0], "a level is missing: there is no 'mig-configs' to hold the labels")
-        for config in found:
+        for config in unwrap.configs(self, text.translate(_PASTED_SPACES)):
             # A key that only holds anchors that are used later is not a mistake.
             own = [p for p in config.pairs if word(p[0]) in _TOP_KEYS or not self._is_template(*p)]
             fields = self.fields(Map(config.line, own), _TOP_KEYS)
@@ -84,34 +94,13 @@ class _ConfigReader(Reader):
     def _is_entry(node: Map) -> bool:
         return isinstance(node.get("mig-enabled"), Scalar)
 
-    def _configs(self, documents: Sequence[Node], embedded: bool) -> Iterator[Map]:
-        """A document that holds no config is of some other kind, unless a key of it is nearly `mig-configs`."""
-        for document in documents:
-            yield from (found := list(self._unwrap(document, embedded)))
-            for key, _ in document.pairs[:20] if isinstance(document, Map) and not found else ():
-                if guess := nearest(key.text, ["mig-configs"]):
-                    self.problem(key, f"unknown key {quote(key.text)}{guess}")
-
-    def _unwrap(self, node: Node, embedded: bool, depth: int = 0) -> Iterator[Map]:
-        """The configs in a document: itself, or those inside a ConfigMap or Helm values."""
-        if isinstance(node, Map) and node.get("mig-configs"):
-            yield node
-        elif isinstance(node, Scalar):
-            if depth and not embedded and _EMBEDDED.search(node.text):
-                yield from self._configs(self.documents(node.text, node.line + 1), embedded=True)
-        elif depth < 8:
-            pairs = node.pairs if isinstance(node, Map) else []
-            # A ConfigMap's metadata may hold kubectl's copy of an older version.
-            values = [value for key, value in pairs if word(key) != "metadata"]
-            for child in node.items if isinstance(node, Items) else values:
-                yield from self._unwrap(child, embedded, depth + 1)
-
     def _entries(self, label: Scalar, node: Node) -> tuple[Entry, ...]:
         self.check_encoding(label)
         if not label.text.strip() or not label.text.strip().isprintable():
             self.problem(label, f"label {quote(label.text)} must be one line of printable text")
         if not isinstance(node, Items) or not node.items:
-            self.problem(label, f"label {quote(label.text)} must hold a list of entries, each starting '- devices:'")
+            wanted = f"label {quote(label.text)} must hold a list of entries, each starting '- devices:'"
+            self.problem(node if _leftover(node) else label, wanted)
             return ()
         for item in node.items:
             if not isinstance(item, Map):
@@ -122,10 +111,10 @@ class _ConfigReader(Reader):
 
     def _entry(self, node: Map) -> Entry:
         before = len(self.problems)
-        stray = [key for key, _ in node.pairs if names.parse_pinned(key.text)]
+        stray = [key for key, _ in node.pairs if kinds.parse(key.text)]
         for key in stray:
             self.problem(key, f"a level is missing: indent {quote(key.text)} under 'mig-devices'")
-        own = Map(node.line, [pair for pair in node.pairs if not names.parse_pinned(pair[0].text)])
+        own = Map(node.line, [pair for pair in node.pairs if not kinds.parse(pair[0].text)])
         fields = self.fields(own, _ENTRY_KEYS, required=("devices", "mig-enabled"))
         well_keyed = len(self.problems) == before
 
@@ -140,22 +129,22 @@ class _ConfigReader(Reader):
         if enabled is False and layout and counts:
             self.problem(layout, "'mig-devices' lists instances, but 'mig-enabled' is false")
         devices = self._devices(fields["devices"]) if "devices" in fields else ()
-        filters = self._filters(fields["device-filter"]) if "device-filter" in fields else ()
+        filters, bad_filters = self._filters(fields["device-filter"]) if "device-filter" in fields else ((), ())
         sound = len(self.problems) == before
         named = self._names(fields["names"]) if "names" in fields else ()
         if sound:
             self._check_enough_slices(named, counts or ())
-        return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named)
+        return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named, bad_filters)
 
     def _counts(self, node: Node) -> tuple[Counts, tuple[Pin, ...]]:
         if not isinstance(node, Map):
             self.problem(node, f"'mig-devices' must map profiles to counts, as in {{1g.10gb: 7}}, not {show(node)}")
             return (), ()
-        counts: dict[names.Name, int] = {}
+        counts: dict[kinds.Kind, int] = {}
         pins = []
         spellings = set()
         for key, value in node.pairs:
-            name, start = names.parse_pinned(key.text) or (None, None)
+            name, start = kinds.parse(key.text) or (None, None)
             spelling = "".join(word(key).split()).removeprefix("mig")
             if name is None:
                 self.problem(key, f"{quote(key.text)} is not a profile{names.advice(key.text)}")
@@ -169,7 +158,7 @@ class _ConfigReader(Reader):
                 if start is None:
                     continue
                 pins.append(Pin(name, start, count))
-                if count > (most := name.slices // name.compute):
+                if count > (most := kinds.most_at_one_pin(name)):
                     self.problem(value, f"{quote(key.text)} is one placement, so its count can be at most {most}")
         return tuple(sorted(counts.items(), key=lambda pair: str(pair[0]))), tuple(pins)
 
@@ -186,6 +175,8 @@ class _ConfigReader(Reader):
                 self.problem(key, fault)
             elif word(key) in found:
                 self.problem(key, f"the name {quote(key.text)} is given twice; first at {found[word(key)].origin}")
+            elif not profile and kinds.parse(word(value)):
+                self.problem(value, f"{show(value)} is a profile id; 'names' takes a profile's name, such as 1g.10gb")
             elif not profile:
                 self.problem(value, f"{show(value)} is not a profile{names.advice(word(value))}")
             else:
@@ -196,6 +187,8 @@ class _ConfigReader(Reader):
         """Sizes are left out of it, since only a GPU can tell whether `3g` and `3g.40gb` are the same."""
         left: Counter[names.Name] = Counter()
         for profile, count in counts:
+            if isinstance(profile, kinds.ProfileId):
+                return  # likewise, only a GPU can tell what an id stands for
             left[profile._replace(gb=None)] += count
         for each in named:
             kind = each.profile._replace(gb=None)
@@ -227,22 +220,31 @@ class _ConfigReader(Reader):
             elif _UUID.fullmatch(text):
                 devices.append(text)
             else:
-                kinds = "; use all, an index, a range such as 0-3, a PCI address or a GPU UUID"
-                self.problem(item, f"{show(item)} is not a device{nearest(text, ['all']) or kinds}")
+                advice = "; use all, an index, a range such as 0-3, a PCI address or a GPU UUID"
+                self.problem(item, f"{show(item)} is not a device{nearest(text, ['all']) or advice}")
         return None if everything else tuple(devices)
 
-    def _filters(self, node: Node) -> tuple[tuple[int, int | None], ...]:
+    def _filters(self, node: Node) -> tuple[Filters, tuple[BadFilter, ...]]:
+        """Those that can match a GPU, and those that never can. The second kind spoils only its own label."""
         if isinstance(node, Null) or (isinstance(node, Scalar) and not word(node)):
-            return ()
+            return (), ()
         filters = []
+        bad: list[BadFilter] = []
         for item, text in self._words(node):
-            if (match := _FILTER.fullmatch(text)) and match[1].startswith("10de") and not match[1].endswith("10de"):
-                self.problem(item, f"{show(item)} has the vendor first; did you mean '0x{match[1][4:].upper()}10DE'?")
-            elif match:
+            match = _FILTER.fullmatch(text)
+            if match and int(match[1], 16) & 0xFFFF == _NVIDIA:
                 filters.append((int(match[1], 16), int(match[2], 16) if match[2] else None))
-            elif re.fullmatch(r"[0-9]{9}", text) and int(text) & 0xFFFF == 0x10DE:
+            elif re.fullmatch(r"[0-9]{9}", text) and int(text) & 0xFFFF == _NVIDIA:
                 filters.append((int(text), None))  # unquoted hex that has been through a YAML tool
-            else:
-                advice = "a PCI device id and vendor id, such as 0x20B010DE or 0x20B010DE:0x134F10DE"
-                self.problem(item, f"{show(item)} is not a device filter; use {advice}")
-        return tuple(filters)
+            elif len(bad) < _MOST_BAD_FILTERS:
+                bad.append(BadFilter(self.at(item), _leftover(item) or _filter_fault(show(item), text)))
+        return tuple(filters), tuple(dict.fromkeys(bad))
+
+
+def _filter_fault(shown: str, text: str) -> str:
+    if (match := _FILTER.fullmatch(text)) and match[1].startswith("10de"):
+        return f"{shown} has the vendor first; did you mean '0x{match[1][4:].upper()}10DE'?"
+    if match := re.fullmatch(r"0x([0-9a-f]{4})", text):
+        return f"{shown} is not a device filter, as it lacks the vendor; did you mean '0x{match[1].upper()}10DE'?"
+    advice = "a PCI device id and NVIDIA's vendor id, such as 0x20B010DE or 0x20B010DE:0x134F10DE"
+    return f"{shown} is not a device filter; use {advice}"

@@ -6,14 +6,19 @@ kept for the reader to report, where PyYAML would drop all but the last.
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from migd.core.errors import MOST_PROBLEMS_SHOWN, BadInput, nearest, quote
+from migd.formats import leftovers
 
 MOST_DEPTH = 32
 MOST_NODES = 1_000_000  # with aliases expanded; a 4 MiB config without any has about half as many
 MOST_CHARACTERS = 32 * 2**20  # likewise
 _UNREADABLE = "\ufffd"
+
+
+class NotYaml(BadInput):
+    """The text cannot be read as YAML at all."""
 
 
 class Node:
@@ -30,6 +35,12 @@ class Scalar(Node):
 
 class Null(Scalar):
     """Nothing, `~` or `null`. It keeps its text for where a name is expected."""
+
+    __slots__ = ()
+
+
+class Block(Scalar):
+    """Text after a `|`. Each of its lines is a line of the file, which is not so for quoted text."""
 
     __slots__ = ()
 
@@ -107,18 +118,19 @@ class Reader:
         if _UNREADABLE in node.text:
             self.problem(node, f"{show(node)} is not UTF-8; save the file as UTF-8")
 
-    def documents(self, text: str, first_line: int = 1) -> list[Node]:
+    def documents(self, text: str, within: Scalar | None = None) -> list[Node]:
+        """Those of the file, or those of a text `within` it. All count towards the same limits."""
         import yaml
 
+        self._text, self._within = text, within
         if text.lstrip().startswith("{"):
             text = text.replace("\t", " ")  # JSON may be indented with tabs
         if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", text):
-            line = first_line + text.count("\n", 0, bad.start())
-            raise BadInput(f"{self.file}:{line}: control character {bad[0]!a}; is this a text file?")
+            line = self._line(text.count("\n", 0, bad.start()))
+            raise NotYaml(f"{self.file}:{line}: control character {bad[0]!a}; is this a text file?")
         # Bytes that are not UTF-8, or what a wrong decoding left of them. They are harmless in a comment, but YAML
         # forbids them even there.
         text = re.sub(r"[\x80-\x9f\udc80-\udcff]", _UNREADABLE, text)
-        self._first_line = first_line
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         try:
             events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -126,29 +138,40 @@ class Reader:
             trees = (self._node(next(events), events, 1) for _ in starts)
             return [tree for tree in trees if not isinstance(tree, Null)]
         except (yaml.YAMLError, ValueError, OverflowError) as error:
-            raise BadInput(self._syntax_error(error, text)) from None
+            raise NotYaml(self._syntax_error(error, text)) from None
+
+    @property
+    def _lines_are_the_files(self) -> bool:
+        return self._within is None or isinstance(self._within, Block)
+
+    def _line(self, row: int) -> int:
+        """The file's line for a row of the text that is being read."""
+        start = self._within.line if self._within else 0
+        return start + 1 + row if self._lines_are_the_files else start
 
     def _syntax_error(self, error: Exception, text: str) -> str:
         mark = getattr(error, "problem_mark", None)
         lines = text.split("\n")
         row = min(mark.line, len(lines) - 1) if mark else 0
-        cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        if "nesting depth" in cause:  # the scanner reads ahead, and can reach its own limit first
-            return f"{self.file}:{self._first_line + row}: nested more than {MOST_DEPTH} deep"
-        if "\t" not in lines[row]:
-            return f"{self.file}:{self._first_line + row}: not valid YAML: {cause}"
-        tabs = [n for n, line in enumerate(lines) if n == row or re.match(r" *\t[ \t]*[^\s#]", line)]
-        advice = "a tab where YAML needs spaces; indent with spaces"
-        return "\n".join(f"{self.file}:{self._first_line + n}: {advice}" for n in tabs[:MOST_PROBLEMS_SHOWN])
+        what = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        if "nesting depth" in what:  # the scanner reads ahead, and can reach its own limit first
+            return f"{self.file}:{self._line(row)}: nested more than {MOST_DEPTH} deep"
+        findings = {row: f"not valid YAML: {what}"}
+        if "\t" in lines[row]:
+            tabs = [n for n, line in enumerate(lines) if n == row or re.match(r" *\t[ \t]*[^\s#]", line)]
+            findings = dict.fromkeys(tabs[:MOST_PROBLEMS_SHOWN], "a tab where YAML needs spaces; indent with spaces")
+        if leftover := leftovers.in_text(text, row):
+            findings[leftover[0]] = leftover[1]
+        return "\n".join(f"{self.file}:{self._line(n)}: {findings[n]}" for n in sorted(findings))
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
-        kind, line = type(event).__name__, self._first_line + event.start_mark.line
+        kind, line = type(event).__name__, self._line(event.start_mark.line)
         nodes, characters = self._nodes, self._characters
         node: Node
         if kind == "AliasEvent":
             if event.anchor not in self._anchors:
                 guess = nearest(event.anchor, self._anchors)
-                raise BadInput(f"{self.file}:{line}: no anchor {quote(event.anchor)} comes before this alias{guess}")
+                raise NotYaml(f"{self.file}:{line}: no anchor {quote(event.anchor)} comes before this alias{guess}")
             node, nodes, characters = self._anchors[event.anchor]
             self._count(line, nodes, characters)
             self.aliased.add(node)
@@ -156,7 +179,8 @@ class Reader:
         if kind == "ScalarEvent":
             self._count(line, 1, len(event.value))
             null = not event.style and event.value in ("", "~", "null", "Null", "NULL")
-            node = (Null if null else Scalar)(line, event.value)
+            block = event.style == "|" and self._lines_are_the_files
+            node = (Null if null else Block if block else Scalar)(line, event.value)
         elif depth > MOST_DEPTH:
             raise BadInput(f"{self.file}:{line}: nested more than {MOST_DEPTH} deep")
         else:
@@ -176,12 +200,18 @@ class Reader:
         if self._nodes > MOST_NODES or self._characters > MOST_CHARACTERS:
             raise BadInput(f"{self.file}:{line}: too large once its aliases and lists are expanded")
 
+    def _refuse_key(self, key: Node) -> NoReturn:
+        """To YAML, `{{ count }}` is a mapping whose key is a mapping."""
+        source = "".join(text for row, text in enumerate(self._text.split("\n")) if self._line(row) == key.line)
+        why = leftovers.in_value(source) if "{{" in source else f"a key must be text, not {show(key)}"
+        raise NotYaml(f"{self.at(key)}: {why}")
+
     def _map(self, line: int, children: list[Node]) -> Map:
         pairs: list[tuple[Scalar, Node]] = []
         merged: list[Node] = []
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
-                self.problem(key, f"a key must be text, not {show(key)}")
+                self._refuse_key(key)
             elif key.text == "<<":
                 merged += value.items if isinstance(value, Items) else [value]
             else:

@@ -1,4 +1,4 @@
-"""nvidia-mig-parted's interface, and taking over from its service."""
+"""nvidia-mig-parted's interface."""
 
 import json
 import random
@@ -7,8 +7,6 @@ import pytest
 import yaml
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, config, entry
 from test_planner import random_state
-
-DROP_IN = "/etc/systemd/system/nvidia-mig-manager.service.d/override.conf"
 
 
 def test_success_lines_and_exit_codes(node):
@@ -139,62 +137,3 @@ def test_every_generated_label_applies_on_a_mixed_node(node):
     for label in labels:
         bench.ok("apply", "-f", "-", "-c", label, stdin=text)
         bench.ok("assert", "-c", label)
-
-
-def install_manager(bench, *settings):
-    stock = {
-        "workdir": "/etc/nvidia-mig-manager",
-        "command": "/bin/bash",
-        "args": ["-c", "source hooks.sh; apply-start"],
-    }
-    hooks = {"version": "v1", "hooks": {"apply-start": [stock, {"command": "/bin/true", "args": ["site"]}]}}
-    bench.write("/etc/nvidia-mig-manager/hooks.yaml", json.dumps(hooks))
-    bench.write("/etc/nvidia-mig-manager/config.yaml", config(**{"all-1g.5gb": [entry("all", SEVEN)]}))
-    bench.write(DROP_IN, "[Service]\n" + "".join(f'Environment="MIG_PARTED_{each}"\n' for each in settings))
-
-
-def test_import_shows_then_writes_and_the_first_run_changes_nothing(node):
-    bench = node()
-    bench.seed(BALANCED_AT)
-    custom = bench.write("/opt/site.yaml", "# ours\n" + config(site=[entry("all", BALANCED)]))
-    install_manager(bench, "SELECTED_CONFIG=site", "CONFIG_FILE=/opt/site.yaml")
-    conf = bench.write("/etc/migd.conf", "# kept\n")
-    assert "MIGD_SELECTED_CONFIG=site" in bench.ok("import").out
-    assert (conf.read_text(), list(bench.host.path("/etc/migd").iterdir())) == ("# kept\n", [])
-    for _ in range(2):
-        bench.ok("import", "--write", env={"MIG_PARTED_CONFIG_FILE": str(custom)})
-    assert bench.host.path("/etc/migd/config.yaml").read_text() == custom.read_text()
-    hooks = yaml.safe_load(bench.host.path("/etc/migd/hooks.yaml").read_text())["hooks"]
-    assert hooks == {"apply-start": [{"command": "/bin/true", "args": ["site"]}]}
-    bench.daemon().ready().says("site: in place")
-    assert (bench.changes(), conf.read_text()) == ([], "# kept\nMIGD_SELECTED_CONFIG=site\n")
-
-
-def test_import_keeps_the_gpus_as_they_are_when_their_selection_is_not_in_place(node):
-    bench = node()
-    bench.seed(BALANCED_AT)
-    install_manager(bench)
-    assert "not as all-disabled says" in bench.ok("import", "--write").err
-    assert not bench.host.path("/etc/migd/config.yaml").exists()
-    assert bench.ok("apply", "--json").json["changed"] is False
-
-
-def test_import_follows_an_environment_file_and_tells_of_a_changed_stock_hook(node):
-    bench = node()
-    bench.seed(BALANCED_AT)
-    install_manager(bench, "SELECTED_CONFIG=all-disabled")
-    bench.write(DROP_IN.replace("override", "site"), "[Service]\nEnvironmentFile=-/etc/default/mig\n")
-    bench.write("/etc/default/mig", "# it's ours\nMIG_PARTED_SELECTED_CONFIG='all-balanced'\n")
-    hooks = bench.host.path("/etc/nvidia-mig-manager/hooks.yaml")
-    hooks.write_text(hooks.read_text().replace("; apply-start", "; apply-start; resume-node"))
-    result = bench.ok("import")
-    assert "MIGD_SELECTED_CONFIG=all-balanced" in result.out and "resume-node" in result.err
-
-
-def test_import_overwrites_nothing(node):
-    bench = node()
-    assert "not installed" in bench.migd("import").err
-    install_manager(bench)
-    ours = bench.hooks(apply_exit="true")
-    before = ours.read_text()
-    assert (bench.migd("import", "--write").code, ours.read_text()) == (2, before)

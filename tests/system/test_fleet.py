@@ -1,18 +1,30 @@
-"""The Ansible role and its rolling playbook, with real ansible-playbook on three guests."""
+"""The Ansible role, its playbook and their collection, with real Ansible on guests."""
 
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 
+import pytest
 from gpu_node import REPOSITORY
+from harness import eventually
+
+import migd
 
 LAYOUTS = "mig-configs: {thirds: [{devices: all, mig-enabled: true, mig-devices: {2g.10gb: 3}}]}  # {{ stays text }}\n"
 
 
-def test_a_rollout_previews_changes_once_and_stops_at_the_first_failure(machines, deb, tmp_path):
-    guests = {"good": machines(bare=True), "other-gpus": machines("h200", bare=True), "later": machines(bare=True)}
+def ansible(tmp_path, *command, **how):
+    environment = {**os.environ, "ANSIBLE_HOME": str(tmp_path / "home"), "LC_ALL": "C.UTF-8"}
+    done = subprocess.run(command, env=environment, input="", capture_output=True, text=True, **how)
+    print(done.stdout, done.stderr)
+    return done
+
+
+def fleet(guests, tmp_path, playbook=REPOSITORY / "ansible/rollout.yml", **variables):
+    """Gives a function that runs the playbook, and tells for each host whether it changed and whether it failed."""
     hosts = {}
     for name, guest in guests.items():
         # In ssh's place: the last argument is the command.
@@ -21,20 +33,22 @@ def test_a_rollout_previews_changes_once_and_stops_at_the_first_failure(machines
         door.chmod(0o755)
         hosts[name] = {"ansible_ssh_executable": str(door)}
     shared = {"ansible_ssh_transfer_method": "piped", "ansible_pipelining": True, "ansible_become": False}
-    shared |= {"ansible_python_interpreter": "/usr/bin/python3", "migd_package": str(deb), "migd_wait": 2}
+    shared |= {"ansible_python_interpreter": "/usr/bin/python3", "migd_wait": 2, "migd_label": "thirds"}
+    shared |= {"migd_layouts": str(tmp_path / "layouts.yaml"), **variables}
     (tmp_path / "hosts.json").write_text(json.dumps({"gpu": {"hosts": hosts, "vars": shared}}))
-    layouts = tmp_path / "layouts.yaml"
-    layouts.write_text(LAYOUTS)
+    (tmp_path / "layouts.yaml").write_text(LAYOUTS)
 
-    def play(*flags, label="thirds"):
-        command = ["ansible-playbook", "-i", tmp_path / "hosts.json", REPOSITORY / "ansible/rollout.yml", *flags]
-        command += ["-e", f"migd_label={label} migd_layouts={layouts}"]
-        environment = {**os.environ, "ANSIBLE_HOME": str(tmp_path), "LC_ALL": "C.UTF-8"}
-        done = subprocess.run(command, env=environment, input="", capture_output=True, text=True)
-        print(done.stdout, done.stderr)
-        recap = re.findall(r"(?m)^(\S+) +: ok=\d+ +changed=(\d+) .* failed=(\d+)", done.stdout)
-        return done.stdout, {name: (changed != "0", failed != "0") for name, changed, failed in recap}
+    def play(*flags):
+        said = ansible(tmp_path, "ansible-playbook", "-i", tmp_path / "hosts.json", playbook, *flags).stdout
+        recap = re.findall(r"(?m)^(\S+) +: ok=\d+ +changed=(\d+) .* failed=(\d+)", said)
+        return said, {name: (changed != "0", failed != "0") for name, changed, failed in recap}
 
+    return play
+
+
+def test_a_rollout_previews_changes_once_and_stops_at_the_first_failure(machines, deb, tmp_path):
+    guests = {"good": machines(bare=True), "other-gpus": machines("h200", bare=True), "later": machines(bare=True)}
+    play, layouts = fleet(guests, tmp_path, migd_package=str(deb)), tmp_path / "layouts.yaml"
     good = guests["good"]
     assert play("--check", "--limit=good")[1] == {"good": (True, False)}
     said, recap = play()
@@ -53,9 +67,47 @@ def test_a_rollout_previews_changes_once_and_stops_at_the_first_failure(machines
     assert good.path("/etc/migd/config.yaml").read_text() == LAYOUTS
 
 
-def test_ansible_lint_accepts_the_role_and_the_playbook(tmp_path):
-    subprocess.run(["cp", "-r", REPOSITORY / "ansible", tmp_path], check=True)
-    environment = {**os.environ, "ANSIBLE_HOME": str(tmp_path), "LC_ALL": "C.UTF-8"}
-    command = ["ansible-lint", "--offline", "--strict", "--profile=production", "rollout.yml", "roles"]
-    done = subprocess.run(command, cwd=tmp_path / "ansible", env=environment, input="", capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_a_roll_that_leaves_a_busy_gpu_to_the_daemon_is_no_failure(node, deb, tmp_path):
+    play, conf = fleet({"node": node}, tmp_path, migd_package=str(deb)), node.path("/etc/migd.conf")
+    conf.write_bytes("\ufeff# ours\r\nMIGD_SELECTED_CONFIG=all-balanced\r\nmigd_rolling = no".encode("utf-16-le"))
+    node.holder("training", "0 4")
+    said, recap = play("-e", "migd_rolling=true")
+    assert (recap, "A roll to thirds is in progress" in said) == ({"node": (True, False)}, True)
+    assert (node.slices(), node.active("training")) == (4 + 3, True)
+    lines = conf.read_bytes().decode("utf-16").split("\r\n")
+    assert [line.split("  #")[0] for line in lines] == ["# ours", "MIGD_SELECTED_CONFIG=thirds", "MIGD_ROLLING=yes", ""]
+    assert play("-e", "migd_rolling=true")[1] == {"node": (False, False)}
+
+    node.sh("systemctl stop training")
+    eventually(lambda: node.slices() == 6)
+    said, recap = play()
+    assert (recap, "is in progress" in said) == ({"node": (True, False)}, False)
+    assert "ROLLING" not in conf.read_bytes().decode("utf-16").upper()
+
+
+@pytest.mark.parametrize("source", ["archive", "git"])
+def test_the_collection_installs_and_rolls_a_layout_out(machines, deb, tmp_path, source):
+    tree = tmp_path / "tree"
+    shutil.copytree(REPOSITORY / "ansible", tree / "ansible", symlinks=True)
+    if source == "archive":
+        assert ansible(tmp_path, "ansible-galaxy", "collection", "build", "ansible", cwd=tree).returncode == 0
+        where = tree / f"migd-migd-{migd.__version__}.tar.gz"
+    else:
+        commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm test"
+        subprocess.run(commit, shell=True, cwd=tree, check=True)
+        where = f"git+file://{tree}"
+    assert ansible(tmp_path, "ansible-galaxy", "collection", "install", "--offline", where).returncode == 0
+    shutil.rmtree(tree)
+
+    guest = machines(bare=True)
+    assert fleet({"node": guest}, tmp_path, "migd.migd.rollout", migd_package=str(deb))()[1] == {"node": (True, False)}
+    assert guest.slices() == 6
+    (tmp_path / "site.yml").write_text("[{hosts: gpu, roles: [migd.migd.migd]}]")
+    assert fleet({"node": guest}, tmp_path, tmp_path / "site.yml", migd_package=str(deb))()[1] == {
+        "node": (False, False)
+    }
+
+
+def test_ansible_lint_accepts_the_collection(tmp_path):
+    shutil.copytree(REPOSITORY / "ansible", tmp_path / "ansible", symlinks=True)
+    assert ansible(tmp_path, "ansible-lint", "--offline", "--strict", cwd=tmp_path / "ansible").returncode == 0

@@ -9,3 +9,5 @@ migd_package: ""
 migd_package_signed: false
 # Seconds to wait for busy GPUs.
 migd_wait: 3600
+# Whether to change each GPU as it becomes free. GPUs that are still busy after migd_wait are left to the daemon.
+migd_rolling: false

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,10 +20,21 @@ options:
   label: {description: The label to switch to., type: str, required: true}
   layouts_base64: {description: The new content of /etc/migd/config.yaml., type: str}
   wait: {description: Seconds to wait for busy GPUs., type: int, default: 3600}
+  rolling:
+    description: Change each GPU as it becomes free, and put C(MIGD_ROLLING=yes) in /etc/migd.conf.
+    type: bool
+    default: false
+"""
+
+RETURN = """
+plan: {description: The output of C(migd plan)., type: str, returned: success}
+rolling: {description: Whether busy GPUs remain for the daemon to change., type: bool, returned: success}
 """
 
 CONFIG = Path("/etc/migd/config.yaml")
-REBOOT_NEEDED = 4
+CONF = Path("/etc/migd.conf")
+BUSY, REBOOT_NEEDED = 3, 4
+ROLLING_LINE = "MIGD_ROLLING=yes  # from the Ansible variable migd_rolling"
 
 
 def migd(module: AnsibleModule, *args: str, check: bool = True) -> tuple[int, str, str]:
@@ -44,13 +56,36 @@ def preview(module: AnsibleModule, label: str, layouts: bytes | None) -> tuple[b
         return json.loads(migd(module, "plan", *asked, "--json")[1])["changes"], migd(module, "plan", *asked)[1]
 
 
-def put(module: AnsibleModule, content: bytes | None) -> None:
+def put(module: AnsibleModule, path: Path, content: bytes | None) -> None:
     if content is None:
-        CONFIG.unlink()
+        path.unlink()
         return
-    draft = CONFIG.with_name(".config.yaml.new")
+    draft = path.with_name(f".{path.name}.new")
     draft.write_bytes(content)
-    module.atomic_move(str(draft), str(CONFIG))
+    module.atomic_move(str(draft), str(path))
+
+
+def conf_with(rolling: bool) -> bytes | None:
+    """The conf as it should be, or None if it is so already. It keeps its encoding and its kind of line end.
+
+    Without `rolling`, only the role's own line goes, since a site may set MIGD_ROLLING by other means.
+    """
+    data = CONF.read_bytes() if CONF.exists() else b""
+    codec = json.detect_encoding(data)
+    text = data.decode(codec, "surrogateescape")
+    lines = re.findall(r"[^\r\n]+(?:\r\n|\r|\n)?|\r\n|\r|\n", text)
+    if rolling == any(line.strip() == ROLLING_LINE for line in lines):
+        return None
+    kept = "".join(line for line in lines if not re.match(r"(?i)\s*(export\s+)?MIGD_ROLLING\s*=", line))
+    if rolling:
+        end = first[0] if (first := re.search(r"\r\n|\r|\n", text)) else "\n"
+        kept += ("" if not kept or kept.endswith(("\r", "\n")) else end) + ROLLING_LINE + end
+    return kept.encode(codec, "surrogateescape")
+
+
+def file_diff(path: Path, old: bytes | None, new: bytes | None) -> dict[str, str]:
+    before, after = ((each or b"").decode(errors="replace") for each in (old, new))
+    return {"before": before, "after": after, "before_header": str(path), "after_header": str(path)}
 
 
 def main() -> None:
@@ -58,30 +93,44 @@ def main() -> None:
         "label": {"type": "str", "required": True},
         "layouts_base64": {"type": "str"},
         "wait": {"type": "int", "default": 3600},
+        "rolling": {"type": "bool", "default": False},
     }
     module = AnsibleModule(options, supports_check_mode=True)
-    label, given, wait = (module.params[name] for name in options)
+    label, given, wait, rolling = (module.params[name] for name in options)
     old = CONFIG.read_bytes() if CONFIG.exists() else None
     new = old if given is None else base64.b64decode(given)
 
     changes, plan = preview(module, label, new)
     selected = json.loads(migd(module, "status", "--json", check=False)[1]).get("label", "")
-    result = {"changed": changes or new != old or selected != label, "plan": plan}
-    if result["changed"]:
-        before, after = ((each or b"").decode(errors="replace") for each in (old, new))
-        files = {"before": before, "after": after, "before_header": str(CONFIG), "after_header": str(CONFIG)}
-        result["diff"] = [files, {"prepared": plan}]
+    conf = conf_with(rolling)
+    changed = changes or new != old or selected != label or conf is not None
+    result = {"changed": changed, "plan": plan, "rolling": False}
+    if changed:
+        result["diff"] = [file_diff(CONFIG, old, new), {"prepared": plan}]
+    if conf is not None:
+        result["diff"].append(file_diff(CONF, CONF.read_bytes() if CONF.exists() else None, conf))
     if module.check_mode:
         module.exit_json(**result)
 
     if new != old:
-        put(module, new)
-    status, output, errors = migd(module, "switch", f"--wait={wait}", "--json", "--", label, check=False)
-    gpus_changed = bool(json.loads(output or "{}").get("changed"))
-    if status not in (0, REBOOT_NEEDED):
+        put(module, CONFIG, new)
+    flags = (f"--wait={wait}", "--json", *(["--rolling"] if rolling else []))
+    status, output, errors = migd(module, "switch", *flags, "--", label, check=False)
+    answer = json.loads(output or "{}")
+    gpus_changed = bool(answer.get("changed"))
+    # The selection is saved and the free GPUs are changed. The daemon changes the others as their jobs end.
+    result["rolling"] = status == BUSY and answer.get("state") == "waiting" and bool(answer.get("saved"))
+    if status not in (0, REBOOT_NEEDED) and not result["rolling"]:
         if new != old:
-            put(module, old)  # or the daemon would go on trying, outside the batch
+            put(module, CONFIG, old)  # or the daemon would go on trying, outside the batch
         module.fail_json(msg=f"migd switch failed: {errors}", rc=status, changed=gpus_changed)
+    # Only now, so that a failed switch leaves the conf alone. It is read again, as the switch has written to it.
+    if (conf := conf_with(rolling)) is not None:
+        put(module, CONF.resolve(), conf)  # a link to the conf stays a link, as with `migd switch`
+    if result["rolling"]:
+        # A plan that still waits for the same busy GPUs is no change.
+        result["changed"] = gpus_changed or new != old or selected != label or conf is not None
+        module.exit_json(msg=errors, **result)
     result["changed"] |= gpus_changed
     status, output, errors = migd(module, "status", f"--wait={wait}", check=False)
     if status:

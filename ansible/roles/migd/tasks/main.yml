@@ -30,4 +30,11 @@
     label: "{{ migd_label }}"
     layouts_base64: "{{ lookup('ansible.builtin.file', migd_layouts, rstrip=false) | b64encode if migd_layouts else omit }}"
     wait: "{{ migd_wait }}"
+    rolling: "{{ migd_rolling }}"
+  register: migd_result
   when: migd_command.stat.exists
+
+- name: Report a roll in progress
+  ansible.builtin.debug:
+    msg: "A roll to {{ migd_label }} is in progress. The daemon changes each busy GPU once it is free. {{ migd_result.msg }}"
+  when: migd_result.rolling | default(false)

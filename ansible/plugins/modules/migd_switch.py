@@ -1,0 +1,1 @@
+../../roles/migd/library/migd_switch.py

@@ -66,6 +66,7 @@ SPELLINGS = {
     "spaces": CLEAN.replace("1g.5gb", '" 1g. 5gb "').replace("small", '" small "').replace("[0]", '" 0 "'),
     "pasted-spaces": CLEAN.replace(" ", "\u00a0"),
     "quoted": CLEAN.replace("7", '"7"').replace("true", "'True'"),
+    "count-with-a-point": CLEAN.replace("7", "7.0"),
     "yes": CLEAN.replace("true", "yes"),
     "hex-filter": CLEAN + "    device-filter: 0x20B010DE\n",
     "hex-filter-as-a-number": CLEAN + f"    device-filter: [{0x20B010DE}]\n",
@@ -169,6 +170,7 @@ MISTAKES = {
         "c.yaml:6: more na",
     ),
     "label": (CLEAN.replace("small", "smal"), "unknown label 'small'; did you mean 'smal'?"),
+    "fraction": (CLEAN.replace("7", "6.5"), "c.yaml:7: a count must be"),
     "negative": (CLEAN.replace("7", "-1"), "c.yaml:7: a count must be"),
     "huge": (CLEAN.replace("7", "9" * 5000), "c.yaml:7: a count must be"),
     "filter": (CLEAN + "    device-filter: A100\n", "c.yaml:8: 'A100' is not a device filter"),
@@ -305,6 +307,27 @@ def test_hostile_file_is_refused_within_256_mb(name, tmp_path):
 def test_conf_as_people_type_it(line):
     found = conf.parse(line, "f", {})
     assert (found.selected_config, found.problems) == ("a#b", ())
+
+
+SAVED_AS = {
+    "windows": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
+    "old-mac": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "latin-1": lambda text: f"# caf\xe9\n{text}".replace(" ", "\xa0").encode("latin-1"),
+    "pasted": lambda text: text.replace(" ", "\xa0").replace("\n", "\n\u200b").encode(),
+    "ragged": lambda text: text.replace("\n", "  \n\n").rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_every_file_reads_the_same_however_it_was_saved(name):
+    save, hooks = SAVED_AS[name], PARSERS["hooks"][0]
+    assert planned(save(CLEAN)) == ({0: SEVEN}, "")
+    assert hooks_format.parse("h", save(hooks)) == hooks_format.parse("h", hooks.encode())
+    data = save('MIGD_STOP_UNITS="a b"\nMIGD_SELECTED_CONFIG=old\n')
+    for label, each in {"old": data, "new": conf.assign(data, "f", "selected_config", "new")}.items():
+        found = conf.parse(each, "f", {})
+        assert (found.selected_config, found.stop_units, found.problems) == (label, ("a.service", "b.service"), ())
 
 
 def test_conf_mistakes_all_come_with_their_lines():

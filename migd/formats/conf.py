@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from migd.core.errors import MOST_PROBLEMS_SHOWN, nearest, quote
 from migd.core.settings import ENVIRONMENT, KEYS, PARSERS, RIVAL_FILES, Settings, unit_names
-from migd.formats.text import LINE_END, decode, decode_as_saved, encode
+from migd.formats.text import LINE_END, decode, decode_as_saved, encode, plain_spaces
 
 _LINE = re.compile(r"\s*(?:export\s+)?([A-Za-z_][A-Za-z0-9_-]*)\s*=(.*)", re.IGNORECASE)
 _VALUE = re.compile(r"""((?:'[^']*'|"(?:[^"\\]|\\.)*")+)\s*(#.*)?""")
@@ -38,7 +38,7 @@ def parse(data: bytes, file: str, *environments: Mapping[str, str]) -> Settings:
 
     What is wrong in a line goes to `problems`, so that the other lines can still serve a fallback.
     """
-    text = decode(file, data)
+    text = plain_spaces(decode(file, data))
     in_file, problems = _read_lines(text, file)
     given = [in_file[key] for key in NAMES if key in in_file]
     warnings = []
@@ -124,13 +124,14 @@ def assign(data: bytes, file: str, name: str, value: str) -> bytes:
 
     own_key = f"MIGD_{name.upper()}"
     wanted = f"{own_key}={shlex.quote(value)}"
+    readable = [*map(plain_spaces, lines)]  # as `parse` sees them
     assignments = {
-        match[1].upper(): (row, match[2]) for row, line in enumerate(lines) if (match := _LINE.fullmatch(line))
+        match[1].upper(): (row, match[2]) for row, line in enumerate(readable) if (match := _LINE.fullmatch(line))
     }
     keys = [key for key in NAMES if NAMES[key] == name and key in assignments]
     if keys:
         row, old_value = assignments[keys[-1]]  # the one that ranks highest
-        export = "export " if lines[row].lstrip().lower().startswith("export") else ""
+        export = "export " if readable[row].lstrip().lower().startswith("export") else ""
         comment = _split_value(old_value)[1]
         lines[row] = f"{export}{wanted}  {comment}".rstrip()
     else:

@@ -9,15 +9,15 @@ from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, pci_address
 from migd.core.errors import BadInput, nearest, quote, refuse
 from migd.core.slicenames import SliceName
 from migd.formats import leftovers, unwrap
-from migd.formats.text import decode
+from migd.formats.text import decode, plain_spaces
 from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
 
 MOST_COUNT = 64  # far beyond any GPU, so that a layout which merely does not fit is told why
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
-_PASTED_SPACES = str.maketrans("\u00a0\udca0\u2007\u202f", "    ", "\u200b\ufeff")  # as web pages hand them out
 _TOP_KEYS = ("version", "mig-configs")
 _ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices", "names")
+_COUNT = re.compile(r"\+?([0-9]{1,4})(?:\.0+)?")  # tools that have only one kind of number write 7.0
 _INDEXES = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
 _UUID = re.compile(r"gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
@@ -74,7 +74,7 @@ class _ConfigReader(Reader):
         super().problem(node, _leftover(node) or text)
 
     def labels(self, text: str) -> Iterator[tuple[Scalar, tuple[Entry, ...]]]:
-        for config in unwrap.configs(self, text.translate(_PASTED_SPACES)):
+        for config in unwrap.configs(self, plain_spaces(text)):
             # A key that only holds anchors that are used later is not a mistake.
             own = [p for p in config.pairs if word(p[0]) in _TOP_KEYS or not self._is_template(*p)]
             fields = self.fields(Map(config.line, own), _TOP_KEYS)
@@ -151,9 +151,10 @@ class _ConfigReader(Reader):
             elif spelling in spellings:
                 self.problem(key, f"{quote(key.text)} is given twice")
             spellings.add(spelling)
-            if not re.fullmatch(r"\+?[0-9]{1,4}", word(value)) or int(word(value)) > MOST_COUNT:
+            number = _COUNT.fullmatch(word(value))
+            if not number or int(number[1]) > MOST_COUNT:
                 self.problem(value, f"a count must be a whole number from 0 to {MOST_COUNT}, not {show(value)}")
-            elif name and (count := int(word(value))):
+            elif name and (count := int(number[1])):
                 counts[name] = counts.get(name, 0) + count
                 if start is None:
                     continue

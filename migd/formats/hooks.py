@@ -2,7 +2,7 @@
 
 from migd.core.errors import quote, refuse
 from migd.core.hooks import Hook, HookPoint, Hooks
-from migd.formats.text import decode
+from migd.formats.text import decode, plain_spaces
 from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show
 
 NAMES = tuple(point.value for point in HookPoint)
@@ -11,7 +11,7 @@ NAMES = tuple(point.value for point in HookPoint)
 def parse(file: str, data: bytes) -> Hooks:
     reader = _HooksReader(file)
     hooks: Hooks = {}
-    for document in reader.documents(decode(file, data)):
+    for document in reader.documents(plain_spaces(decode(file, data))):
         top = reader.fields(reader.mapping(document), ("version", "hooks"))
         reader.check_version(top.get("version"))
         for name, node in reader.fields(reader.mapping(top.get("hooks")), NAMES).items():

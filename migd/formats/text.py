@@ -6,6 +6,12 @@ import re
 from migd.core.errors import BadInput
 
 LINE_END = re.compile(r"\r\n|\r|\n")
+_PASTED_SPACES = str.maketrans("\u00a0\udca0\u2007\u202f", "    ", "\u200b\ufeff")
+
+
+def plain_spaces(text: str) -> str:
+    """Without the no-break and zero-width spaces that web pages hand out, and that no editor shows."""
+    return text.translate(_PASTED_SPACES)
 
 
 def decode_as_saved(file: str, data: bytes) -> tuple[str, str]:

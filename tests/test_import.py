@@ -129,6 +129,13 @@ def test_without_mig_parted_the_present_layout_is_adopted_with_its_placements(no
     assert (bench.layout(), [*map(bench.placements, range(3))]) == before
 
 
+def test_a_node_that_migd_keeps_already_has_nothing_to_import(node):
+    bench = node()
+    bench.ok("switch", "all-balanced")
+    result = bench.migd("import", "--write")
+    assert (result.code, "nothing to import" in result.err, bench.status()["label"]) == (2, True, "all-balanced")
+
+
 def test_a_layout_that_cannot_be_kept_as_it_is_is_not_adopted(node):
     empty, pending, clash, no_mig = node(), node(), node(), node("t4")
     empty.seed({0: ("2g.10gb", [])})

@@ -55,6 +55,12 @@ def prepare(host: Host, observe: Observe) -> Takeover:
             new[conf.hooks_path(host, seen)] = export.render(hooks_format.document(hooks)).encode()
         if their_config in RIVAL_FILES or custom is not None:
             label = _label_in_place(theirs.get("MIG_PARTED_SELECTED_CONFIG") or "all-disabled", layouts, observe)
+    elif seen.selected_config not in ("", LIVE_LABEL):
+        # Adopting the GPUs would replace a label that may name slices, and services may be bound to those.
+        raise BadInput(
+            f"there is nothing to import: nvidia-mig-manager is not installed, and migd has "
+            f"{quote(seen.selected_config)} selected already; `migd export --pins` writes the present layout down"
+        )
     else:
         log.info("nvidia-mig-manager is not installed, so there is only the GPUs' present layout to adopt")
 

@@ -73,6 +73,7 @@ def test_a_broken_config_in_text_is_not_passed_over():
 
 def test_text_within_text_has_a_limit_and_shares_the_others():
     assert "text within text is nested more than 8 deep" in refusal(nested(CLEAN, 9))
+    assert "more than 1000 texts" in refusal(json.dumps(["see mig-configs: a: b"] * 1001))
     lists = "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(16))
     large = f"# mig-configs:\na0: &a0 [x]\n{lists}"
     assert "no layouts" in refusal(as_text("a", large))

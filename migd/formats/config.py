@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from migd.core import kinds, names, slicenames
 from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, pci_address, spell_out
@@ -33,6 +34,7 @@ def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
     """The labels of all these files, or every mistake in them."""
     labels: Labels = {}
     origins: dict[str, str] = {}
+    meaning_of_first = cache(lambda label: _meaning(labels[label]))  # a long label may be repeated many times
     problems: list[str] = []
     for name, data in files:
         reader = _ConfigReader(name)
@@ -41,7 +43,7 @@ def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
                 label = key.text.strip()
                 if label not in labels:
                     labels[label], origins[label] = entries, reader.at(key)
-                elif [*map(spell_out, entries)] != [*map(spell_out, labels[label])]:
+                elif _meaning(entries) != meaning_of_first(label):
                     twice = f"label {quote(label)} is given twice, with different entries; first at {origins[label]}"
                     reader.problem(key, twice)
             problems += sorted(reader.problems, key=lambda text: int(text[len(name) + 1 :].split(":")[0]))
@@ -49,6 +51,10 @@ def parse(files: Sequence[tuple[str, bytes]]) -> Labels:
             problems += str(error).split("\n")
     refuse(problems)
     return labels
+
+
+def _meaning(entries: Sequence[Entry]) -> list[str]:
+    return [*map(spell_out, entries)]
 
 
 def _certain_names(entries: Sequence[Entry]) -> Iterator[tuple[int, SliceName]]:
@@ -237,7 +243,9 @@ class _ConfigReader(Reader):
                 filters.append((int(match[1], 16), int(match[2], 16) if match[2] else None))
             elif re.fullmatch(r"[0-9]{9}", text) and int(text) & 0xFFFF == _NVIDIA:
                 filters.append((int(text), None))  # unquoted hex that has been through a YAML tool
-            elif len(bad) < _MOST_BAD_FILTERS:
+            elif len(bad) == _MOST_BAD_FILTERS:
+                break  # the label cannot be used, whatever follows
+            else:
                 bad.append(BadFilter(self.at(item), _leftover(item) or _filter_fault(show(item), text)))
         return tuple(filters), tuple(dict.fromkeys(bad))
 

@@ -8,7 +8,7 @@ import re
 from migd.core.errors import quote
 
 _FENCE = re.compile(r"^[ \t]*(```|~~~)|```[ \t]*$", re.MULTILINE)
-_DIRECTIVE = r"\{\{|\{%|\{#|<%|%\{"  # Helm, Jinja, ERB and Terraform
+_DIRECTIVE = re.compile(r"\{\{|\{%|\{#|<%|%\{")  # Helm, Jinja, ERB and Terraform
 _VARIABLE = r"\$[{(A-Za-z_]"  # envsubst, kustomize and shells
 _COMMENT = re.compile(r"(?:^|\s)#")
 
@@ -17,7 +17,7 @@ def in_value(text: str) -> str:
     """Why this text is not what it should be, or nothing."""
     if _FENCE.search(text):
         return "a Markdown code fence is not YAML; remove the fences and any text outside them"
-    if match := re.search(f"{_DIRECTIVE}|{_VARIABLE}", text):
+    if match := re.search(f"{_DIRECTIVE.pattern}|{_VARIABLE}", text):
         return f"{quote(text[match.start() :].strip())} is an unrendered template; render the file first"
     return ""
 
@@ -30,8 +30,8 @@ def in_text(text: str, stopped_at: int | None = None) -> tuple[int, str] | None:
     if fence := _FENCE.search(text):
         return text.count("\n", 0, fence.end()), in_value("```")
     for row, line in enumerate(text.split("\n")):
-        if row == stopped_at or re.search(_DIRECTIVE, line):
+        if row == stopped_at or _DIRECTIVE.search(line):
             code = _COMMENT.split(line, maxsplit=1)[0]
-            if (row == stopped_at or re.search(_DIRECTIVE, code)) and (cause := in_value(code)):
+            if (row == stopped_at or _DIRECTIVE.search(code)) and (cause := in_value(code)):
                 return row, cause
     return None

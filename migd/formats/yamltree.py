@@ -14,6 +14,7 @@ from migd.formats import leftovers
 MOST_DEPTH = 32
 MOST_NODES = 1_000_000  # with aliases expanded; a 4 MiB config without any has about half as many
 MOST_CHARACTERS = 32 * 2**20  # likewise
+MOST_TEXTS = 1000  # within one file; each takes a parser of its own, which costs far more than a node
 _UNREADABLE = "\ufffd"
 
 
@@ -80,7 +81,7 @@ class Reader:
         self.file = file
         self.problems: list[str] = []
         self.aliased: set[Node] = set()
-        self._nodes = self._characters = 0
+        self._nodes = self._characters = self._texts = 0
 
     def at(self, node: Node) -> str:
         return f"{self.file}:{node.line}"
@@ -123,6 +124,9 @@ class Reader:
         import yaml
 
         self._text, self._within = text, within
+        self._texts += bool(within)
+        if within and self._texts > MOST_TEXTS:
+            raise BadInput(f"{self.at(within)}: more than {MOST_TEXTS} texts in this file may hold a config")
         if text.lstrip().startswith("{"):
             text = text.replace("\t", " ")  # JSON may be indented with tabs
         if bad := re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", text):

@@ -199,7 +199,7 @@ COMMANDS = {
     ),
     "import": Command(
         "takeover:take_over",
-        "take over nvidia-mig-manager's selection, config and hooks",
+        "take over from nvidia-mig-manager, or adopt the present layout",
         "migd import --write",
         (Flag("--write", "write the files, instead of showing them"),),
     ),

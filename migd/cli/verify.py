@@ -17,7 +17,9 @@ from migd.flow import inputs
 def assert_applied(context: Context) -> None:
     options = context.options
     if options.valid_config:
-        context.layout_if_any()
+        layout = context.layout_if_any()
+        for warning in layout.warnings if layout else ():
+            log.warning(warning)
         return print("Selected MIG configuration is valid")
     request, gpus = context.manual_request(), context.gpus()
     assert request.layout
@@ -86,7 +88,12 @@ def _check_unmatched(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) 
 def check(context: Context) -> int:
     options = context.options
     known = inputs.read_labels(options.files)
-    layouts = [labels.find(label, known) for label in ([options.selected_config] if options.selected_config else known)]
+    if options.selected_config or len(known) == 1:
+        layouts = [labels.find(options.selected_config or next(iter(known)), known)._replace(warnings=())]
+    else:
+        layouts = [labels.Layout(*each) for each in known.items()]
+    for warning in labels.unusable(known):
+        log.warning(warning)
     if not layouts:
         raise BadInput(f"{', '.join(options.files)}: there is no label; 'mig-configs' is missing or empty")
     offline = options.gpus is not None

@@ -7,7 +7,7 @@ from migd.cli.context import Context
 from migd.core.errors import BadInput, MigdError, quote
 from migd.core.model import losses
 from migd.core.text import printable
-from migd.edges import files, inventory, log
+from migd.edges import files, inventory, log, namebook
 from migd.formats import checkpoint as checkpoints
 from migd.formats import export as configs
 from migd.formats import gres
@@ -16,7 +16,7 @@ from migd.formats import gres
 def export(context: Context) -> int:
     output_format = _format(context, "yaml", "json", "gres")
     label = context.options.config_label or "current"
-    pins, short_types = bool(context.options.pins), context.options.short_types
+    pins, short_types = bool(context.options.pins), bool(context.options.short_types)
     if pins and output_format == "gres":
         raise BadInput("--pins is for a config, so it does not go with -o gres")
     if short_types and output_format != "gres":
@@ -24,10 +24,12 @@ def export(context: Context) -> int:
     gpus = context.gpus()
     if output_format == "gres":
         notes = [f"{gpu} is left out: {gpu.lost}" for gpu in gpus if gpu.lost]
-        described = inventory.node(context.host, gpus)
-        text = gres.render(described, short=True) if short_types else gres.render(described)
+        text = gres.render(inventory.node(context.host, gpus), short_types)
     else:
         notes = configs.inexpressible(gpus, pins)
+        if named := namebook.uuids(context.host):
+            # Without them, mig-parted can read the output too.
+            notes.append(f"the names {', '.join(named)} are left out; applying this config as it is would remove them")
         text = configs.render(configs.document({label: configs.current(gpus, pins)}), output_format)
     for note in notes:
         log.warning(note)

@@ -21,7 +21,7 @@ class Names(Consumer):
 
     def __init__(self, machine: Machine, units: Units) -> None:
         self._machine, self._host, self._units = machine, machine.host, units
-        self._homes = namebook.homes(self._host, namebook.Current)
+        self._homes: Homes = namebook.homes(self._host, namebook.Current)
         self._last_good = namebook.homes(self._host, namebook.LastGood)
         self._in_a_run = False  # as opposed to a look, which holds no lock
         self._targets: Mapping[int, Target] = {}  # those that are being planned
@@ -62,18 +62,26 @@ class Names(Consumer):
         found = replace(found, leases=tuple(leases.find(self._host, impact.gpus)))
 
         uuid_of = naming.uuids(self._homes, impact.gpus)
-        displaced = self._displaced(impact.gpus, impact.changes, impact.devices)
+        displaced = {name: uuid_of[name] for name in self._displaced(impact.gpus, impact.changes, impact.devices)}
         if impact.second_look:
             # A job that came meanwhile can turn the plan against a slice whose services and devices are still there.
             missed = [name for name in displaced if name not in self._withdrawn]
-            late = [Allocation(f"the name {name}", frozenset([uuid_of[name]])) for name in missed]
+            late = [Allocation(f"the name {name}", frozenset([displaced[name]])) for name in missed]
             return replace(found, allocations=(*found.allocations, *late))
+        displaced |= self._vanished(impact.gpus)
         return replace(
             found,
             stop_units=(*found.stop_units, *map(slicenames.unit, displaced)),
-            displaced={name: uuid_of[name] for name in displaced},
+            displaced=displaced,
             prepares=found.prepares or bool(displaced),
         )
+
+    def _vanished(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        """The published names whose slices went behind migd's back. A new slice would inherit their device numbers."""
+        present, lost = naming.uuids(self._homes, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
+        published = namebook.uuids(self._host)
+        missing = [name for name, spot in self._homes.items() if name not in present and spot.gpu not in lost]
+        return {name: published[name] for name in missing if name in published}
 
     def _displaced(
         self, gpus: Sequence[Gpu], changes: Sequence[Change], going: Sequence[str]
@@ -142,11 +150,11 @@ class Names(Consumer):
         if not claims:
             return {}
         # A new name should not land on a colleague's job while an idle slice would do.
-        users = [(each.instance, each.compute) for each in gpu.processes]
-        users += [(each.instance, each.compute) for each in leases.find(self._host, [gpu])]
-        busy = {c.uuid for i in gpu.instances for c in i.computes if (i.id, c.id) in users}
+        jobs = [(each.instance, each.compute) for each in gpu.processes]
+        busy = {c.uuid for i in gpu.instances for c in i.computes if (i.id, c.id) in jobs}
         slices = naming.spots(gpu)
-        in_use = [spot for spot, uuid in slices.items() if uuid in busy]
+        existing = {spot: uuid for spot, uuid in slices.items() if uuid}  # one that is only planned has no UUID
+        in_use = [spot for spot, uuid in existing.items() if uuid in busy or leases.is_leased(self._host, uuid)]
         return naming.assign(claims, slices, self._homes, self._last_good, in_use)
 
     def _has_last_good_layout(self, gpu: Gpu) -> bool:

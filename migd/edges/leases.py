@@ -68,16 +68,19 @@ def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
 
 def holder(host: Host, index: int, uuid: str, device: str) -> Holder | None:
     """Who leases this slice, if anyone does."""
-    file = path(host, uuid)
-    if not _is_held(file):
+    if not is_leased(host, uuid):
         return None
-    pid = _locker(host, file)
+    pid = _locker(host, path(host, uuid))
     if not pid:
         return Holder(index, UNKNOWN_HOLDER, job=True, device=device)
     from migd.edges import holders  # not before now, since a free slice should cost `migd run` no time
 
     as_a_job = Gpu(index, "", processes=(Process(pid, None, None),))
     return holders.jobs(host, [as_a_job])[0]._replace(device=device)
+
+
+def is_leased(host: Host, uuid: str) -> bool:
+    return _is_held(path(host, uuid))
 
 
 def _is_held(file: Path) -> bool:

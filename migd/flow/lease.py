@@ -98,4 +98,6 @@ def _refusal(host: Host, wanted: str, suitable: list[Slice], closed: list[str]) 
             lines.append(f"GPU {each.gpu} is being changed")
         elif not leases.path(host, each.uuid).exists():
             lines.append(f"GPU {each.gpu} has slices that migd has not offered yet; `systemctl reload migd` does that")
+        else:
+            lines.append(f"GPU {each.gpu} {each.profile} at slice {each.start} was locked without a lease; try again")
     return Busy(holders, "\n".join(dict.fromkeys(lines)))

@@ -107,11 +107,11 @@ class Names(Consumer):
             self._write_files(impact.gpus, leave_out=self._withdrawn)
 
     def remember(self, news: News) -> None:
-        gpus = news.gpus or ()
-        rebuilt = [gpu.index for gpu in gpus if news.first or gpu.index in news.touched]
+        gpus, touched = news.gpus or (), self._units.journal.unpublished  # the news has these only from `publish` on
+        rebuilt = [gpu.index for gpu in gpus if news.first or gpu.index in touched]
         # All or none: in a run that was held up or failed, a GPU that needed no change keeps its names as well.
         whole = self._asked <= news.reached.keys() or (news.first and not news.waited)
-        changed = {index: target for index, target in news.reached.items() if index in news.touched}
+        changed = {index: target for index, target in news.reached.items() if index in touched}
         homes = self._assigned(gpus, news.reached if whole else changed, rebuilt)
         try:
             self._stop_what_is_still_bound(gpus, homes)

@@ -7,6 +7,7 @@ A run and a new lease cannot miss each other, because each announces itself befo
 closes a GPU and then looks for leases. The user locks a file and then looks whether its GPU is closed.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -18,6 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from migd.core.errors import MigdError
 from migd.core.model import Gpu, Holder, Process
 from migd.edges import files, log, process, store
 from migd.edges.host import Host
@@ -50,8 +52,8 @@ def offer(host: Host, gpus: Sequence[Gpu]) -> None:
         for file in present - wanted:
             if not _is_held(file):
                 file.unlink()
-    except OSError as error:
-        log.warning(f"cannot offer slices to `migd run` in {host.path(FOLDER)}: {error.strerror}")
+    except (OSError, MigdError) as error:
+        log.warning(f"cannot offer slices to `migd run`: {error}")
 
 
 def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
@@ -84,9 +86,8 @@ def is_leased(host: Host, uuid: str) -> bool:
 
 
 def _is_held(file: Path) -> bool:
-    try:
-        descriptor = _open(file)
-    except (FileNotFoundError, NotADirectoryError):
+    descriptor = _open(file)
+    if descriptor is None:
         return False
     try:
         return not _lock(descriptor, fcntl.LOCK_SH)
@@ -111,10 +112,8 @@ def _locker(host: Host, file: Path) -> int:
 @contextmanager
 def attempt(host: Host, uuid: str) -> Iterator[int | None]:
     """The locked file of a slice, or None if the slice is not to be had. The lease ends here unless it is kept."""
-    file = path(host, uuid)
-    try:
-        descriptor = _open(file)
-    except FileNotFoundError:
+    descriptor = _open(path(host, uuid))
+    if descriptor is None:
         yield None
         return
     try:
@@ -136,8 +135,14 @@ def _take(descriptor: int) -> bool:
     return False
 
 
-def _open(file: Path) -> int:
-    return os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+def _open(file: Path) -> int | None:
+    """None if there is no such lease. Only root can put a link or a FIFO here, and even those do no harm."""
+    try:
+        return os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise MigdError(f"cannot open the lease {file}: {error.strerror}") from None
 
 
 def _lock(descriptor: int, kind: int) -> bool:

@@ -264,11 +264,13 @@ def test_enabled_services_that_came_too_early_start_with_their_name(lab):
     lab.ok("switch", "plain")
     lab.unit(SLICE, state="failed")
     lab.unit(CHAT, state="inactive", Requires=SLICE)
-    lab.unit("spare.service", state="inactive", Requires=SLICE)
-    with lab.host.systemd.edit() as stored:
-        stored["units"]["spare.service"]["UnitFileState"] = "disabled"
+    lab.unit("multi-user.target", Wants="generated.service")
+    for kind in ("disabled", "generated"):
+        lab.unit(f"{kind}.service", state="inactive", Requires=SLICE)
+        with lab.host.systemd.edit() as stored:
+            stored["units"][f"{kind}.service"]["UnitFileState"] = kind
     lab.ok("switch", "lab")
-    assert lab.unit_log() == [f"start {SLICE}", f"start {CHAT}"]
+    assert lab.unit_log() == [f"start {SLICE}", f"start {CHAT}", "start generated.service"]
 
 
 @pytest.mark.parametrize("label", ["large", "swapped"])

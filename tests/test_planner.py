@@ -120,6 +120,40 @@ def test_busy_devices_stay_and_so_do_as_many_others_as_can(key, divided):
         assert not plan_gpu(replace(gpu, instances=change.after), Target(True, wanted)).needed
 
 
+@pytest.mark.parametrize("divided", [False, True], ids=["whole", "divided"])
+@pytest.mark.parametrize("key", MODELS)
+def test_as_many_named_devices_stay_as_can(key, divided):
+    rng = random.Random(f"names {key} {divided}")
+    blank = replace(catalogue.imagine(key)[0], mode=True, pending=True)
+    for _ in range(30):
+        before = tuple(
+            each._replace(computes=tuple(c._replace(uuid=f"{each.id}/{c.id}") for c in each.computes))
+            for each in random_state(rng, key, divided)
+        )
+        wanted = sizes_of([each for each in random_state(rng, key, divided) if each.computes])
+        named = {(each.place, c.place): c.uuid for each in before for c in each.computes if rng.random() < 0.3}
+
+        change = plan_gpu(replace(blank, instances=before), Target(True, wanted, keep=frozenset(named.values())))
+
+        most = max(len(each & named.keys()) for each in solutions(key, wanted))
+        assert len(device_places(change.after) & named.keys()) == most
+
+
+@pytest.mark.parametrize("key", MODELS)
+def test_pins_are_met_exactly_when_they_can_be(key):
+    rng, profiles = random.Random(f"pins {key}"), catalogue.models()[key].profiles
+    for _ in range(60):
+        counts = Counter(each for each, _ in rng.choice(every_arrangement(key)[1:]))
+        pinned = {(each, rng.choice(each.starts)) for each in counts if rng.random() < 0.6}
+        pins = {(each, start): (each.slices,) for each, start in pinned}
+
+        found = place(capacity.whole(counts), profiles, random_state(rng, key, divided=False), pins=pins)
+
+        fitting = [set(each) for each in every_arrangement(key) if Counter(kind for kind, _ in each) == counts]
+        possible = [each for each in fitting if pinned <= each]
+        assert {(each.profile, each.start) for each in found} in possible if possible else found is None
+
+
 def test_media_engines_count_even_if_the_largest_profile_has_none():
     profiles = [
         each._replace(engines=(0, 0, 0, 0)) if each.plain else each for each in catalogue.models()["a30"].profiles

@@ -41,9 +41,9 @@ class Cdi(Consumer):
         program = host.find_program("migd") if systemd and namebook.uuids(host) else None
         if not systemd or not program or systemd.units([f"{WATCH}.path"])[0].running:
             return
-        specs = [f"{folder}/nvidia.{suffix}" for folder in cdi.FOLDERS for suffix in ("yaml", "json")]
         command = ["systemd-run", "--collect", f"--unit={WATCH}", "--description=Refresh the CDI devices of MIG slices"]
-        command += [f"--path-property=PathChanged={path}" for path in specs]
+        # Whole folders: with two files of one folder to watch, systemd 252 misses it when one is replaced.
+        command += [f"--path-property=PathChanged={folder}" for folder in cdi.FOLDERS]
         command += ["--property=StartLimitIntervalSec=0", str(program), "refresh-cdi"]
         host.ask(command, self._machine.settings.unit_timeout)
 

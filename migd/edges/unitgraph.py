@@ -109,8 +109,14 @@ def waiting_for(systemd: Systemd, slices: Iterable[str]) -> list[str]:
     for unit in systemd.units(map(slicenames.unit, slices)):
         if unit.state == "failed":
             bound = [each for each in systemd.related(unit, "RequiredBy", "BoundBy") if not each.running]
-            found += [unit.name, *(each.name for each in bound if systemd.get(each, "UnitFileState") == "enabled")]
+            found += [unit.name, *(each.name for each in bound if _starts_at_boot(systemd, each))]
     return found
+
+
+def _starts_at_boot(systemd: Systemd, unit: Unit) -> bool:
+    """A generated unit, such as one of Podman's Quadlet, is never `enabled`, but its target wants it all the same."""
+    wanted = any(each.running or each.job == "start" for each in systemd.related(unit, "WantedBy"))
+    return wanted or systemd.get(unit, "UnitFileState") == "enabled"
 
 
 def can_start_alone(systemd: Systemd, unit: Unit, coming: Sequence[str]) -> bool:

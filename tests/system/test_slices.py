@@ -15,8 +15,8 @@ LABELS = {
     "small": [entry([0], {"1g.5gb": 7}) | {"names": {"chat": "1g.5gb"}}],
     "large": [entry([0], {"3g.20gb": 2}) | {"names": {"chat": "3g.20gb"}}],
 }
-# A user namespace lets crun bind the device nodes, which a guest may not create.
-PODMAN = "podman run --rm --network=none --uidmap=0:0:65536 --ulimit=host --cgroups=disabled"
+# A user namespace lets crun bind the device nodes, which a guest may not create. It shares the guest's /proc.
+PODMAN = "podman run --rm --network=none --uidmap=0:0:65536 --ulimit=host --cgroups=disabled -v /proc:/proc"
 BOX = "--rootfs /opt/box /busybox"
 STUDENTS = [f"student{number}" for number in range(12)]
 

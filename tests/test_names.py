@@ -140,6 +140,23 @@ def test_the_daemon_adds_and_removes_names_and_changes_no_gpu(lab):
     assert lab.changes() == []
 
 
+def test_a_name_keeps_its_slice_when_another_is_added_by_hand(node):
+    bench = node()
+    assert bench.apply(named(SEVEN, chat="1g.5gb")).code == 0
+    before = published(bench)["chat"]
+    assert bench.apply(named(SEVEN, aardvark="1g.5gb", chat="1g.5gb")).code == 0
+    assert published(bench)["chat"] == before
+
+
+def test_a_change_that_is_held_up_renames_nothing_on_any_gpu(node):
+    bench = node("2xa100-40gb")
+    assert bench.apply(named(SEVEN, chat="1g.5gb"), entry([1], SEVEN)).code == 0
+    before = published(bench)
+    bench.job(1, 0)
+    assert bench.apply(named(SEVEN, other="1g.5gb"), entry([1], {"7g.40gb": 1})).code == 3
+    assert published(bench) == before
+
+
 @pytest.mark.parametrize("start", range(7))
 def test_the_planner_keeps_the_named_slice_wherever_it_is(node, start):
     bench = node(quirks=["fresh-uuids"])

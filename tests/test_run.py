@@ -168,12 +168,13 @@ def test_a_lease_blocks_a_change_and_shows_in_the_status(lab):
     daemon.says("in place")
 
 
-def test_the_planner_works_around_a_lease(node):
-    bench = prepared(node(), entry("all", {"1g.5gb@6": 1}))
-    assert hold(bench, "5gb")[1] == 6
+@pytest.mark.parametrize("start", [4, 5, 6])
+def test_the_planner_works_around_a_lease(node, start):
+    bench = prepared(node(), entry("all", {f"1g.5gb@{start}": 1}))
+    hold(bench, "5gb")
     assert bench.apply(entry("all", SEVEN)).code == 0
     assert bench.apply(entry("all", {"1g.5gb": 1, "4g.20gb": 1})).code == 0
-    assert slices(bench)[6]["lease"]
+    assert slices(bench)[start]["lease"]
 
 
 def test_a_new_name_avoids_a_leased_slice(node):
@@ -195,28 +196,50 @@ def test_no_lease_begins_on_a_gpu_that_is_being_changed(lab):
     assert (change.wait().code, waiter.wait().out.strip()) == (0, slices(lab)[0]["uuid"])
 
 
-def test_a_slice_that_was_chosen_before_a_whole_change_is_not_handed_out(lab, monkeypatch):
-    lab.ok("apply", "-c", "all-balanced")
-    gate, attempt = lab.gate(), leases.attempt
+@pytest.mark.parametrize("meanwhile", ["named", "file replaced"])
+def test_a_choice_that_is_stale_by_the_time_of_the_lock_is_dropped(lab, monkeypatch, meanwhile):
+    gate, take = lab.gate(), leases._take
 
-    def slow_attempt(host, uuid):
+    def slow_take(descriptor):
         subprocess.run(["/bin/sh", "-c", gate.script], check=True)
-        return attempt(host, uuid)
+        return take(descriptor)
 
     with monkeypatch.context() as patch:
-        patch.setattr(leases, "attempt", slow_attempt)
+        patch.setattr(leases, "_take", slow_take)
         job = lab.start("run", "20gb", "--", *SAY)
     gate.reached()
-    assert lab.apply(entry("all", BALANCED) | {"names": {"training": "3g.20gb"}}).code == 0
+    if meanwhile == "named":
+        assert lab.apply(entry("all", BALANCED) | {"names": {"training": "3g.20gb"}}).code == 0
+    else:
+        leases.path(lab.host, slices(lab)[4]["uuid"]).unlink()
+        lab.ok("apply", "-c", "all-balanced")
     gate.open()
     assert job.wait()[:2] == (3, "")
 
 
-def test_after_a_crash_no_lease_begins_until_the_gpu_has_been_read(lab):
-    lab.kill_at(2, "apply", "-c", "all-1g")
+@pytest.mark.parametrize("where", ["hook", "driver"])
+def test_after_a_crash_no_lease_begins_until_the_gpu_has_been_read(lab, where):
+    if where == "driver":
+        lab.kill_at(2, "apply", "-c", "all-1g")
+    else:
+        gate = lab.gate()
+        lab.hooks(pre_apply_config=gate.script)
+        change = lab.start("apply", "-c", "all-1g")
+        gate.reached()
+        change.stop(signal.SIGKILL)
+        gate.open()
     assert not is_free(lab, "20gb")
     lab.daemon().ready()
-    eventually(lambda: is_free(lab, "20gb"))
+    eventually(lambda: is_free(lab, "20gb") and is_free(lab, "chat"))
+
+
+def test_a_lease_outlasts_a_spell_in_which_its_gpu_cannot_be_read(lab):
+    job, start = hold(lab, "20gb")
+    lab.set(0, lost=True)
+    assert lab.migd("apply", "-c", "all-balanced").code == 1
+    lab.set(0, lost=False)
+    lab.ok("apply", "-c", "all-balanced")
+    assert slices(lab)[start]["lease"]["pid"] == job.pid
 
 
 def test_a_shared_lock_is_no_lease_and_stops_no_change(lab):

@@ -43,6 +43,7 @@ soak: $(READY)
 	SOAK_MOVES=10000 $(BIN)/pytest -n auto tests/test_state_machine.py
 
 bench: $(READY)
+	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/bench.py
 
 deb rpm: $(READY)

@@ -9,6 +9,7 @@ from migd.cli.arguments import COMMANDS, DEBUG, SIMULATE, Command, Flag
 from migd.core import catalogue
 
 LABELS = "migd list --names 2>/dev/null"
+NAMES = "find /run/migd/names -name '*.env' -exec basename {} .env ';' 2>/dev/null"
 MODELS = " ".join(catalogue.models())
 DOCS = "The manual is in /usr/share/doc/migd/docs."
 
@@ -61,6 +62,7 @@ def command_page() -> str:
         "/usr/share/migd/migd.conf": "This release's commented conf, with every setting and its default.",
         "/etc/migd/config.yaml, /etc/migd/config.d/": "Named layouts, in the v1 format of nvidia-mig-parted.",
         "/etc/migd/hooks.yaml": "Hooks, in the v1 format of nvidia-mig-parted.",
+        "/run/migd/names/NAME.env": "CUDA_VISIBLE_DEVICES for the slice with that name.",
         "/var/lib/migd/, /run/migd/": "The last good layout and the journal; the status and the lock.",
     }
     about = (
@@ -113,6 +115,7 @@ _migd() {{
     case $command in
 {cases}    esac
     COMPREPLY=()
+    [[ $command == run && " ${{COMP_WORDS[*]:0:COMP_CWORD}} " == *" -- "* ]] && return 0
     case ${{COMP_WORDS[COMP_CWORD-1]}}:$command:$word in
         --gpus:*|--simulate:*) each="{MODELS}" ;;
         -o:*|--output-format:*) each="yaml json gres" ;;
@@ -125,6 +128,7 @@ _migd() {{
             return 0 ;;
         set:set:*) each="all" ;;
         *:set:*) each="on off" ;;
+        *:run:*) each=$({NAMES}) ;;
         list:*) each="labels profiles layouts" ;;
         *::*) each="{" ".join(COMMANDS)}" ;;
         *) return 0 ;;
@@ -142,6 +146,7 @@ def zsh() -> str:
         "set": "':gpus:(all)' ':profiles:(on off)'",
         "list": "':what:(labels profiles layouts)'",
         "check": "'*:file:_files'",
+        "run": "':slice:_migd_names' '*:file:_files'",
     }
 
     def plain(text: str) -> str:
@@ -163,6 +168,10 @@ def zsh() -> str:
 _migd_labels() {{
     local -a labels=(${{(f)"$({LABELS})"}})
     compadd -a labels
+}}
+
+_migd_names() {{
+    compadd -- $({NAMES})
 }}
 
 local state line curcontext=$curcontext

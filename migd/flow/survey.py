@@ -59,7 +59,7 @@ def inspect(found: Survey, consumers: Consumers) -> Survey:
         return found
     inspection = consumers.inspect(found.impact)
     plan = found.plan
-    if found.impact.holders or inspection.allocations:
+    if found.impact.holders or inspection.allocations or inspection.leases:
         plan = plan_node(plan.gpus, found.selected, blockers.staying(found.impact, inspection))
     impact = replace(found.impact, changes=tuple(plan.disruptive))
     if impact.devices != found.impact.devices:

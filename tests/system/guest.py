@@ -16,6 +16,7 @@ IMAGES = {
     "bookworm": ("bookworm", f"{BASE} rpm slurmd slurmctld slurm-client munge iproute2 python3-apt"),
     "trixie": ("trixie", BASE),
     "trixie-slurm": ("trixie", f"{BASE} slurmd slurmctld slurm-client munge iproute2"),
+    "podman": ("bookworm", f"{BASE} podman crun busybox-static"),
     "qemu": ("bookworm", f"{BASE} udev kmod linux-image-cloud-amd64"),
 }
 MASKED = """getty.target timers.target systemd-binfmt.service proc-sys-fs-binfmt_misc.automount

@@ -24,7 +24,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())]
+    pages = [page for page in PAGES if page.name != "tutorial.md"]  # its blocks build on each other, in its own test
+    return [block for page in pages for block in re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())]
 
 
 def page(name):
@@ -71,6 +72,7 @@ def test_every_json_field_is_documented(node):
     labels = bench.labels(mine=[entry("all", {"1g": 1})])
     keys = set()
     commands = ["switch all-1g", "status", "plan -c all-7g", "list", "list profiles", "list layouts", "doctor"]
+    commands += ["history"]
     for command in (*commands, f"check {labels}", "suggest a=80%", "plan -c nonsense"):
         json.loads(bench.migd(*command.split(), "--json").out, object_hook=keys.update)
         bench.job(0, 0)

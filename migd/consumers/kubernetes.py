@@ -1,7 +1,7 @@
 """Kubernetes: cordon, pause NVIDIA's operands, change, resume, await the devices, uncordon.
 
 kubelet is never stopped, because one that starts again fails running pods, even on slices that were not touched.
-The modules that speak to the API are imported where they are used, so that the boot does not pay for them.
+The API's client is imported at the first call, so that the boot does not pay for it.
 """
 
 import time
@@ -10,7 +10,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from migd.consumers import kubernetes_pods
+from migd.consumers import kubernetes_devices, kubernetes_node, kubernetes_pods
+from migd.consumers.kubernetes_return import Return
 from migd.consumers.protocol import Consumer, News
 from migd.core import outage
 from migd.core.blockers import Allocation, Impact, Inspection
@@ -20,13 +21,13 @@ from migd.core.model import Gpu, Holder
 from migd.core.outage import Outage
 from migd.core.pods import SWITCHES, Pod
 from migd.edges import kubelet, kubestore, log, process, procfs, store, unitgraph
-from migd.edges.kubestore import Cordon, Pause
+from migd.edges.kubestore import PLUGIN_STUCK, Cordon, Pause
 from migd.edges.machine import Machine
 
 if TYPE_CHECKING:
     from migd.edges.kubeapi import Api
 
-POLL = 0.25
+POLL = 0.5  # between lists of this node's pods, which are costly to the API server of a large cluster
 SCHEDULER_LAG = 0.5  # it may still bind a pod for a moment after the cordon
 ADMISSION_WAIT = 10.0  # for kubelet to give such a pod its devices
 LAST_WAIT = 30.0  # for the devices, where `confirm` was cut short or not called; they mostly come within 15 s
@@ -38,6 +39,7 @@ class Kubernetes(Consumer):
 
     def __init__(self, machine: Machine) -> None:
         self._machine, self._host = machine, machine.host
+        self._return = Return(machine, lambda: self._api)
         self._cordoned_at = 0.0
         self._only_paused = False  # this run paused the operands, owing nothing before, and no GPU was touched
 
@@ -59,7 +61,7 @@ class Kubernetes(Consumer):
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         if not kubelet.is_up(self._host):
             return found
-        self._refuse_to_stop_kubelet(bool(impact.resets))
+        self._refuse_to_stop_kubelet(bool(impact.resets), (*found.stop_units, *found.restart_units))
         pods = self._api.pods()
         live = [pod for pod in pods if not pod.finished]
         rivals = tuple(Allocation(f"NVIDIA's MIG manager, pod {pod}") for pod in live if pod.is_rival)
@@ -74,8 +76,6 @@ class Kubernetes(Consumer):
     def prepare(self, impact: Impact, found: Inspection) -> None:
         if not kubelet.is_up(self._host):
             return
-        from migd.consumers import kubernetes_devices, kubernetes_node
-
         self._cordon()  # kubelet may have started, or the rival left, since the drain
         pods = self._pods_once_admitted()
         earlier = store.load(self._host, Pause)
@@ -84,13 +84,7 @@ class Kubernetes(Consumer):
         self._machine.report("pausing NVIDIA's operands")
         kubernetes_node.pause(self._host, self._api, replace(record, process=process.own_identity(), resumed=0.0))
         self._only_paused = earlier == Pause()
-
-        timeout = self._machine.settings.unit_timeout
-        deadline = time.monotonic() + timeout
-        while left := [str(pod) for pod in self._live_pods() if pod.ends_with(SWITCHES)]:
-            if time.monotonic() > deadline:
-                raise MigdError(f"{', '.join(left)} did not end within {timeout:g} s of the pause (MIGD_UNIT_TIMEOUT)")
-            process.pause(POLL)
+        self._await_the_operands_end()
 
     def publish(self, news: News) -> None:
         if self._only_paused and not news.touched:
@@ -105,28 +99,26 @@ class Kubernetes(Consumer):
             store.save(self._host, replace(record, process="", restart_plugin=False, resumed=0.0))
             return
         store.save(self._host, replace(record, process=""))
-        if not self._patience_left():
-            self._await_devices(0)  # or the verdict of this run would say for a moment that all is well
+        if not self._return.patience_left():
+            self._return.await_devices(0)  # or the verdict of this run would say for a moment that all is well
             return
         try:
-            self._resume()
+            self._return.resume()
         except MigdError as error:
             log.warning(f"the operands are not resumed yet: {error}")  # `confirm` tries again
 
     def confirm(self) -> None:
-        if store.load(self._host, Pause) != Pause() and not self._paused_by_another_run():
+        if self._return.is_owed():
             self._machine.report("waiting for the node to offer its devices")
-            self._await_devices(self._patience_left())
+            self._return.await_devices(self._return.patience_left())
 
     def undrain(self, news: News) -> None:
-        if self._paused_by_another_run():
+        if self._return.is_another_runs():
             raise NotReady("the node stays cordoned: another run of migd is changing the GPUs")
         # Neither Ctrl-C nor a stop of the daemon may leave a cordon that a few more seconds would have ended.
         with process.uninterrupted():
-            self._await_devices(min(self._patience_left(), LAST_WAIT), outlast_outage=False)
+            self._return.await_devices(min(self._return.patience_left(), LAST_WAIT), outlast_outage=False)
         if store.load(self._host, Cordon).owed:
-            from migd.consumers import kubernetes_node
-
             try:
                 kubernetes_node.uncordon(self._host, self._api)
             except MigdError as error:
@@ -148,16 +140,13 @@ class Kubernetes(Consumer):
                 text = f"no label pauses the device plugin, pod {pod}, so it may block a change of the MIG mode"
                 remedy = "give it the nodeSelector nvidia.com/gpu.deploy.device-plugin=true, and the node that label"
                 yield Finding(self.name, Level.WARN, text, remedy)
-        trouble = store.load(self._host, kubestore.WatchTrouble)
-        for text in filter(None, (trouble.node, trouble.configmap)):
+        for text in kubestore.watch_trouble(self._host):
             yield Finding(self.name, Level.FAIL, text, "see `journalctl -u migd`; a ConfigMap needs its Role")
 
     def _live_pods(self) -> list[Pod]:
         return [pod for pod in self._api.pods() if not pod.finished]
 
     def _cordon(self) -> None:
-        from migd.consumers import kubernetes_node
-
         if kubernetes_node.cordon(self._host, self._api):
             self._cordoned_at = time.monotonic()
 
@@ -174,13 +163,28 @@ class Kubernetes(Consumer):
                 raise Outage(f"{outage.KUBELET} for pod {coming[0]}, which is bound to this node and not yet admitted")
             process.pause(POLL)
 
-    def _refuse_to_stop_kubelet(self, resets: bool) -> None:
+    def _await_the_operands_end(self) -> None:
+        timeout = self._machine.settings.unit_timeout
+        deadline = time.monotonic() + timeout
+        while left := [pod for pod in self._live_pods() if pod.ends_with(SWITCHES)]:
+            if time.monotonic() > deadline:
+                if self._only_paused and any(pod.is_plugin for pod in left):
+                    store.save(self._host, replace(store.load(self._host, Pause), plugin=PLUGIN_STUCK))
+                names = ", ".join(map(str, left))
+                raise MigdError(f"{names} did not end within {timeout:g} s of the pause (MIGD_UNIT_TIMEOUT)")
+            process.pause(POLL)
+
+    def _refuse_to_stop_kubelet(self, resets: bool, by_hooks: Sequence[str] = ()) -> None:
         host, systemd, settings = self._host, self._machine.systemd, self._machine.settings
         if not systemd:
             return
         pid = kubelet.find(host).pid
         itself = Holder(None, "kubelet", pid, cgroup=procfs.cgroup(host, pid)) if pid else None
-        lists = {"MIGD_STOP_UNITS": settings.stop_units, "MIGD_RESTART_UNITS": settings.restart_units}
+        lists = {
+            "MIGD_STOP_UNITS": settings.stop_units,
+            "MIGD_RESTART_UNITS": settings.restart_units,
+            "an inspect hook": by_hooks,
+        }
         if resets:
             lists["MIGD_RESET_STOP_UNITS"] = settings.reset_stop_units
         for key, names in lists.items():
@@ -198,59 +202,3 @@ class Kubernetes(Consumer):
             return
         if self._api.node().labels.get(key, "") != kubestore.node_label(self._host, self._machine.settings).value:
             raise Outage(f"{outage.WATCH} {key}")
-
-    def _paused_by_another_run(self) -> bool:
-        owner = store.load(self._host, Pause).process
-        return owner != process.own_identity() and process.alive(owner)
-
-    def _patience_left(self) -> float:
-        """One deadline for each change, however many runs wait for its devices."""
-        timeout, resumed = self._machine.settings.unit_timeout, store.load(self._host, Pause).resumed
-        return max(0.0, min(timeout, resumed + timeout - time.time())) if resumed else timeout
-
-    def _resume(self) -> None:
-        """Safe to repeat. Each debt is struck off as it is paid, so that no later pause or pod is taken for ours."""
-        from migd.consumers import kubernetes_node
-
-        record = store.load(self._host, Pause)
-        if record.labels:
-            kubernetes_node.resume(self._api, record.labels)
-            record = replace(record, labels=[])
-            store.save(self._host, record)
-        if record.restart_plugin:
-            for pod in self._live_pods():
-                if pod.is_plain_plugin:
-                    self._machine.report(f"restarting the device plugin, pod {pod}")
-                    self._api.delete(pod)
-        if record.restart_plugin or not record.resumed:
-            store.save(self._host, replace(record, restart_plugin=False, resumed=time.time()))
-
-    def _await_devices(self, seconds: float, outlast_outage: bool = True) -> None:
-        """Until the pause is over in full. The daemon and a command may both be here, and either may end it."""
-        deadline = time.monotonic() + seconds
-        while store.load(self._host, Pause) != Pause() and not self._paused_by_another_run():
-            try:
-                why, pause = self._end_pause_if_ready(), POLL
-            except MigdError as error:
-                why, pause = str(error), 4 * POLL
-                deadline = deadline if outlast_outage else 0.0
-            if why and time.monotonic() >= deadline:
-                raise NotReady(f"the node stays cordoned until it offers its devices: {why}")
-            if why:
-                process.pause(pause)
-            else:
-                return
-
-    def _end_pause_if_ready(self) -> str:
-        """Gives the reason if it is not."""
-        from migd.consumers import kubernetes_devices
-
-        self._resume()
-        record = store.load(self._host, Pause)
-        why = kubernetes_devices.gap(self._host, self._api, record)
-        # A plugin may be gone for good. An administrator ends that wait by uncordoning the node by hand.
-        if why and (self._patience_left() or self._api.node().cordoned):
-            return why
-        if store.load(self._host, Pause) == record:  # or the next run has begun meanwhile
-            store.save(self._host, Pause())
-        return ""

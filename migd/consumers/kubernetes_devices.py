@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from migd.core import offers
 from migd.core.blockers import Impact
@@ -9,10 +10,10 @@ from migd.core.offers import Card
 from migd.core.pods import PLUGIN_SWITCH, Pod
 from migd.edges import kubelet, store
 from migd.edges.host import Host
-from migd.edges.kubeapi import Api
-from migd.edges.kubestore import Pause
+from migd.edges.kubestore import PLUGIN_OTHER, PLUGIN_PAUSED, PLUGIN_STUCK, Pause
 
-_PAUSED, _OTHER = "paused", "other"
+if TYPE_CHECKING:
+    from migd.edges.kubeapi import Api
 
 
 def note(host: Host, record: Pause, impact: Impact, pods: Sequence[Pod], strategy_label: str) -> Pause:
@@ -26,32 +27,35 @@ def note(host: Host, record: Pause, impact: Impact, pods: Sequence[Pod], strateg
     staying = {compute.uuid for gpu in untouched for instance in gpu.instances for compute in instance.computes}
     staying |= {gpu.uuid for gpu in untouched if not gpu.mode}
     strategies = {pod.mig_strategy for pod in plugins if pod.mig_strategy} or {strategy_label}
+    all_pause = plugins and all(pod.ends_with([PLUGIN_SWITCH]) for pod in plugins)
     return replace(
         record,
-        plugin=_PAUSED if plugins and all(pod.ends_with([PLUGIN_SWITCH]) for pod in plugins) else _OTHER,
+        plugin=PLUGIN_PAUSED if all_pause else PLUGIN_OTHER,
         restart_plugin=record.restart_plugin or any(pod.is_plain_plugin for pod in plugins),
-        hides_slices=strategies == {"none"},
+        strategy=min(strategies) if len(strategies) == 1 else "",
         unoffered=sorted(staying - listed) if listed else [],
     )
 
 
-def gap(host: Host, api: Api, record: Pause) -> str:
+def gap(host: Host, api: "Api", record: Pause) -> str:
     """Why a pod that came now could fail for want of its device. Empty once none would."""
     if not record.plugin:
         return ""
-    # A deleted plugin serves until it ends, and after a change that failed its devices look right.
-    if ending := [pod for pod in api.pods() if pod.is_plain_plugin and pod.terminating]:
-        return f"the old device plugin, pod {ending[0]}, has not ended"
+    if record.plugin == PLUGIN_OTHER:
+        # A deleted plugin serves until it ends, and after a change that failed its devices look right.
+        ending = [pod for pod in api.pods() if pod.is_plain_plugin and pod.terminating]
+        if ending:
+            return f"the old device plugin, pod {ending[0]}, has not ended"
 
     offered, node = kubelet.find(host).offers(), api.node()
-    turned_off = record.plugin == _PAUSED and node.labels.get(PLUGIN_SWITCH) != "true"
-    if turned_off and not offers.listed(offered):
-        # Somebody else keeps the plugin away now. It is enough that the node no longer advertises the old devices.
+    turned_off = record.plugin == PLUGIN_PAUSED and node.labels.get(PLUGIN_SWITCH) != "true"
+    if record.plugin == PLUGIN_STUCK or (turned_off and not offers.listed(offered)):
+        # No new plugin is coming, so it is enough that the node advertises no more than kubelet can give.
         return offers.count_gap(offered, node.allocatable)
     cards = _cards(host)
     if not cards:
         return "migd has not read the GPUs since the driver was loaded"
-    devices = offers.device_gap(offered, cards, not record.hides_slices, record.unoffered)
+    devices = offers.device_gap(offered, cards, record.strategy, record.unoffered)
     return devices or offers.count_gap(offered, node.allocatable)
 
 

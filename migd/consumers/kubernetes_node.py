@@ -1,20 +1,23 @@
 """migd's marks on the Node: the cordon and the pause. Each is on disk before it is made, and only those go back."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from migd.core import pods
 from migd.core.errors import MigdError
 from migd.edges import log, store
 from migd.edges.host import Host
-from migd.edges.kubeapi import Api
 from migd.edges.kubestore import Cordon, Pause
-from migd.formats.kubeobjects import Json, Node
+from migd.formats.kubeobjects import MANAGER, Json, Node
+
+if TYPE_CHECKING:
+    from migd.edges.kubeapi import Api
 
 # The journal cannot tell whether a crash came before or after the patch. This, set in the same patch, can.
 CORDON_MARK = "migd/cordon"
 
 
-def cordon(host: Host, api: Api) -> bool:
+def cordon(host: Host, api: "Api") -> bool:
     """Says whether it had to."""
     made = False
 
@@ -32,18 +35,20 @@ def cordon(host: Host, api: Api) -> bool:
     return made
 
 
-def uncordon(host: Host, api: Api) -> None:
+def uncordon(host: Host, api: "Api") -> None:
     def patch_for(node: Node) -> Json | None:
         if CORDON_MARK not in node.annotations:
             return None
-        return {"metadata": {"annotations": {CORDON_MARK: None}}, "spec": {"unschedulable": None}}
+        unmark = {"metadata": {"annotations": {CORDON_MARK: None}}}
+        # Somebody may have lifted migd's cordon and made one of their own, which leaves the mark where it is.
+        return unmark | {"spec": {"unschedulable": None}} if node.cordoned_by <= {MANAGER} else unmark
 
     if not api.edit_node(patch_for).cordoned:
         log.info(f"uncordoned {api.node_name}")
     store.save(host, Cordon())
 
 
-def pause(host: Host, api: Api, record: Pause) -> None:
+def pause(host: Host, api: "Api", record: Pause) -> None:
     """`record` has the labels that an earlier run left paused."""
 
     def patch_for(node: Node) -> Json | None:
@@ -54,7 +59,7 @@ def pause(host: Host, api: Api, record: Pause) -> None:
     api.edit_node(patch_for)
 
 
-def resume(api: Api, paused: list[str]) -> None:
+def resume(api: "Api", paused: list[str]) -> None:
     def patch_for(node: Node) -> Json | None:
         changes = pods.resumed(node.labels, paused)
         return {"metadata": {"labels": changes}} if changes else None

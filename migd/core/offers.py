@@ -29,7 +29,7 @@ def listed(offers: Offers) -> frozenset[str]:
     return uuids(each for ids in offers.values() for each in ids)
 
 
-def device_gap(offers: Offers, cards: Collection[Card], offers_slices: bool, excused: Collection[str]) -> str:
+def device_gap(offers: Offers, cards: Collection[Card], strategy: str, excused: Collection[str]) -> str:
     """Why kubelet's list is not of these cards; empty if it is. `excused` are devices that it need not list."""
     has = listed(offers)
     gpus = {card.uuid for card in cards}
@@ -37,10 +37,12 @@ def device_gap(offers: Offers, cards: Collection[Card], offers_slices: bool, exc
     whole = {card.uuid for card in cards if card.slices is None}
     if stale := has - gpus - slices:
         return f"kubelet still lists {_some(stale)}, which the GPUs no longer have"
-    if has and has == gpus - set(excused):
+    if strategy in ("none", "") and has and has == gpus - set(excused):
         return ""  # the strategy `none`, which is the plugin's default, offers each GPU whole whatever its mode
     # `mixed` and `single` offer the same devices, and differ only in the names of the resources.
-    wanted = whole | slices if offers_slices else whole
+    wanted = whole if strategy == "none" else whole | slices
+    if strategy in ("single", "mixed") and (partitioned := has & (gpus - whole)):
+        return f"kubelet still lists {_some(partitioned)} as a whole GPU"
     if missing := wanted - has - set(excused):
         return f"kubelet does not list {_some(missing)}"
     return ""

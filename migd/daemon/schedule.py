@@ -11,7 +11,7 @@ from migd.flow.retry import Occasion, Retry
 PROBE = 3.0  # between looks at a busy GPU
 BOOT_PROBE = 1.0  # the same while the boot waits
 UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
-OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach; each ends before it disturbs anything
+OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach
 BACKOFF = (5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 STEEP_BACKOFF = (5.0, 30.0, 300.0, 1800.0, 7200.0, 21600.0)  # after passes that stopped units or touched GPUs
 
@@ -69,7 +69,7 @@ class Schedule:
             self.unless_sooner(UNDRAIN_PROBE, Occasion.UNDRAIN)
         elif result.retry is Retry.WHEN_DRIVER_COMES and not sysfs.driver_identity(self._host):
             pass  # the loop sees it come; a try would load the module in the middle of an upgrade
-        elif result.outage:
+        elif result.outage and not result.disturbed:
             self.unless_sooner(OUTAGE_PROBE, Occasion.APPLY)
         else:
             self._back_off(result)

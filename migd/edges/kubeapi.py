@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import httpx
 
@@ -18,7 +17,7 @@ from migd.core.settings import Settings
 from migd.edges import kubeconfig, kubelet
 from migd.edges.host import Host
 from migd.formats import kubeobjects
-from migd.formats.kubeobjects import Json, Node
+from migd.formats.kubeobjects import MANAGER, Json, Node
 
 # A connection that dies in silence shows only when a watch outlives this. Each new one reads the credentials anew.
 WATCH_SECONDS = 60
@@ -41,14 +40,20 @@ class Api:
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._settings = host, settings
         self._client: httpx.Client | None = None
+        self._node_name = ""
 
     def close(self) -> None:
+        """The name is forgotten too: one that was found before kubelet had started may be only the host's."""
         if self._client:
             self._client.close()
-        self._client = None
+        self._client, self._node_name = None, ""
 
-    @cached_property
+    @property
     def node_name(self) -> str:
+        self._node_name = self._node_name or self._find_node_name()
+        return self._node_name
+
+    def _find_node_name(self) -> str:
         """A node's credentials name it, whether they are a certificate or a token. The host's name may differ."""
         question = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
         answer = self._send("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", question)
@@ -81,7 +86,8 @@ class Api:
 
     def _patch(self, node: Node, part: str, patch: Json, kind: str) -> Node:
         patch = patch | {"metadata": patch.get("metadata", {}) | {"resourceVersion": node.version}}
-        return kubeobjects.node(self._call("PATCH", f"/api/v1/nodes/{node.name}{part}?fieldManager=migd", patch, kind))
+        path = f"/api/v1/nodes/{node.name}{part}?fieldManager={MANAGER}"
+        return kubeobjects.node(self._call("PATCH", path, patch, kind))
 
     def pods(self) -> list[Pod]:
         listed = self._call("GET", f"/api/v1/pods?fieldSelector=spec.nodeName={self.node_name}")

@@ -16,7 +16,7 @@ from migd.core import outage
 from migd.core.errors import MigdError
 from migd.core.outage import Outage
 from migd.core.settings import Settings
-from migd.edges import kubelet
+from migd.edges import files, kubelet
 from migd.edges.host import Host
 
 TIMEOUT = httpx.Timeout(10.0, connect=5.0)
@@ -30,11 +30,15 @@ def connect(host: Host, settings: Settings) -> httpx.Client:
         config = KubeConfig.from_file(path).get()
         if not config or not config.user:
             raise ConfigError("its context has no user")
-        if config.user.exec:
-            user = _with_exec_credentials(host, config, config.user, config.user.exec, settings.hook_timeout)
-            config = config._replace(user=user)
+        user = config.user
+        if user.token_file:  # lightkube would read it only at a request, and not from the kubeconfig's folder
+            user = replace(user, token_file=None, token=Path(config.abs_file(user.token_file)).read_text().strip())
+        elif user.exec:
+            files.require_trusted(path, "which names a program")
+            user = _with_exec_credentials(host, config, user, user.exec, settings.hook_timeout)
         # A proxy in an administrator's shell is not meant for this node's own API server.
-        return client_adapter.Client(config, client_adapter.ConnectionParams(TIMEOUT, trust_env=False))
+        direct = client_adapter.ConnectionParams(TIMEOUT, trust_env=False)
+        return client_adapter.Client(config._replace(user=user), direct)
     except yaml.YAMLError:  # its text would quote the file, which may hold a key
         raise Outage(f"{outage.API}: {path} is not valid YAML") from None
     except (MigdError, ConfigError, OSError, httpx.InvalidURL) as error:

@@ -111,7 +111,15 @@ def is_installed(host: Host) -> bool:
 
 
 def find(host: Host) -> Kubelet:
-    return Kubelet(host, next((pid for pid in procfs.pids(host) if procfs.command(host, pid) in _COMMANDS), None))
+    return Kubelet(host, next((pid for pid in procfs.pids(host) if _is_kubelet(host, pid)), None))
+
+
+def _is_kubelet(host: Host, pid: int) -> bool:
+    """Its flags say which credentials root uses, and any user or container can give a process that name."""
+    if procfs.command(host, pid) not in _COMMANDS or procfs.uid(host, pid) not in ("0", str(os.geteuid())):
+        return False
+    has_own_pids = re.search(r"(?m)^NSpid:\t\d+\t", procfs.text(host, pid, "status"))
+    return not has_own_pids and not _POD_CGROUP.search(procfs.cgroup(host, pid))
 
 
 def is_up(host: Host) -> bool:

@@ -3,11 +3,16 @@
 from dataclasses import dataclass, field
 
 from migd.core.settings import Settings
-from migd.edges import store
+from migd.edges import process, store
 from migd.edges.host import Host
 from migd.edges.store import RUNTIME, STATE, Record
 
 LABEL_SOURCE = "the node label"
+
+# What offered the devices before a pause.
+PLUGIN_PAUSED = "paused"  # a plugin that goes and comes with its label
+PLUGIN_STUCK = "stuck"  # such a plugin whose pod did not end, so that no GPU was changed
+PLUGIN_OTHER = "other"
 
 
 @dataclass
@@ -26,8 +31,8 @@ class Pause(Record):
     process: str = ""  # the run that needs the pause, until it has done with the GPUs
     labels: list[str] = field(default_factory=list)  # those to resume
     restart_plugin: bool = False  # the pod of a plain device plugin is to be deleted
-    plugin: str = ""  # what offered devices before: "paused", "other", or nothing, and then none are awaited
-    hides_slices: bool = False  # the plugin's strategy is `none`
+    plugin: str = ""  # one of the three above, or empty if there was none, and then no devices are awaited
+    strategy: str = ""  # the plugin's, if it is known: none, single or mixed
     unoffered: list[str] = field(default_factory=list)  # devices that it left out, on GPUs that do not change
     resumed: float = 0.0  # when the wait for the devices began, on the wall clock
 
@@ -82,6 +87,13 @@ def configmap_files(host: Host, settings: Settings) -> dict[str, str]:
     stored = store.load(host, ConfigMap) if name else ConfigMap()
     files = sorted(stored.files.items()) if stored.name == name else []
     return {f"ConfigMap {name}/{key}": text for key, text in files}
+
+
+def watch_trouble(host: Host) -> list[str]:
+    """Why the node's label or the ConfigMap may be newer than what the running daemon has of them."""
+    stored = store.load(host, WatchTrouble)
+    texts = [text for text in (stored.node, stored.configmap) if text]
+    return texts if texts and process.alive(store.load(host, store.DaemonInfo).process) else []
 
 
 def followed_paths(settings: Settings) -> list[str]:

@@ -79,12 +79,6 @@ def _configmap_files(host: Host, settings: Settings) -> list[tuple[str, bytes]]:
     return [(name, text.encode(errors="replace")) for name, text in stored.items()]
 
 
-def watch_trouble(host: Host) -> list[str]:
-    """Why the node's label or the ConfigMap may be newer than what migd has of them."""
-    stored = store.load(host, kubestore.WatchTrouble)
-    return [text for text in (stored.node, stored.configmap) if text] if recall.daemon(host) else []
-
-
 def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
     """Those of one file, or else the node's own."""
     path = Path(file) if file else conf.hooks_path(host, settings)

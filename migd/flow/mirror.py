@@ -5,15 +5,16 @@ from collections.abc import Mapping
 
 from migd.core.errors import MigdError
 from migd.core.nodestate import CONDITION, Shown, shown
-from migd.core.state import judge
-from migd.edges import conf, files, kubestore, log, store
+from migd.core.settings import ENVIRONMENT
+from migd.core.state import State, Verdict, judge
+from migd.edges import conf, files, kubestore, log, store, sysfs
 from migd.edges.host import Host
 from migd.edges.kubeapi import Api, Conflict, timestamp
 from migd.flow import drain, facts, inputs
 from migd.formats.kubeobjects import Json, Node
 
-RETRY = 5.0  # after the API has refused a write
-_RECORDS = (store.Verdict, store.Drained, store.Applied, kubestore.WatchTrouble)
+RETRY = 5.0  # after the API has refused a write, and between looks for NVIDIA's MIG manager
+_RECORDS = (store.Verdict, store.Drained, store.Unready, store.Applied, kubestore.WatchTrouble)
 
 
 class Mirror:
@@ -40,6 +41,10 @@ class Mirror:
         if not is_news and node.labels.get(self._state_key) == wanted.state:
             return
         try:
+            if not is_news and any(pod.is_rival and not pod.finished for pod in self._api.pods()):
+                # It writes the same label. Putting ours back at once would hide from scripts what it is doing.
+                self._not_before = time.monotonic() + RETRY
+                return
             # For this very version of the Node, so that `success` is never written beside a label not yet seen.
             self._node = self._api.patch_status(node, self._patch(wanted, old))
             if is_news:
@@ -67,7 +72,12 @@ class Mirror:
             drained = drain.is_open(host)
             verdict = judge(facts.at_a_look(host, selection, None))
             drained = drained or drain.is_open(host)
-            root = self._settings.driver_root
-            awaits_driver = bool(root) and not host.container_library(root) and not selection.problem
-            self._wanted = shown(selection.label, verdict, drained, awaits_driver)
+            asked = kubestore.node_label(host, self._settings).value
+            if asked and asked != selection.label:  # `success` would tell a script that its layout is there
+                verdict = Verdict(State.FAILED, f"it is selected by {ENVIRONMENT} of the daemon, so {asked} is not")
+            self._wanted = shown(selection.label, verdict, drained, self._awaits_driver() and not selection.problem)
         return self._wanted
+
+    def _awaits_driver(self) -> bool:
+        root = self._settings.driver_root
+        return bool(root) and not (self._host.container_library(root) and sysfs.driver_identity(self._host))

@@ -8,6 +8,7 @@ from migd.core.pods import Pod, is_gpu_resource
 
 Json = dict[str, Any]
 
+MANAGER = "migd"  # the name under which the API server records the fields that migd sets
 _MIRRORED_UID = "kubernetes.io/config.mirror"
 
 
@@ -18,12 +19,14 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
     cordoned: bool
+    cordoned_by: frozenset[str]  # as far as the API server has recorded that
     allocatable: Mapping[str, str]
     conditions: Mapping[str, Json]  # by type
 
 
 def node(data: Json) -> Node:
     about, status = data["metadata"], data.get("status", {})
+    cordoners = [each for each in about.get("managedFields", ()) if _has_set_cordon(each)]
     return Node(
         name=about["name"],
         uid=about["uid"],
@@ -31,9 +34,14 @@ def node(data: Json) -> Node:
         labels=about.get("labels", {}),
         annotations=about.get("annotations", {}),
         cordoned=data.get("spec", {}).get("unschedulable", False),
+        cordoned_by=frozenset(each.get("manager", "") for each in cordoners),
         allocatable=status.get("allocatable", {}),
         conditions={each["type"]: each for each in status.get("conditions", ())},
     )
+
+
+def _has_set_cordon(entry: Json) -> bool:
+    return "f:unschedulable" in entry.get("fieldsV1", {}).get("f:spec", {})
 
 
 def pod(data: Json) -> Pod:

@@ -164,9 +164,10 @@ class Kubernetes(Consumer):
             process.pause(POLL)
 
     def _await_the_operands_end(self) -> None:
+        """Until their pods are gone, not only finished: a DaemonSet makes no new pod while the old one is there."""
         timeout = self._machine.settings.unit_timeout
         deadline = time.monotonic() + timeout
-        while left := [pod for pod in self._live_pods() if pod.ends_with(SWITCHES)]:
+        while left := [pod for pod in self._api.pods() if pod.ends_with(SWITCHES)]:
             if time.monotonic() > deadline:
                 if self._only_paused and any(pod.is_plugin for pod in left):
                     store.save(self._host, replace(store.load(self._host, Pause), plugin=PLUGIN_STUCK))

@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 TOOLS = .venv-ansible
 
-.PHONY: demo test lint test-system test-qemu test-debian13 test-pythons test-hardware soak bench deb rpm clean
+.PHONY: demo test lint test-system test-kubernetes test-qemu test-debian13 test-pythons test-hardware soak bench bench-kubernetes deb rpm clean
 
 demo: $(READY)
 	MIGD=$(BIN)/migd sh examples/demo.sh
@@ -17,9 +17,14 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The next three boot Debian guests. They need root, and the packages that .ci/run installs.
+# The next four boot Debian guests. They need root, and the packages that .ci/run installs.
 test-system: $(READY) $(TOOLS)/.ready
-	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -n 2 tests/system --ignore tests/system/test_qemu.py
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -n 2 tests/system \
+	    --ignore tests/system/test_qemu.py --ignore tests/system/test_kubernetes.py
+
+# One cluster at a time, since each keeps two cores busy. It also needs micromamba.
+test-kubernetes: $(READY)
+	$(BIN)/pytest tests/system/test_kubernetes.py
 
 test-qemu: $(READY)
 	$(BIN)/pytest tests/system/test_qemu.py
@@ -45,6 +50,10 @@ soak: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/bench.py
+
+# It needs what test-kubernetes needs.
+bench-kubernetes: $(READY)
+	PYTHONPATH=tests:tests/system $(BIN)/python benchmarks/node_label.py
 
 deb rpm: $(READY)
 	sh packaging/build.sh $@ $(BIN)/python

@@ -14,10 +14,13 @@ jobs:
       image: debian:12
       options: --privileged --init --volume /var/tmp:/var/tmp --volume /tmp:/tmp
     steps:
-      - run: apt-get update -qq && apt-get install -qq git ca-certificates
+      - run: apt-get update -qq && apt-get install -qq git ca-certificates bzip2
       - uses: actions/checkout@v4
         with:
           # The upgrade tests build the first release from its commit.
           fetch-depth: 0
       - run: git config --global --add safe.directory '*'
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run

@@ -13,14 +13,17 @@ import sys
 from pathlib import Path
 
 ROOT = Path("/var/lib/fake-gpus")
+IN_CONTAINER = Path("/etc/fake-gpus-in-container")  # while this exists, the library loads only by its full path
 
 
 def replace_library():
     real = ctypes.CDLL
 
     def load(name, *args, **options):
-        if name != "libnvidia-ml.so.1":
+        if "libnvidia-ml.so." not in str(name):
             return real(name, *args, **options)
+        if IN_CONTAINER.exists() and not os.path.exists(name):
+            raise OSError(f"{name}: cannot open shared object file")
         from migd.sim.libnvml import Library
         from migd.sim.node import Node
 
@@ -42,8 +45,8 @@ def boot(node):
         Path(f"/dev/nvidia{card['minor']}").touch()
 
 
-def hold(node, gpu=None, start=None):
-    """Be a monitor of every GPU; or a job on one, or on its instance at a slice."""
+def attach(node, gpu=None, start=None):
+    """Become a monitor of every GPU; or a job on one, or on its instance at a slice."""
     from migd.edges import process
 
     with node.edit() as state:
@@ -54,6 +57,10 @@ def hold(node, gpu=None, start=None):
             instance = next((each for each in card["instances"] if str(each["start"]) == start), None)
             ids = {"instance": instance and instance["id"], "compute": instance and 0}
             card["jobs"].append({"process": process.identity(os.getpid()), **ids})
+
+
+def hold(node, *what):
+    attach(node, *what)
     subprocess.run(["systemd-notify", "--ready"], stderr=subprocess.DEVNULL)
     signal.pause()
 

@@ -17,6 +17,10 @@ IMAGES = {
     "trixie": ("trixie", BASE),
     "trixie-slurm": ("trixie", f"{BASE} slurmd slurmctld slurm-client munge iproute2"),
     "podman": ("bookworm", f"{BASE} podman crun busybox-static"),
+    "kubernetes": (
+        "trixie",
+        f"{BASE} busybox-static containerd containernetworking-plugins iproute2 openssl python3-grpcio runc",
+    ),
     "qemu": ("bookworm", f"{BASE} udev kmod linux-image-cloud-amd64"),
 }
 MASKED = """getty.target timers.target systemd-binfmt.service proc-sys-fs-binfmt_misc.automount

@@ -1,6 +1,7 @@
 """The deb and the rpm, through their whole life."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -112,6 +113,28 @@ def test_contents_and_completion(deb, tmp_path):
     keys = "zpty -w z $'migd switch all-bal\\t--json'; zpty -r z seen '*in-place*'; print -r -- $seen"
     script = f"zmodload zsh/zpty; zpty z ZDOTDIR={tmp_path} zsh -di; {keys}"
     assert '"label": "all-balanced"' in subprocess.check_output(["zsh", "-fc", script], text=True, timeout=60)
+
+
+def test_the_packages_suit_every_architecture_and_the_oldest_python(deb, tmp_path):
+    fields = subprocess.check_output(["dpkg-deb", "--field", deb, "Architecture", "Depends"], text=True)
+    assert set(re.findall(r"python3[\w-]*|Architecture: \w+", fields)) == {
+        "Architecture: all",
+        "python3",
+        "python3-yaml",
+    }
+    assert build("rpm", tmp_path).name.endswith(".noarch.rpm")
+    subprocess.run(["dpkg-deb", "-x", deb, tmp_path / "root"], check=True)
+    assert not list((tmp_path / "root").rglob("*.so"))
+
+    oldest = tmp_path / "python"
+    subprocess.run(
+        ["micromamba", "create", "-qy", "-p", oldest, "-c", "conda-forge", "python=3.10", "pyyaml"], check=True
+    )
+    python, private = oldest / "bin/python", tmp_path / "root/usr/share/migd"
+    subprocess.run([python, "-m", "compileall", "-q", private], check=True)
+    # httpx imports its transport only when a client is made.
+    script = "import migd.flow.follow, migd.edges.grpc, httpx, anyio; httpx.Client(); print(httpx.__file__)"
+    assert subprocess.check_output([python, "-Esc", script], cwd=private, text=True).startswith(str(private))
 
 
 def test_a_wheel_runs_outside_the_checkout(tmp_path):

@@ -14,10 +14,13 @@ from kube_standin import DEPLOY, KUBEADM, NODE, SWITCH, Cluster, pod, protobuf
 
 from migd.consumers import kubernetes, kubernetes_return
 from migd.core.outage import Outage
+from migd.core.pods import PAUSED
 from migd.core.settings import Settings
 from migd.daemon import schedule
-from migd.edges import kubelet
+from migd.edges import kubelet, process, store
 from migd.edges.kubeapi import Api
+from migd.edges.kubestore import Pause
+from migd.edges.machine import Machine
 from migd.flow import follow, mirror
 
 LABEL = "nvidia.com/mig.config"
@@ -358,6 +361,17 @@ def test_a_run_that_awaits_its_devices_does_not_end_the_next_runs_pause(joined):
     cluster.faults.clear()
     gate.open()
     assert second.wait().code == 0 and cluster.serves()
+
+
+def test_a_pause_that_begins_while_another_is_being_ended_stays_on_record(joined):
+    bench, cluster = joined(MANAGED)
+    cluster.label({SWITCH: PAUSED})
+    store.save(bench.host, Pause(labels=[SWITCH], plugin="paused"))
+    newer = Pause(process.identity(bench.holder().pid), [SWITCH], plugin="paused")
+    cluster.before_patch = lambda _: store.save(bench.host, newer)
+    with Machine(bench.host, Settings) as machine:
+        kubernetes_return.Return(machine, lambda: Api(bench.host, Settings())).await_devices(0)
+    assert store.load(bench.host, Pause) == newer
 
 
 def test_a_stopping_daemon_takes_back_the_cordon_of_a_change_that_waits(joined):

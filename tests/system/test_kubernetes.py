@@ -151,7 +151,7 @@ def test_the_label_and_the_configmap_outlast_an_outage_a_new_certificate_and_a_b
     cluster.until(lambda: cluster.shows("success") and cluster.layout() == LAYOUTS["large"])
 
     cluster.sh("systemctl stop kube-apiserver")
-    cluster.until(lambda: "is not followed" in cluster.ask("migd doctor --json"))
+    cluster.until(lambda: "is not followed" in cluster.ask("migd status --json"))
     control_plane.issue_all(cluster)  # from here on, only a client that reads its files again is let in
     cluster.sh("systemctl start kube-apiserver")
     cluster.until(lambda: cluster.ask("kubectl get --raw /readyz") == "ok")

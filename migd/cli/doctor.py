@@ -136,7 +136,8 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if passed := [gpu.index for gpu in needing if gpu.passthrough]:
         text = f"{name_gpus(passed)}: passed through to a VM, where a mode change may need a reboot"
         trouble.append((text, "reboot when migd exits 4, or set MIGD_ALLOW_REBOOT=yes"))
-    if not host.simulated and not shutil.which("nvidia-smi", path=search_path()):
+    tool = host.container_smi(machine.settings.driver_root) or shutil.which("nvidia-smi", path=search_path())
+    if not host.simulated and not tool:
         trouble.append(("nvidia-smi is missing, and only it can reset a GPU", "install the driver's utilities"))
     if holders.drm_may_hold(host) and not machine.settings.unload_drm:
         text = f"the module {DRM} is loaded with modeset, which blocks a reset on drivers before R595"

@@ -9,7 +9,7 @@ from typing import Any
 from migd.core.errors import Impossible, MigdError
 from migd.core.model import Gpu
 from migd.core.state import Facts, Verdict, judge, manual_reason
-from migd.edges import cards, inventory, store
+from migd.edges import cards, inventory, kubestore, store
 from migd.edges.host import Host
 from migd.edges.journal import Journal
 from migd.edges.machine import Machine
@@ -44,7 +44,7 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
         except MigdError as error:
             errors.append(error)
 
-    notes = [*settings.overridden, *settings.warnings]
+    notes = [*settings.overridden, *settings.warnings, *kubestore.watch_trouble(host)]
     if drain.is_open(host):
         notes.append("the node is still drained for a change")
     if Journal(host).gpus and not step:

@@ -68,6 +68,9 @@ if [ "$1" = 0 ]; then
     systemctl --no-reload --quiet disable migd.service || :
     # Not migd-ready.service: that would stop the consumers which require it.
     [ ! -d /run/systemd/system ] || systemctl stop migd.service || :
+    # Nothing keeps the devices of named slices true any more, and a later slice would reuse their numbers.
+    [ ! -d /run/systemd/system ] || systemctl stop migd-cdi.path 2>/dev/null || :
+    find /run/cdi/migd.json -delete 2>/dev/null || :
     find %{private} -path '*/__pycache__*' -delete || :
     find /var/lib/migd /run/migd -mindepth 1 -delete 2>/dev/null || :
     rmdir /run/migd 2>/dev/null || :

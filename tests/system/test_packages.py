@@ -35,9 +35,8 @@ def test_life_of_the_package(machines, tmp_path, kind):
     node.write("/root/shadow/yaml.py", "raise SystemExit('shadowed')")
     assert "all-balanced" in node.sh("cd /root/shadow; PYTHONPATH=. PYTHONUSERBASE=. migd plan -c all-balanced")
 
-    node.write(
-        "/etc/migd/config.yaml", "mig-configs: {mine: [{devices: all, mig-enabled: true, mig-devices: {2g: 3}}]}"
-    )
+    entry = "{devices: all, mig-enabled: true, mig-devices: {2g: 3}, names: {chat%i: 2g}}"
+    node.write("/etc/migd/config.yaml", f"mig-configs: {{mine: [{entry}]}}")
     node.sh("sed -i 's/^#MIGD_SELECTED_CONFIG=/MIGD_SELECTED_CONFIG=mine/' /etc/migd.conf")
     node.says("mine: in place")
     node.reboot()
@@ -55,7 +54,9 @@ def test_life_of_the_package(machines, tmp_path, kind):
     assert (node.show("migd", "MainPID") != daemon, node.show("migd-ready", "InvocationID")) == (True, gate)
     node.sh("migd apply")
 
+    assert (node.sh("ls /run/cdi"), node.active("migd-cdi.path")) == ("migd.json", True)
     node.sh(verbs["remove"])
+    assert (node.sh("ls /run/cdi"), node.active("migd-cdi.path")) == ("", False)
     assert (node.active("migd"), node.active("gated", "kubelet"), node.slices()) == (False, True, 6)
     node.sh(verbs["purge"])
     foreign = "! -path /etc/systemd/system/migd.service.d ! -path '*/fake-gpus/*' ! -path '/run/systemd/*'"

@@ -90,7 +90,7 @@ def test_an_index_goes_on_meaning_the_card_that_has_left(bench):
     for label, layout in (("all-1g", SEVEN), ("all-2g", THIRDS)):
         bench.ok("switch", label)
         assert bench.layout() == [layout] * 2
-    bench.ok("status")
+    bench.ok("status", "--wait")
 
 
 def test_a_switch_writes_a_card_off(bench):
@@ -119,3 +119,45 @@ def test_status_without_root_does_not_call_a_busy_slice_idle(bench, monkeypatch)
     status = bench.status()
     assert {each["users"] for gpu in status["gpus"] for each in (gpu, *gpu["slices"])} == {None}
     assert all(line.endswith("unknown") for line in bench.ok("status").out.splitlines() if "MIG-" in line)
+
+
+@pytest.mark.parametrize("trait", [{"excluded": True}, {"bound_to": "pci-stub"}], ids=str)
+def test_an_index_goes_on_meaning_a_card_that_was_taken_from_the_driver(bench, trait):
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=1")
+    bench.sim.alter(1, **trait)
+    for label, layout in (("all-1g", SEVEN), ("all-2g", THIRDS)):
+        bench.ok("switch", label)
+        assert bench.layout()[2] == layout
+    assert "no such GPU" not in bench.ok("status").said
+
+
+def test_writing_a_card_off_does_not_move_an_index_to_a_healthy_one(bench):
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=1")
+    bench.unplug(0)
+    for label, layout in (("all-1g", SEVEN), ("all-2g", THIRDS)):
+        bench.ok("switch", label)
+        assert bench.layout() == [BALANCED, layout]
+
+
+def test_a_dead_card_that_no_longer_tells_its_uuid_is_still_known_by_it(bench):
+    card = bench.card(1)
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={card['uuid']}")
+    bench.sim.alter(1, unlisted=True)
+    bench.write(f"/proc/driver/nvidia/gpus/{card['address']}/information", "GPU UUID: GPU-????????\n")
+    assert "no such GPU" not in bench.ok("status").said
+
+
+def test_a_card_of_another_driver_does_not_hide_a_loss(node):
+    bench = node("3xa100-40gb")
+    bench.sim.alter(0, bound_to="vfio-pci")
+    bench.ok("switch", "all-balanced")
+    card = bench.unplug(2)
+    assert [each["address"] for each in bench.status()["absent"]] == [card["address"]]
+
+
+def test_an_upgrade_learns_the_cards_before_the_next_boot(bench):
+    bench.host.path("/var/lib/migd/cards.json").unlink()
+    bench.write("/run/migd/upgraded", "")
+    bench.daemon().ready().stop()
+    bench.unplug(1)
+    bench.boot().says("absent from the bus")

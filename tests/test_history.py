@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import BALANCED, SEVEN, THIRDS, entry, eventually
+from harness import BALANCED, SEVEN, THIRDS, config, entry, eventually
 
 from migd.edges import history
 
@@ -117,7 +117,7 @@ def odd(node):
 
 def is_back(bench, label):
     def state():
-        status = bench.status()
+        status = bench.migd("status", "--json", "--wait").json  # a daemon may be looking at the new conf
         names = [each["name"] for each in status["gpus"][0]["slices"]]
         return bench.placements(0), bench.placements(1), status["label"], status["state"], names
 
@@ -239,3 +239,127 @@ def test_a_waiting_undo_gives_way_to_a_newer_change(bench):
 def test_with_nothing_to_undo(node):
     result = node().migd("undo")
     assert (result.code, "no change to undo" in result.said) == (1, True)
+
+
+def test_a_set_in_the_middle_of_a_roll_does_not_take_over_the_rest_of_it(bench):
+    daemon, job = bench.daemon().ready(), bench.job(0, 4)
+    bench.migd("switch", "all-1g", "--rolling", env={"SUDO_USER": "ada"})
+    bench.migd("set", "1", "off", env={"SUDO_USER": "bob"})
+    bench.end(job)
+    daemon.says("in place")
+    assert [who for _, who, _ in told(bench)[1:]] == ["ada (migd switch)", "bob (migd set)", "ada (migd switch)"]
+
+
+def test_a_change_that_a_reboot_cut_short_is_told(bench):
+    bench.kill_at(2, "switch", "all-1g")
+    bench.boot()
+    assert told(bench)[1:] == [("all-1g", "root (migd switch)", "interrupted"), ("all-balanced", "boot", "in-place")]
+
+
+def test_an_edit_of_a_setting_is_told_as_an_edit(bench):
+    bench.select("all-1g", "MIGD_IGNORE_GPUS=1")
+    daemon = bench.daemon().ready()
+    bench.select("all-1g")
+    eventually(lambda: bench.layout() == [SEVEN] * 2)
+    daemon.says("in place")
+    assert changes(bench)[-1]["who"] == "edit"
+
+
+def as_the_first_release_left_it(bench):
+    for name in ("undo.json", "cards.json", "history.jsonl"):
+        bench.host.path(f"/var/lib/migd/{name}").unlink(missing_ok=True)
+
+
+def test_the_first_repair_after_an_upgrade_is_no_edit(bench):
+    as_the_first_release_left_it(bench)
+    bench.seed({}, 0)
+    bench.daemon().ready()
+    assert [each["who"] for each in changes(bench)] == ["repair"]
+    assert bench.migd("undo").code == 1
+
+
+def test_undo_of_the_first_edit_after_an_upgrade(odd):
+    as_the_first_release_left_it(odd)
+    odd.select("no-such-label")
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+@pytest.mark.parametrize("command", ["apply", "switch all-1g"])
+def test_undo_of_an_edit_that_a_command_applied(odd, command):
+    odd.select("all-1g")
+    odd.ok(*command.split())
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+@pytest.mark.parametrize("mishap", ["fault", "kill"])
+def test_an_undo_that_did_not_finish_is_finished_by_the_next(odd, mishap):
+    odd.ok("switch", "all-1g")
+    if mishap == "kill":
+        odd.kill_at(25, "undo")
+    else:
+        odd.fault("UNKNOWN", skip=25, times=2)
+        assert odd.migd("undo").code == 1
+    assert odd.placements(0) == ODD != odd.placements(1)
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+@pytest.mark.parametrize("mishap", ["fault", "kill"])
+def test_a_switch_that_took_two_tries_is_undone_as_one_change(odd, mishap):
+    if mishap == "kill":
+        odd.kill_at(25, "switch", "all-1g")
+    else:
+        odd.fault("UNKNOWN", skip=25, times=2)
+        assert odd.migd("switch", "all-1g").code == 1
+    odd.ok("switch", "all-1g")
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_goes_back_one_change_and_not_two(bench):
+    bench.apply(entry([0], SEVEN))
+    bench.apply(entry([1], THIRDS))
+    bench.ok("undo")
+    assert bench.layout() == [SEVEN, BALANCED]
+
+
+def test_undo_brings_back_a_gpu_that_the_newer_label_left_out(odd):
+    odd.write("/etc/migd/config.d/half.yaml", config(half=[entry([0], SEVEN)]))
+    odd.ok("switch", "half")
+    odd.boot()
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_of_a_switch_on_gpus_that_a_reboot_had_wiped(odd):
+    odd.sim.reboot()
+    odd.ok("switch", "all-1g")
+    odd.ok("undo")
+    assert is_back(odd, "site")
+
+
+def test_undo_of_a_roll_that_found_every_gpu_busy_and_kept_its_label(odd):
+    odd.ok("switch", "all-2g")
+    odd.ok("undo")
+    odd.labels(site=[entry("all", SEVEN)])
+    jobs = [odd.job(gpu, 0) for gpu in range(2)]
+    assert odd.migd("switch", "site", "--rolling").code == 3
+    for job in jobs:
+        odd.end(job)
+    odd.daemon().ready()
+    odd.ok("undo")
+    assert is_back(odd, "site-undo1")
+
+
+def test_a_waiting_undo_outlasts_the_end_of_the_roll_that_it_undoes(odd):
+    daemon, first = odd.daemon().ready(), odd.job(0, 0)
+    odd.migd("switch", "all-1g", "--rolling")
+    second, run = odd.job(1, 0), odd.start("undo", "--wait")
+    eventually(lambda: "waiting:" in run.text())
+    odd.end(first)
+    daemon.says("all-1g: in place")
+    odd.end(second)
+    assert run.wait().code == 0
+    assert is_back(odd, "site")

@@ -18,6 +18,11 @@ def bench(node):
     return made
 
 
+def looks_again(daemon, times):
+    heard = len(daemon.heard)
+    eventually(lambda: len(daemon.heard) > heard + times)
+
+
 def test_without_the_option_it_is_all_or_nothing(bench):
     bench.job(0, GOES)
     assert (bench.migd("switch", "all-1g").code, bench.changes()) == (3, [])
@@ -59,8 +64,7 @@ def test_the_daemon_takes_each_gpu_as_it_falls_free_and_bounces_units_only_then(
     for gpu, left in ((2, "GPUs 0-1"), (0, "GPU 1")):
         bench.end(jobs[gpu])
         daemon.says(f"still to change: {left};")
-        looks = len(daemon.heard)
-        eventually(lambda: len(daemon.heard) > looks + 5)  # noqa: B023
+        looks_again(daemon, 5)
         assert ({each for _, each in bench.changes()}, bench.unit_log()) == ({gpu}, BOUNCE)
     bench.end(jobs[1])
     daemon.says("all-1g: in place")
@@ -167,3 +171,27 @@ def test_under_slurm_the_daemon_does_not_roll_and_says_why(bench):
     assert bench.changes() == []
     assert "cannot roll under Slurm" in bench.migd("status").said
     assert "cannot roll under Slurm" in bench.migd("doctor").said
+
+
+def test_a_gpu_that_waits_for_a_reboot_is_no_reason_to_bounce_units(node):
+    bench = node("2xa100-40gb", passthrough=True)
+    bench.unit(DCGM)
+    daemon, job = bench.daemon().ready(), bench.job(0)
+    assert bench.migd("switch", "all-1g", "--rolling").code == 3
+    assert (bench.card(1)["pending"], bench.card(1)["mode"]) == (True, False)
+    daemon.says("still to change")
+    looks_again(daemon, 30)
+    assert (bench.unit_log(), job.poll()) == (BOUNCE, None)
+
+
+def test_a_dead_card_does_not_slow_the_roll(node):
+    """Each step ends in a failure, and a pause that grew with each would soon last for hours."""
+    bench = node("5xa100-40gb")
+    bench.ok("switch", "all-balanced")
+    daemon, jobs = bench.daemon().ready(), [bench.job(gpu, GOES) for gpu in range(4)]
+    bench.set(4, lost=True)
+    bench.select("all-1g", "MIGD_ROLLING=yes")
+    daemon.says("still to change: GPUs 0-3")
+    for gpu, job in enumerate(jobs):
+        bench.end(job)
+        eventually(lambda: bench.layout()[gpu] == SEVEN)  # noqa: B023

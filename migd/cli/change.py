@@ -85,8 +85,9 @@ def set_gpus(context: Context) -> int:
 def undo(context: Context) -> int:
     from migd.flow import undo
 
-    asked = waypoint.current(context.host)
-    return _switch_to_proposal(context, lambda gpus: partial(undo.propose, context.host, gpus, asked))
+    host = context.host
+    asked = waypoint.current(host, inputs.load_selection(host, inputs.daemon_settings(host)))
+    return _switch_to_proposal(context, lambda gpus: partial(undo.propose, host, gpus, asked))
 
 
 def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Proposer]) -> int:

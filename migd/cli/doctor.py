@@ -19,7 +19,7 @@ from migd.edges.holders import DRM
 from migd.edges.host import search_path
 from migd.edges.machine import Machine
 from migd.flow import facts, inputs
-from migd.flow.goal import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.flow.rolling import NO_ROLL_UNDER_SLURM, under_slurm
 
 CONSUMERS = ("slurmd", "kubelet", "k3s", "rke2-agent", "rke2-server", "docker", "containerd", "crio", "nvidia-dcgm")
 MOST_HOLDERS_SHOWN = 10

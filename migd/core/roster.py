@@ -1,7 +1,7 @@
 """Which cards a node should have, and which of them migd must leave alone."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from migd.core.entries import Device, is_device, pci_address
@@ -33,22 +33,32 @@ def spell(device: Device) -> str:
     return device.replace("gpu-", "GPU-")
 
 
-def absent(known: Sequence[Gpu], addresses: Collection[str], uuids: Collection[str]) -> list[Gpu]:
-    """The known cards that have left the node, which now has cards at these addresses and with these UUIDs."""
-    if len(addresses) >= len(known):
+def departed(known: Sequence[Gpu], present: Sequence[Gpu]) -> list[Gpu]:
+    """The known cards that are not among the present ones."""
+    if len(present) >= len(known):
         return []  # they were replaced or moved, as happens to a cloud's VM or a cloned disk
+    addresses, uuids = {gpu.address for gpu in present}, {gpu.uuid for gpu in present if gpu.uuid}
     return [gpu for gpu in known if gpu.address not in addresses and gpu.uuid not in uuids]
 
 
-def numbered(present: Sequence[Gpu], gone: Sequence[Gpu]) -> list[Gpu]:
+def numbered(present: Sequence[Gpu], gone: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
     """Both kinds, with the indexes that they had while all were here.
 
     An index in MIGD_IGNORE_GPUS must go on meaning the dead card, and not the healthy one that has moved up.
     """
     if not gone:
-        return list(present)
-    ordered = sorted([*present, *gone], key=lambda gpu: (len(gpu.address), gpu.address))
-    return [replace(gpu, index=index) for index, gpu in enumerate(ordered)]
+        return list(present), []
+    order = sorted((gpu.address for gpu in (*present, *gone)), key=lambda address: (len(address), address))
+
+    def renumbered(gpus: Sequence[Gpu]) -> list[Gpu]:
+        return [replace(gpu, index=order.index(gpu.address)) for gpu in gpus]
+
+    return renumbered(present), renumbered(gone)
+
+
+def is_counted_on(gpu: Gpu, devices: Sequence[Device]) -> bool:
+    """Whether the list names this card, or has an index that would mean another card without it."""
+    return is_listed(gpu, devices) or any(isinstance(each, range) and gpu.index < each.stop for each in devices)
 
 
 def is_listed(gpu: Gpu, devices: Sequence[Device]) -> bool:

@@ -7,6 +7,7 @@ from migd.edges import files, log, store
 from migd.edges.host import Host
 
 PATH = f"{store.STATE}/history.jsonl"
+DRAFT = f"{store.STATE}/history-draft.json"  # the line for the run in progress, should it be killed
 VERSION = 1
 MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs takes about 4 KiB
 
@@ -29,6 +30,31 @@ def append(host: Host, change: Change) -> None:
         files.write(path, old + (b"\n" if old and not old.endswith(b"\n") else b"") + new)
     except OSError as error:
         log.warning(f"cannot write {path}: {error.strerror}")
+
+
+def save_draft(host: Host, change: Change) -> None:
+    """It outlasts a reboot. It is not synced, since every boot would wait for that."""
+    try:
+        files.write(host.path(DRAFT), line(change).encode(), durable=False)
+    except OSError as error:
+        log.warning(f"cannot write {host.path(DRAFT)}: {error.strerror}")
+
+
+def draft(host: Host) -> Change | None:
+    try:
+        return parse(host.path(DRAFT).read_bytes().decode(errors="replace"))
+    except OSError:
+        return None
+
+
+def take_draft(host: Host) -> Change | None:
+    """None if it cannot be removed, or every later run would add it to the history again."""
+    change = draft(host)
+    try:
+        host.path(DRAFT).unlink()
+    except OSError:
+        return None
+    return change
 
 
 def read(host: Host) -> tuple[list[Change], int]:

@@ -7,21 +7,16 @@ from enum import Enum
 from typing import NamedTuple
 
 from migd.core import labels, saved
-from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
+from migd.core.errors import BadInput, Impossible, MigdError, refuse
 from migd.core.hooks import Hooks
 from migd.core.model import Gpu
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
-from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
-from migd.edges import conf, kubestore, log, procfs, sysfs, systemd
+from migd.core.settings import Settings
+from migd.edges import conf, sysfs, systemd
 from migd.edges.host import Host
-from migd.flow import inputs, recall
+from migd.flow import inputs, recall, rolling, switching
 from migd.flow.inputs import Selection
-
-NO_ROLL_UNDER_SLURM = (
-    "a change cannot roll under Slurm, which kills a node's running jobs when its GPU counts change; "
-    "leave out --rolling and MIGD_ROLLING, and use --wait"
-)
 
 
 class Kind(Enum):
@@ -171,20 +166,11 @@ def _by_hand(recovery: Goal) -> Goal:
 
 
 def _rolls(host: Host, settings: Settings, goal: Goal) -> bool:
-    """Whether a command's goal does."""
+    """Whether a command's goal does. A `set` in the middle of a roll must not have to wait for the end of it."""
     if goal.exact is not None:
         return False  # the daemon, which finishes a roll, knows only labels
     within_a_roll = bool(goal.required) and bool(recall.roll(host, goal.selection.fingerprint))
-    rolling = goal.request.rolling or settings.rolling or within_a_roll
-    if rolling and under_slurm(host, settings):
-        raise BadInput(NO_ROLL_UNDER_SLURM)
-    return rolling
-
-
-def under_slurm(host: Host, settings: Settings) -> bool:
-    if settings.slurm is SlurmMode.ABSENT:
-        return procfs.any_runs(host, "slurmd", "slurmstepd")
-    return settings.manages_slurm
+    return rolling.for_a_command(host, settings, goal.request.rolling or within_a_roll)
 
 
 def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
@@ -197,13 +183,8 @@ def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
         return recovery
     if not sysfs.driver_identity(host) and not sysfs.gpus(host):
         return recovery
-    rolling = settings.rolling or bool(recall.roll(host, selection.fingerprint))
-    if rolling and under_slurm(host, settings):
-        log.warning(NO_ROLL_UNDER_SLURM)  # the boot still needs its layout, so the daemon goes on, all or nothing
-        rolling = False
-    return replace(
-        recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolling
-    )
+    rolls = rolling.for_the_daemon(host, settings, asked=bool(recall.roll(host, selection.fingerprint)))
+    return replace(recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolls)
 
 
 def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
@@ -225,42 +206,16 @@ def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
 def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
     """The daemon has to find the label again, so it is looked up as the daemon will."""
     request = recovery.request
-    refuse(daemons.problems)
-    if daemons.origins.get("selected_config") == ENVIRONMENT:
-        raise BadInput(
-            f"the daemon's environment selects {quote(daemons.selected_config)} and overrides {CONF}; "
-            "remove that with `systemctl edit migd`, and restart the daemon"
-        )
-    if (selecting := kubestore.node_label(host, daemons)).value:
-        # A label's value cannot hold `+`, and built-in labels take either.
-        value = request.label.replace("+", ".") or "LABEL"
-        raise BadInput(
-            f"the node label {selecting.key} selects {quote(selecting.value)} and outranks {CONF}; run\n"
-            f"kubectl label node {selecting.node} {selecting.key}={value} --overwrite"
-        )
-    inputs.require_daemon_sees(host, [*conf.expand(conf.config_paths(host, daemons)), conf.hooks_path(host, daemons)])
+    switching.require_conf_decides(host, daemons, request.label)
     if request.propose:
         proposal = request.propose(daemons, recovery.selection)
     else:
         proposal = Proposal(labels.find(request.label, inputs.load_labels(host, daemons)))
     layout = proposal.layout
-    if _is_outdated(host, daemons, request) and daemons.selected_config.lower() != layout.label.lower():
-        newer = quote(daemons.selected_config) if daemons.selected_config else "nothing"
-        raise MigdError(f"{newer} was selected while this switch waited, so it gives way")
+    if request.selected_then is not None:
+        switching.require_no_newer_choice(host, daemons, layout.label, request.began, request.selected_then)
     goal = replace(recovery, kind=Kind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
     return replace(goal, exact=proposal.exact, required=proposal.required, own_labels=proposal.own_labels)
-
-
-def _is_outdated(host: Host, daemons: Settings, request: Request) -> bool:
-    """Whether somebody has chosen since a waiting switch was asked for. Of two that wait, the later one wins."""
-    if request.selected_then is None or daemons.blank:
-        return False
-    last = recall.last_switch(host)
-    if last.began > request.began:
-        return True
-    if last.ended > request.began:
-        return daemons.selected_config != last.label  # an earlier switch got through; only an edit since counts
-    return daemons.selected_config != request.selected_then
 
 
 def hook_variables(host: Host, settings: Settings, goal: Goal) -> dict[str, str]:

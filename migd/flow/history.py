@@ -8,8 +8,8 @@ from migd.core.model import Gpu, devices
 from migd.core.results import Ending
 from migd.edges import history, kubestore, store
 from migd.edges.host import Host
-from migd.flow import recall
-from migd.flow.goal import Goal, Kind
+from migd.flow import recall, waypoint
+from migd.flow.goal import Goal, Kind, Request
 from migd.flow.outcome import Outcome
 
 INTERRUPTED = "interrupted"
@@ -17,7 +17,7 @@ INTERRUPTED = "interrupted"
 
 def begin(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
     """Before these GPUs are changed, note what the history is to say if the run is killed."""
-    if store.load(host, store.HistoryDraft).change:
+    if history.draft(host):
         return  # the run has gone on from its goal to a recovery
     cause, user = _cause(host, goal)
     change = {
@@ -30,12 +30,12 @@ def begin(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
         "error": None,
         "gpus": [_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
     }
-    store.save(host, store.HistoryDraft(history.line(change)))
+    history.save_draft(host, change)
 
 
 def keep(host: Host, outcome: Outcome) -> None:
     """At the end of a run. One that the driver was never asked to change anything in is left out."""
-    change = _take_draft(host)
+    change = history.take_draft(host)
     if not change or not outcome.touched:
         return
     results = sorted((each for each in outcome.every_result if each.touched), key=lambda each: each.index)
@@ -47,25 +47,15 @@ def keep(host: Host, outcome: Outcome) -> None:
 
 def adopt_draft(host: Host) -> None:
     """Of a run that was killed."""
-    if change := _take_draft(host):
+    if change := history.take_draft(host):
         history.append(host, change)
 
 
 def changes(host: Host) -> tuple[list[history.Change], int]:
     """Oldest first, and how many lines could not be read. A run that was killed counts even if none has followed."""
     found, unreadable = history.read(host)
-    killed = None if recall.step_in_progress(host) else _draft(host)
+    killed = None if recall.step_in_progress(host) else history.draft(host)
     return [*found, killed] if killed else found, unreadable
-
-
-def _draft(host: Host) -> history.Change | None:
-    return history.parse(store.load(host, store.HistoryDraft).change)
-
-
-def _take_draft(host: Host) -> history.Change | None:
-    change = _draft(host)
-    store.save(host, store.HistoryDraft())
-    return change
 
 
 def _cause(host: Host, goal: Goal) -> tuple[str, str]:
@@ -78,12 +68,22 @@ def _cause(host: Host, goal: Goal) -> tuple[str, str]:
     wiped = not recall.begun(host)
     if request.booting and wiped:
         return "boot", ""
-    if roll := recall.roll(host, selection.fingerprint):
+    if (roll := recall.roll(host, selection.fingerprint)) and roll.user:
         return "switch", roll.user
-    last = store.load(host, store.Undo)
+    last = waypoint.recorded(host, selection)
     if goal.kind is Kind.SELECTED and (last.now_fingerprint != selection.fingerprint or last.unfinished):
         return "node label" if selection.source.startswith(kubestore.LABEL_SOURCE) else "edit", ""
-    return "driver load" if wiped else "reload" if request.reload else "repair", ""
+    if wiped:
+        return "driver load", ""
+    if _was_edited(host, request):
+        return "edit", ""
+    return "reload" if request.reload else "repair", ""
+
+
+def _was_edited(host: Host, request: Request) -> bool:
+    """Since the last verdict. A setting such as MIGD_IGNORE_GPUS can change GPUs and leave the label as it is."""
+    judged = store.load(host, store.Verdict).time
+    return any(0 < judged < stamp.changed_ns / 1e9 for stamp in request.stamps or () if stamp)
 
 
 def _gpu(before: Gpu, after: Gpu | None, ending: str) -> dict[str, Any]:

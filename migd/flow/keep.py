@@ -84,6 +84,8 @@ def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | Non
     ledger.record_gpus(host, gpus)
 
     known = facts.at_a_look(host, selection, gpus)
+    if known.differing == ():
+        ledger.record_cards(host, gpus)  # after an upgrade from the first release, no run has done so
     drifted = [index for index in known.differing or () if not gpus[index].lost]
     if drifted and repair:
         return _still_busy(machine, goal)

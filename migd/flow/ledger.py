@@ -4,10 +4,11 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from migd.core import saved
+from migd.core import roster, saved
 from migd.core.entries import pci_address
 from migd.core.errors import MigdError
 from migd.core.model import Gpu
+from migd.core.planner import Plan
 from migd.core.results import Ending
 from migd.core.settings import Settings
 from migd.core.state import Facts, State, Verdict, judge
@@ -33,10 +34,18 @@ def save_selection(host: Host, goal: Goal) -> Goal:
     if goal.layout and not goal.layout.entries:
         _accept_built_in(host)
     selection = inputs.load_selection(host, inputs.daemon_settings(host))
-    store.save(host, store.Roll(selection.fingerprint, goal.request.user) if goal.rolling else store.Roll())
+    store.save(host, store.Roll(selection.fingerprint, _roller(host, goal)) if goal.rolling else store.Roll())
     if goal.rolling:
         _end_manual(host)  # even if every GPU is busy, or the daemon would not go on with the roll
     return replace(goal, selection=selection, saved=True)
+
+
+def _roller(host: Host, goal: Goal) -> str:
+    """Whose roll this is. A `set` changes its own GPUs at once, so what is left was asked for before it."""
+    if not goal.required:
+        return goal.request.user
+    earlier = recall.roll(host, goal.selection.fingerprint)
+    return earlier.user if earlier else ""
 
 
 def record_reload(host: Host) -> None:
@@ -61,10 +70,10 @@ def record_killed_run(host: Host) -> None:
     waypoint.adopt_draft(host)
 
 
-def record_intent(host: Host, goal: Goal, now: Sequence[Gpu], in_all: Sequence[Gpu], owed: saved.Saved) -> None:
-    """Just before GPUs are changed: those of `now` in this run, and the rest of `in_all` as a roll goes on."""
-    history.begin(host, goal, now)
-    waypoint.draft(host, goal, in_all, owed)
+def record_intent(host: Host, goal: Goal, now: Plan, whole: Plan, owed: saved.Saved) -> None:
+    """Just before GPUs are changed: those of `now` in this run, and the rest of `whole` as a roll goes on."""
+    history.begin(host, goal, [change.gpu for change in now.changes])
+    waypoint.draft(host, goal, now.gpus, {change.gpu.index for change in (*whole.changes, *now.changes)}, owed)
 
 
 def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
@@ -97,7 +106,7 @@ def record_layout(host: Host, outcome: Outcome) -> None:
             store.save(host, store.Roll())
         if outcome.reached or outcome.touched:
             _record_last_good(host, outcome)
-            _record_cards(host, outcome)
+            record_cards(host, outcome.gpus, write_off=goal.kind is Kind.SWITCH)
     elif goal.kind in (Kind.MANUAL, Kind.SWITCH):
         if changed:
             applied.begun = load
@@ -140,21 +149,23 @@ def _record_last_good(host: Host, outcome: Outcome) -> None:
     store.save(host, record)
 
 
-def _record_cards(host: Host, outcome: Outcome) -> None:
-    """A card that has left stays on the list, or the first boot without it would hide the loss.
+def record_cards(host: Host, gpus: Sequence[Gpu], write_off: bool = False) -> None:
+    """A card that has left the bus stays on the list, or the first boot without it would hide the loss.
 
-    A switch writes it off, since somebody has then chosen a layout for the node as it is. One that is
-    ignored stays even so, because MIGD_IGNORE_GPUS may know it by its old index.
+    A switch writes it off, since somebody has then chosen a layout for the node as it is. A card that
+    MIGD_IGNORE_GPUS counts on stays even so, or an index there would come to mean a healthy card.
     """
-    gpus = outcome.gpus or ()
-    gone = facts.absent_cards(host, gpus)
-    if outcome.goal.kind is Kind.SWITCH:
-        for gpu in gone:
-            if not gpu.ignored:
-                log.warning(f"{cards.describe_absence(gpu)}; from now on the node counts as whole without it")
-        gone = [gpu for gpu in gone if gpu.ignored]
+    gone = cards.departed(host, gpus)
+    ignored = inputs.daemon_settings(host).ignore_gpus if gone else ()
+    listed = list(gpus)
+    for gpu in gone:
+        absent = not cards.is_on_the_bus(host, gpu)
+        if roster.is_counted_on(gpu, ignored) or (absent and not write_off):
+            listed.append(gpu)
+        elif absent:
+            log.warning(f"{cards.describe_absence(gpu)}; from now on the node counts as whole without it")
     known = store.load(host, store.Cards).uuids
-    uuids = {gpu.address: gpu.uuid or known.get(gpu.address, "") for gpu in (*gpus, *gone) if pci_address(gpu.address)}
+    uuids = {gpu.address: gpu.uuid or known.get(gpu.address, "") for gpu in listed if pci_address(gpu.address)}
     store.save(host, store.Cards(uuids))
 
 

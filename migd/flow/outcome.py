@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from migd.consumers.protocol import News
-from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, StillBusy, exit_code
+from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, exit_code
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Target
 from migd.core.results import Ending, GpuResult
@@ -69,8 +69,8 @@ class Outcome:
     @property
     def disturbed(self) -> bool:
         """Whether trying again would cost the node something."""
-        if self.blocked and all(isinstance(each, StillBusy) for each in self.errors if isinstance(each, Busy)):
-            return False  # the next step of a roll is tried only once a look has found another GPU free
+        if self.goal.rolling and self.holders and any(each.ending is Ending.CHANGED for each in self.results or ()):
+            return False  # a roll has only so many steps, and one that got further must not slow the next
         return self.prepared or self.touched
 
     @property

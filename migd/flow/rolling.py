@@ -1,26 +1,32 @@
-"""A rolling change: which GPUs have to wait while the others go ahead."""
+"""Whether a change rolls. Which of its GPUs then go ahead is decided in `admit`."""
 
-from migd.core.errors import StillBusy
-from migd.core.model import name_gpus
-from migd.core.planner import Plan
-from migd.flow.survey import Survey
+from migd.core.errors import BadInput
+from migd.core.settings import Settings, SlurmMode
+from migd.edges import log, procfs
+from migd.edges.host import Host
 
-
-def held_back(found: Survey) -> frozenset[int]:
-    """The GPUs that have to wait. A blocker that is on no GPU, such as a whole scheduler, holds back them all."""
-    if any(holder.gpu is None for holder in found.blockers):
-        return frozenset(found.plan.indexes)
-    held = {holder.gpu for holder in found.blockers if holder.gpu is not None}
-    if found.linked and found.impact and held & set(found.impact.resets):
-        held |= set(found.impact.resets)
-    return frozenset(held)
+NO_ROLL_UNDER_SLURM = (
+    "a change cannot roll under Slurm, which kills a node's running jobs when its GPU counts change; "
+    "leave out --rolling and MIGD_ROLLING, and use --wait"
+)
 
 
-def still_busy(whole: Survey, going: Plan | None) -> StillBusy:
-    """Says which GPUs wait for whom, once those of `going` have been changed."""
-    done = {change.gpu.index for change in going.changes} if going else set()
-    waiting = [change.gpu.index for change in whole.plan.changes if change.gpu.index not in done]
-    lines = [f"still to change: {name_gpus(waiting)}"]
-    if whole.linked and whole.impact and set(whole.impact.resets) & set(waiting):
-        lines.append(f"{name_gpus(whole.impact.resets)} can only be reset together")
-    return StillBusy(whole.blockers, "\n".join(lines))
+def for_a_command(host: Host, settings: Settings, asked: bool) -> bool:
+    rolls = asked or settings.rolling
+    if rolls and under_slurm(host, settings):
+        raise BadInput(NO_ROLL_UNDER_SLURM)
+    return rolls
+
+
+def for_the_daemon(host: Host, settings: Settings, asked: bool) -> bool:
+    try:
+        return for_a_command(host, settings, asked)
+    except BadInput as refusal:
+        log.warning(str(refusal))  # the boot still needs its layout, so the daemon goes on, all or nothing
+        return False
+
+
+def under_slurm(host: Host, settings: Settings) -> bool:
+    if settings.slurm is SlurmMode.ABSENT:
+        return procfs.any_runs(host, "slurmd", "slurmstepd")
+    return settings.manages_slurm

@@ -15,7 +15,7 @@ from migd.core.results import Ending
 from migd.edges import log, process
 from migd.edges.journal import Journal
 from migd.edges.machine import Machine
-from migd.flow import change, drain, ledger, recall, rolling
+from migd.flow import admit, change, drain, ledger, recall
 from migd.flow.goal import Goal, Kind, hook_variables
 from migd.flow.outcome import Outcome
 from migd.flow.survey import Survey, batches, inspect, read_gpus, require_no_job_in_units, survey
@@ -47,20 +47,12 @@ class Session:
 
     def free_part(self, goal: Goal, whole: Survey) -> Survey:
         """What may change now. That is all or nothing, unless the goal rolls. Raises Busy if it is nothing."""
-        if whole.blockers and not goal.rolling:
-            raise Busy(whole.blockers)
-        found, second_look = whole, bool(whole.impact and whole.impact.second_look)
-        while found.blockers:
-            # With fewer GPUs to change, other units may have to stop, so the consumers are asked again.
-            free = found.selected.targets.keys() - rolling.held_back(found)
-            if free == found.selected.targets.keys():
-                break  # the blocker is in the way of a unit that any change would stop
-            found = inspect(self._survey(goal, whole.plan.gpus, second_look, only=free), self.consumers)
-        if whole.blockers and not goal.required <= found.selected.targets.keys():
-            raise Busy(whole.blockers)
-        if found.blockers or (whole.blockers and not found.plan.changes):
-            raise Busy(whole.blockers) if second_look else rolling.still_busy(whole, None)
-        return found
+        second_look = bool(whole.impact and whole.impact.second_look)
+
+        def survey_only(indexes: Collection[int]) -> Survey:
+            return inspect(self._survey(goal, whole.plan.gpus, second_look, only=indexes), self.consumers)
+
+        return admit.free_part(self._machine.host, goal, whole, survey_only)
 
     def _survey(
         self, goal: Goal, gpus: Sequence[Gpu], second_look: bool = False, only: Collection[int] | None = None
@@ -123,7 +115,7 @@ class Session:
 
     def _pursue(self, outcome: Outcome) -> Outcome:
         """Read, plan, drain, clear the way, look again, change. An error before the change leaves every GPU alone."""
-        machine, goal, journal, consumers = self._machine, outcome.goal, self._journal, self.consumers
+        machine, goal, consumers = self._machine, outcome.goal, self.consumers
         try:
             gpus = read_gpus(machine, goal)
             outcome = replace(outcome, gpus=gpus, driver_load=recall.driver_load(machine.host))
@@ -137,7 +129,7 @@ class Session:
                 drain.join(machine, goal, consumers, found.impact)
             whole = inspect(found, consumers)
             found = self.free_part(goal, whole)
-            left: list[Busy] = [rolling.still_busy(whole, found.plan)] if whole.blockers else []
+            waiting = [admit.still_busy(whole, found.plan)] if whole.blockers else []
 
             if found.impact and found.inspection.prepares:
                 require_no_job_in_units(machine, found)
@@ -151,21 +143,24 @@ class Session:
                 admitted = found.selected.targets.keys() if whole.blockers else None
                 again = inspect(self._survey(goal, gpus, second_look=True, only=admitted), consumers)
                 found = self.free_part(goal, again)
-                left += [Busy(again.blockers)] if again.blockers else []
+                waiting += [Busy(again.blockers)] if again.blockers else []
         except MigdError as error:
             return outcome.adding([error])
+        return self._change(outcome, whole, found).adding([*waiting, *map(GpuLost, losses(found.plan.lost))])
 
-        results = change.untouched(found.plan)
-        results += [each for each in change.untouched(whole.plan) if each.index not in found.selected.targets]
+    def _change(self, outcome: Outcome, whole: Survey, free: Survey) -> Outcome:
+        """Change the GPUs of `free`. In a roll, `whole` has those that wait as well."""
+        machine, goal, journal = self._machine, outcome.goal, self._journal
+        results = change.untouched(free.plan)
+        results += [each for each in change.untouched(whole.plan) if each.index not in free.selected.targets]
         for result in results:
             if result.ending is Ending.KEPT:
                 journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
-        if found.plan.changes:
-            now, in_all = ([each.gpu for each in plan.changes] for plan in (found.plan, whole.plan))
-            ledger.record_intent(machine.host, goal, now, in_all + now, journal.gpus)
-        begun, errors = change.Changer(machine, journal, consumers.units, goal, found).change(batches(found))
-        outcome = outcome.planned({**whole.selected.targets, **found.selected.targets}, results).with_results(begun)
-        return outcome.adding([*errors, *left, *map(GpuLost, losses(found.plan.lost))])
+        if free.plan.changes:
+            ledger.record_intent(machine.host, goal, free.plan, whole.plan, journal.gpus)
+        begun, errors = change.Changer(machine, journal, self.consumers.units, goal, free).change(batches(free))
+        targets = {**whole.selected.targets, **free.selected.targets}
+        return outcome.planned(targets, results).with_results(begun).adding(errors)
 
     def _save_or_withdraw(self, outcome: Outcome) -> Outcome:
         """A switch is saved if its layout is in place, or only waits for a reboot or for the rest of its roll.

@@ -14,7 +14,7 @@ from migd.edges.host import Host
 from migd.edges.journal import Journal
 from migd.edges.machine import Machine
 from migd.flow import drain, facts, inputs, recall
-from migd.flow.goal import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.flow.rolling import NO_ROLL_UNDER_SLURM, under_slurm
 
 
 @dataclass(frozen=True)

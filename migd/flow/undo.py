@@ -10,8 +10,9 @@ from migd.core.model import Gpu
 from migd.core.planner import Selected, Target, plan_gpu
 from migd.core.saved import Saved
 from migd.core.settings import Settings
-from migd.edges import log, namebook, store
+from migd.edges import log, undobook
 from migd.edges.host import Host
+from migd.edges.undobook import WayBack
 from migd.flow import inputs, waypoint
 from migd.flow.compose import by_index, compose
 from migd.flow.goal import Proposal
@@ -20,16 +21,16 @@ from migd.formats import checkpoint, ownlabels
 from migd.formats.ownlabels import Share
 
 
-def propose(host: Host, gpus: Sequence[Gpu], asked: store.Undo, settings: Settings, selection: Selection) -> Proposal:
+def propose(host: Host, gpus: Sequence[Gpu], asked: WayBack, settings: Settings, selection: Selection) -> Proposal:
     """`asked` is the record as it was when the command began."""
-    record = waypoint.current(host)
-    if record != asked:
+    record = waypoint.current(host, selection)
+    if (record.label, record.devices) != (asked.label, asked.devices):
         raise MigdError("the layout was changed while this undo waited, so it gives way")
     present = {gpu.uuid: saved.save(gpu) for gpu in gpus if gpu.mode is not None and not (gpu.lost or gpu.ignored)}
 
     if record.now_label and record.now_fingerprint != selection.fingerprint:
         # The last change is an edit that no GPU has followed yet, so the GPUs stay as they are.
-        label, placements, names = record.now_label, present, waypoint.names(namebook.homes(host, namebook.Current))
+        label, placements, names = record.now_label, present, undobook.names_now(host)
     elif record.label or record.devices:
         label, placements, names = record.label, checkpoint.load(record.devices), record.names
     else:
@@ -84,7 +85,7 @@ def _pinned(before: Target, gpu: Gpu, names: dict[str, str]) -> ownlabels.Body:
         return ownlabels.body(None)
     if before.layout is None:
         raise Impossible(f"{gpu}: the driver hides its profiles while MIG is off; run `migd set {gpu.index} on` first")
-    return ownlabels.pinned_body(before.layout, waypoint.names_on(gpu, names, before.layout))
+    return ownlabels.pinned_body(before.layout, undobook.names_on(gpu, names, before.layout))
 
 
 def _without_empty_instances(layout: saved.SavedGpu, gpu: Gpu) -> saved.SavedGpu:

@@ -363,3 +363,11 @@ def test_a_waiting_undo_outlasts_the_end_of_the_roll_that_it_undoes(odd):
     odd.end(second)
     assert run.wait().code == 0
     assert is_back(odd, "site")
+
+
+def test_undo_leaves_alone_a_gpu_that_was_never_selected(node):
+    bench = node("2xa100-40gb")
+    bench.seed({0: ("3g.20gb", [])}, 0)
+    bench.ok("set", "1", "7g")
+    bench.ok("undo")
+    assert (bench.layout(), bench.ok("plan", "--json").json["untouched"]) == ([{"empty": 1}, None], [0])

@@ -155,7 +155,8 @@ class Walk:
         assert code == 0 or (code == 3 and self.jobs)
         assert self.places() == (before if code == 0 else between), "undo is exact, or changes nothing"
         if code == 0:
-            self.last_good = dict(enumerate(before))
+            unselected = self.bench.ok("plan", "--json").json["untouched"]
+            self.last_good = {gpu: before[gpu] for gpu in range(GPUS) if gpu not in unselected}
         self.bench.changes()
         return self.bench.write("/etc/migd.conf", "# nothing\n")
 

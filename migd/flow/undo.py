@@ -13,7 +13,7 @@ from migd.core.settings import Settings
 from migd.edges import log, undobook
 from migd.edges.host import Host
 from migd.edges.undobook import WayBack
-from migd.flow import inputs, waypoint
+from migd.flow import inputs, recall, waypoint
 from migd.flow.compose import by_index, compose
 from migd.flow.goal import Proposal
 from migd.flow.inputs import Selection
@@ -38,7 +38,9 @@ def propose(host: Host, gpus: Sequence[Gpu], asked: WayBack, settings: Settings,
 
     base, selected = _earlier_label(host, settings, label, gpus)
     if not base:
-        placements = present | placements  # the new label is all that will keep any of them over a reboot
+        # The new label is all that will keep the selection's other GPUs over a reboot. The rest are not migd's.
+        kept = recall.last_placements(host)
+        placements = {uuid: layout for uuid, layout in present.items() if uuid in kept} | placements
     exact: Saved = {}
     changed = {}
     for gpu in gpus:

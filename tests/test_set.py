@@ -107,6 +107,19 @@ def test_what_fails_is_not_saved(bench):
     assert (bench.migd("set", "1", "7g").code, bench.layout(), etc(bench)) == (1, [BALANCED] * 3, before)
 
 
+def test_a_dead_card_elsewhere_is_refused_before_anything_changes(bench):
+    bench.set(2, lost=True)
+    before, result = etc(bench), bench.migd("set", "0", "off")
+    assert (result.code, bench.changes(), etc(bench)) == (2, [], before)
+    assert "MIGD_IGNORE_GPUS" in result.said
+
+
+def test_one_that_fails_after_its_first_gpu_says_that_it_is_not_saved(bench):
+    bench.fault("UNKNOWN", skip=12, times=2)
+    assert "is not saved" in bench.migd("set", "0-1", "7g").said
+    assert (bench.layout()[:2], bench.status()["state"]) == ([{"7g.40gb": 1}, BALANCED], "drifted")
+
+
 def test_a_dry_run_draws_the_plan(bench):
     before = etc(bench)
     planned = bench.ok("set", "1", "7g", "--dry-run", "--json").json

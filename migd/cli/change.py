@@ -129,6 +129,8 @@ def _switch(context: Context, request: Request) -> int:
         log.info(f"{goal.label} is saved in {host.path(CONF)}; {who} changes the GPUs that are left")
     elif outcome.exit_code and outcome.reached and goal.is_selection:
         log.info(f"{goal.label} is saved in {host.path(CONF)} all the same")
+    elif outcome.changed and not goal.is_selection:
+        log.info(f"{goal.label} is not saved; run this again to finish the change")
     return _report(context, outcome, f"{goal.label} is in place, and selected for every boot")
 
 

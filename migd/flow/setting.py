@@ -8,7 +8,7 @@ from migd.core import kinds, names, naming, roster
 from migd.core.entries import Device, is_device
 from migd.core.errors import BadInput, Impossible, quote, refuse
 from migd.core.labels import Layout
-from migd.core.model import Gpu
+from migd.core.model import Gpu, losses
 from migd.core.settings import Settings
 from migd.edges.host import Host
 from migd.flow.compose import by_index, compose
@@ -55,7 +55,15 @@ def propose(host: Host, gpus: Sequence[Gpu], wish: Wish, settings: Settings, sel
     if selection.mode_only and wish.profiles:
         raise BadInput("with MIGD_MODE_ONLY another program makes the instances, so `migd set` takes only on or off")
     changed = {gpu.index: Share(device, _body(gpu, wish, selection.layout, gpus)) for gpu, device in _meant(gpus, wish)}
-    return compose(host, settings, selection.layout, gpus, changed, "set")._replace(required=frozenset(changed))
+    proposal = compose(host, settings, selection.layout, gpus, changed, "set")
+    _require_none_lost(proposal.layout, gpus)
+    return proposal._replace(required=frozenset(changed))
+
+
+def _require_none_lost(layout: Layout, gpus: Sequence[Gpu]) -> None:
+    """A label that selects a lost GPU is not saved, so the others would change and not last."""
+    if lost := losses(gpus[index] for index in layout.select(gpus).targets):
+        raise Impossible("\n".join([*lost, "list that card in MIGD_IGNORE_GPUS to go on without it"]))
 
 
 def _meant(gpus: Sequence[Gpu], wish: Wish) -> list[tuple[Gpu, Device]]:

@@ -5,7 +5,13 @@ import json
 import pytest
 from harness import BALANCED, SEVEN, THIRDS, config, entry, eventually
 
-from migd.edges import history
+from migd.core.errors import Busy
+from migd.core.labels import Layout
+from migd.edges import history, kubestore
+from migd.flow import history as flow
+from migd.flow.change import Changer
+from migd.flow.goal import Goal, Kind, Request
+from migd.flow.inputs import Selection
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -60,6 +66,20 @@ def test_the_rest_of_a_roll_is_put_down_to_whoever_began_it(bench):
     bench.end(job)
     daemon.says("all-1g: in place")
     assert told(bench)[1:] == [("all-1g", "ada (migd switch)", state) for state in ("waiting", "in-place")]
+
+
+def test_a_node_label_is_named_as_the_cause(bench):
+    selection = Selection("all-1g", f"{kubestore.LABEL_SOURCE} nvidia.com/mig.config", Layout("all-1g", None))
+    flow.begin(bench.host, Goal(Request(Kind.SELECTED), Kind.SELECTED, "all-1g", selection), [])
+    assert changes(bench)[-1]["who"] == "node label"
+
+
+def test_a_run_that_a_job_stops_just_before_it_can_touch_a_gpu_is_left_out(bench, monkeypatch):
+    def refuse(*_):
+        raise Busy([], "a job has come")
+
+    monkeypatch.setattr(Changer, "_require_no_new_job", refuse)
+    assert (bench.migd("switch", "all-1g").code, len(changes(bench))) == (3, 1)
 
 
 def test_a_failure_and_a_kill_are_told(bench):
@@ -225,6 +245,12 @@ def test_undo_is_previewed_blocked_and_undone_like_any_change(bench):
     bench.ok("undo")
     bench.ok("undo")
     assert bench.layout() == [THIRDS] * 2
+
+
+def test_undo_does_not_roll(bench):
+    bench.ok("switch", "all-2g")
+    bench.job(0, 2)
+    assert (bench.migd("undo", env={"MIGD_ROLLING": "yes"}).code, bench.layout()) == (3, [THIRDS] * 2)
 
 
 def test_a_waiting_undo_gives_way_to_a_newer_change(bench):

@@ -107,10 +107,26 @@ def test_gpus_that_share_a_reset_go_together(node):
     bench.ok("switch", "all-1g", "--rolling")
 
 
+def test_a_gpu_outside_the_shared_reset_goes_ahead(node):
+    bench = node("2xa100-40gb,h100-80gb", manual_reset=True, nvswitch=True)
+    bench.job(0)
+    assert (bench.migd("switch", "all-1g", "--rolling").code, bench.layout()) == (3, [None, None, {"1g.10gb": 7}])
+
+
+def test_a_look_that_finds_no_gpu_free_calls_no_hook(bench):
+    bench.hooks(apply_start="echo called >>calls")
+    bench.job(0, GOES)
+    bench.select("all-1g", "MIGD_ROLLING=yes")
+    daemon = bench.daemon().ready()
+    looks_again(daemon, 10)
+    assert bench.lines("/calls") == ["called"]
+
+
 def test_a_job_that_would_end_with_a_unit_holds_back_every_gpu(bench):
     job = bench.job(0, STAYS)
     bench.unit(DCGM)
     bench.unit("training.service", job, Requires=DCGM)
+    assert bench.ok("plan", "all-1g", "--rolling", "--json").json["free_gpus"] == []
     assert (bench.migd("switch", "all-1g", "--rolling").code, bench.changes(), bench.unit_log()) == (3, [], [])
 
 

@@ -120,6 +120,13 @@ def test_one_that_fails_after_its_first_gpu_says_that_it_is_not_saved(bench):
     assert (bench.layout()[:2], bench.status()["state"]) == ([{"7g.40gb": 1}, BALANCED], "drifted")
 
 
+def test_with_mode_only_it_takes_only_on_or_off(bench):
+    bench.select("all-balanced", "MIGD_MODE_ONLY=yes")
+    assert (bench.migd("set", "0", "7g").code, bench.changes()) == (2, [])
+    bench.ok("set", "0", "off")
+    assert bench.layout() == [None, BALANCED, BALANCED]
+
+
 def test_a_dry_run_draws_the_plan(bench):
     before = etc(bench)
     planned = bench.ok("set", "1", "7g", "--dry-run", "--json").json

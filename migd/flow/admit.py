@@ -23,21 +23,18 @@ def free_part(host: Host, goal: Goal, whole: Survey, survey_only: Callable[[Coll
         found = survey_only(found.selected.targets.keys() - held)  # with fewer GPUs, other units may have to stop
     if not goal.required <= found.selected.targets.keys():
         raise Busy(whole.blockers)
-    # A blocker that is still there has a job in a unit that any change would stop.
+    # A blocker that is still there is in the way of any change: a whole scheduler, or a job in a unit that must stop.
     if found.blockers or all(_waits_for_a_reboot(host, change) for change in found.plan.changes):
         raise still_busy(whole, None)
     return found
 
 
 def _held_back(found: Survey) -> set[int]:
-    """The selected GPUs that have to wait. A blocker on no GPU, such as a whole scheduler, holds back them all."""
-    selected = set(found.selected.targets)
-    held = {holder.gpu for holder in found.blockers}
-    if None in held:
-        return selected
+    """The selected GPUs that have to wait."""
+    held = {holder.gpu for holder in found.blockers if holder.gpu is not None}
     if found.linked and found.impact and held & set(found.impact.resets):
         held |= set(found.impact.resets)
-    return selected & held
+    return held & found.selected.targets.keys()
 
 
 def _waits_for_a_reboot(host: Host, change: Change) -> bool:

@@ -31,10 +31,6 @@ class Busy(MigdError):
         self.holders = tuple(holders)
 
 
-class StillBusy(Busy):
-    """A rolling change has left these holders' GPUs for later. A mere look sees them, so it can tell when they go."""
-
-
 class RebootNeeded(MigdError):
     exit_code = 4
 

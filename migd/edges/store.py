@@ -91,35 +91,6 @@ class Roll(Record):
 
 
 @dataclass
-class Undo(Record):
-    """How things were before the last change that somebody chose."""
-
-    PATHS = (f"{STATE}/undo.json",)
-    label: str = ""
-    devices: list[dict[str, Any]] = field(default_factory=list)  # only the GPUs that the change was about
-    names: dict[str, str] = field(default_factory=dict)  # where each named slice was
-    now_label: str = ""  # the selection since then
-    now_fingerprint: str = ""
-    unfinished: bool = False  # later runs for that selection are part of the same change
-    owner: str = ""  # the command that made it, whose later tries are too
-
-
-@dataclass
-class UndoDraft(Undo):
-    """What `Undo` becomes if the run in progress changes a GPU."""
-
-    PATHS = (f"{RUNTIME}/undo-draft.json",)
-
-
-@dataclass
-class HistoryDraft(Record):
-    """The history's line for the run in progress, should it be killed."""
-
-    PATHS = (f"{RUNTIME}/history-draft.json",)
-    change: str = ""
-
-
-@dataclass
 class Applied(Record):
     """What runs have done to the GPUs. A field that holds a load of the driver counts only during that load."""
 

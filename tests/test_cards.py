@@ -1,6 +1,7 @@
 """Cards that are dead, retired or gone, and what `status` can know without root."""
 
 import os
+import shutil
 
 import pytest
 from harness import BALANCED, SEVEN, THIRDS
@@ -161,3 +162,19 @@ def test_an_upgrade_learns_the_cards_before_the_next_boot(bench):
     bench.daemon().ready().stop()
     bench.unplug(1)
     bench.boot().says("absent from the bus")
+
+
+def test_no_lease_is_offered_on_an_ignored_card(node):
+    bench = node("2xa100-40gb")
+    bench.ok("switch", "all-7g")
+    bench.select("all-7g", "MIGD_IGNORE_GPUS=0")
+    bench.ok("apply")
+    leased = bench.ok("run", "5gb", "--", "printenv", "CUDA_VISIBLE_DEVICES").out.strip()
+    assert leased == bench.status()["gpus"][1]["slices"][0]["uuid"]
+
+
+def test_leases_are_offered_after_an_upgrade_with_no_run(bench):
+    shutil.rmtree(bench.host.path("/run/migd/leases"))
+    bench.write("/run/migd/upgraded", "")
+    bench.daemon().ready()
+    assert bench.ok("run", "5gb", "--", "printenv", "CUDA_VISIBLE_DEVICES").out.startswith("MIG-")

@@ -263,7 +263,7 @@ def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 def _rival(machine: Machine) -> Finding:
     if systemd.rival_enabled(machine.host):
-        remedy = f"`migd import --write`, then `systemctl disable {systemd.RIVAL}`"
+        remedy = "`migd import --write`, then `systemctl disable` and `systemctl mask` that service"
         return Finding("rival", Level.FAIL, f"{systemd.RIVAL} is enabled, so the daemon changes nothing", remedy)
     return Finding("rival", Level.OK, f"{systemd.RIVAL} is not enabled")
 

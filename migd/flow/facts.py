@@ -17,7 +17,7 @@ from migd.flow.outcome import Outcome
 
 RIVAL_REASON = (
     f"{systemd.RIVAL} is enabled, so the daemon changes nothing; "
-    "run `migd import`, disable that service, then `systemctl reload migd`"
+    "run `migd import`, disable and mask that service, then `systemctl reload migd`"
 )
 
 

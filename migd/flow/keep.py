@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from migd.core.errors import BeingEdited, DriverError, Interrupted, MigdError, NotReady
 from migd.core.state import State, judge
-from migd.edges import log, process, sysfs
+from migd.edges import leases, log, process, sysfs
 from migd.edges.host import Host
 from migd.edges.journal import Journal
 from migd.edges.machine import Machine
@@ -84,8 +84,11 @@ def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | Non
     ledger.record_gpus(host, gpus)
 
     known = facts.at_a_look(host, selection, gpus)
+    # After an upgrade from the first release, no run has done these two things yet.
     if known.differing == ():
-        ledger.record_cards(host, gpus)  # after an upgrade from the first release, no run has done so
+        ledger.record_cards(host, gpus)
+    if not host.path(leases.FOLDER).exists():
+        leases.offer(host, gpus)
     drifted = [index for index in known.differing or () if not gpus[index].lost]
     if drifted and repair:
         return _still_busy(machine, goal)

@@ -81,6 +81,7 @@ def _slices(host: Host) -> list[Slice]:
             name=each.get("name"),
         )
         for gpu in store.load(host, store.Seen).gpus
+        if not gpu.get("ignored")
         for each in gpu["slices"]
         if each["uuid"] and (profile := names.parse(each["profile"]))
     ]

@@ -6,6 +6,7 @@ import pytest
 from harness import BALANCED_AT, entry
 
 from migd.edges import cpus, slurmd
+from migd.edges.systemd import Systemd
 from migd.formats import gres, slurm
 from migd.formats.slurm import Topology
 
@@ -96,7 +97,7 @@ def test_cores_are_added_on_request_at_boot_and_never_to_the_export(node):
     two_sockets(bench)
     bench.unit("slurmd.service", state="inactive", ExecStart="slurmd -N gpu07")
     bench.write("/etc/slurm/slurm.conf", "Include nodes.conf\n")
-    bench.write("/etc/slurm/nodes.conf", "NodeName=gpu[01-08] Sockets=2 CoresPerSocket=2\n")
+    bench.write("/etc/slurm/nodes.conf", "NodeName=gpu[01-08] Sockets=2 CoresPerSocket=2 Gres=gpu:2\n")
     lines = bench.host.path("/var/lib/migd/gres.conf")
     bench.select("all-7g", "MIGD_SLURM=yes")
     bench.ok("apply")
@@ -121,6 +122,19 @@ def test_a_users_process_named_slurmd_does_not_choose_what_root_runs(node):
     bench = node()
     fake_slurmd(bench, 1000)
     assert slurmd.running(bench.host) == []
+
+
+def test_bundled_options_and_the_variables_of_a_unit_are_understood(node):
+    bench = node()
+    bench.write("/etc/default/slurmd", 'NODE=gpu07\nOPTIONS="-DZf /opt/my.conf"\n')
+    files = [["/etc/default/slurmd", True]]
+    bench.unit("slurmd.service", state="inactive", ExecStart="slurmd -N ${NODE} $OPTIONS", EnvironmentFiles=files)
+    found = slurmd.find(bench.host, Systemd(bench.host.systemd))
+    assert (found.option("-N"), found.is_dynamic, found.conf(bench.host)) == ("gpu07", True, "/opt/my.conf")
+
+
+def test_a_count_of_one_may_be_left_out():
+    assert [gres.parse(each) for each in ("gpu", "gpu:a100", "gpu:2,gpux:3")] == [{"": 1}, {"a100": 1}, {"": 2}]
 
 
 def test_a_configless_slurmd_gives_its_server_its_name_and_its_cached_conf(node):

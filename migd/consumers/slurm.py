@@ -1,13 +1,12 @@
 """Slurm: drain before a change, keep the gres lines current, and resume once the controller has taken them."""
 
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from migd.consumers import slurm_doctor, slurm_files
+from migd.consumers import slurm_doctor, slurm_files, slurm_neighbours
 from migd.consumers.protocol import Consumer, News
-from migd.consumers.slurm_drain import Drain, SlurmRecord
+from migd.consumers.slurm_drain import CHANGING, OUTAGE, Drain, SlurmRecord
 from migd.consumers.slurm_return import Return
 from migd.core.blockers import Allocation, Impact, Inspection
 from migd.core.errors import Interrupted, MigdError, NotReady
@@ -28,6 +27,7 @@ class Slurm(Consumer):
     def __init__(self, machine: Machine) -> None:
         self._machine, self._host, self._settings = machine, machine.host, machine.settings
         self._dynamic = machine.settings.slurm is SlurmMode.DYNAMIC
+        self._unanswered = ""  # why the drain of this look could not be confirmed
 
     def advise(self, plan: Plan) -> Iterable[str]:
         if plan.disruptive:
@@ -35,47 +35,84 @@ class Slurm(Consumer):
             yield f"the node will register with Gres={value}" if self._dynamic else f"slurm.conf will need Gres={value}"
 
     def drain(self, impact: Impact) -> None:
-        if self._is_up():
-            record = self._record()
+        self._unanswered = ""
+        if not self._is_up():
+            return
+        record = self._record()
+        was_waiting = record.ours or bool(record.their_reason)
+        try:
             drain = Drain(self._host, self._controller(), record)
             if (node := drain.look()) and not record.outage:
-                drain.begin(node, "changing the MIG layout")
+                drain.begin(node, CHANGING)
+            slurm_neighbours.drain(self._machine, record)
+        except MigdError as error:
+            # A wait can last for hours, and a restart of the controller must not end it.
+            if not was_waiting:
+                raise
+            self._unanswered = str(error)
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         """Every job blocks, with or without a GPU: the controller kills them all when it loads another total."""
         if not self._is_up():
             return found
         daemons = slurmd.running(self._host) or [slurmd.find(self._host, self._machine.systemd)]
-        controllers = [Controller(self._host, each, self._settings.hook_timeout) for each in daemons]
-        jobs = [Allocation(str(job)) for each in controllers if each.node() for job in each.jobs()]
         # A dynamic node's slurmd is restarted later, after the node has been deleted.
         units = [each.unit for each in daemons if each.unit and not self._dynamic]
+        jobs = map(Allocation, self._jobs(daemons))
         return replace(found, allocations=(*found.allocations, *jobs), restart_units=(*found.restart_units, *units))
 
+    def _jobs(self, daemons: Sequence[slurmd.Slurmd]) -> list[str]:
+        trouble = self._unanswered
+        if not trouble:
+            controllers = [Controller(self._host, each, self._settings.hook_timeout) for each in daemons]
+            try:
+                return [str(job) for each in controllers if each.node() for job in each.jobs()]
+            except MigdError as error:
+                if not self._record().is_open:
+                    raise
+                trouble = str(error)
+        return [f"Slurm, for all that migd can tell ({trouble})"]
+
     def publish(self, news: News) -> None:
-        host, short, gpus = self._host, self._settings.slurm_short_types, store.load(self._host, store.Seen).gpus
-        # Jobs hold positions among the lines. Dropping a lost GPU's lines would hand their devices out twice.
-        some_lost = any(gpu["lost"] for gpu in gpus) and not news.touched
-        if (news.outage or some_lost) and host.path(slurm_files.LINES).exists():
-            return
+        record, gpus = self._record(), store.load(self._host, store.Seen).gpus
+        if not (self._lines_must_stay(news, record, gpus) and self._host.path(slurm_files.LINES).exists()):
+            self._write_lines(news, record, gpus)
+        if self._dynamic and record.gres:
+            drained = bool(record.their_reason and record.unconfirmed)
+            slurm_files.write_variables(self._host, record.gres, drained)
+
+    def _lines_must_stay(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> bool:
+        """Jobs hold positions among the lines, so dropping the lines of missing devices would hand others out twice."""
+        if news.outage:
+            return True
+        if news.touched:
+            return False
+        if record.outage:
+            return not news.whole  # as when the driver is back, and the slices are not yet
+        return any(gpu["lost"] for gpu in gpus) or (news.waited and self._is_up())
+
+    def _write_lines(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> None:
+        host, short, is_up = self._host, self._settings.slurm_short_types, self._is_up()
         if not gpus:
             raise MigdError("migd has recorded no GPUs")
-
-        record, value = self._record(), gres.summary(gres.counts(gpus, short))
-        if self._is_up() and (news.touched or self._settings.slurm_cores):
+        if is_up and (news.touched or (self._settings.slurm_cores and not record.sockets)):
             with suppress(MigdError):  # the last chance to read a reason before slurmd's registration replaces it
                 Drain(host, self._controller(), record).look()
-        other_counts = record.gres not in ("", value)
-        if news.touched or other_counts:
-            record.changed_at, record.restarted_for = time.time(), ""
-            # A boot into the same counts leaves the controller nothing to learn, so it is not even asked.
-            record.unconfirmed |= other_counts or self._is_up()
+
+        text, value = gres.render(gpus, short, self._cores(gpus, record)), gres.summary(gres.counts(gpus, short))
+        # With no record, as on a diskless node or after an upgrade, the controller may have anything.
+        other_counts = record.gres != value
+        if news.touched or not slurm_files.has_lines(host, text):
+            record.stale_slurmd = slurmd.find(host, self._machine.systemd).process if is_up else ""
+            record.restarted_for = record.registered_by = ""
+        # A boot into the same counts leaves the controller nothing to learn, so it is not even asked.
+        record.unconfirmed |= other_counts or bool(news.touched and is_up)
         record.gres = value
         store.save(host, record)
 
-        slurm_files.write_lines(host, gres.render(gpus, short, self._cores(gpus, record)))
-        if self._dynamic:
-            slurm_files.write_variables(host, value, drained=bool(record.their_reason and record.unconfirmed))
+        slurm_files.write_lines(host, text)
+        if self._dynamic and record.unconfirmed and not is_up:
+            slurm_files.ask_for_note(host)
 
     def _cores(self, gpus: gres.Gpus, record: SlurmRecord) -> dict[str, str]:
         if not self._settings.slurm_cores:
@@ -92,32 +129,35 @@ class Slurm(Consumer):
     def follow_up(self, news: News, drained: bool) -> None:
         record = self._record()
         if news.outage:
-            self._drain_for_outage(record, news.outage)
+            record.outage = news.outage
         elif record.outage and news.whole:
-            record.outage, record.unconfirmed = False, True
-            store.save(self._host, record)
-        if not drained:
+            record.outage, record.unconfirmed = "", True
+        store.save(self._host, record)
+        if record.outage:  # even with no news of it, as the controller may have been away at the last try
+            self._drain_for_outage(record)
+        elif not drained:
             self.undrain(news)
 
-    def _drain_for_outage(self, record: SlurmRecord, outage: str) -> None:
-        record.outage = True
-        store.save(self._host, record)
-        if not self._is_up() and not slurmd.is_starting(self._machine.systemd):
-            return  # no job can come
+    def _drain_for_outage(self, record: SlurmRecord) -> None:
+        takes_jobs = self._is_up() or slurmd.is_starting(self._machine.systemd)
+        # A stopped slurmd may be started at any time, so its node is drained too if that can be done.
+        if not takes_jobs and not slurmd.find(self._host, self._machine.systemd).conf(self._host):
+            return
         try:
             drain = Drain(self._host, self._controller(), record)
-            if node := drain.look():
-                drain.begin(node, outage)
+            if not (node := drain.look()):
+                raise MigdError("it has not registered yet")
+            drain.begin(node, f"{OUTAGE}: {record.outage}")
         except MigdError as error:
-            raise NotReady(f"the Slurm node could not be drained: {error}") from None
+            if takes_jobs:
+                raise NotReady(f"the Slurm node could not be drained: {error}") from None
 
     def undrain(self, news: News) -> None:
         record = self._record()
         if record.outage and self._settings.manages_slurm:
             return
         # The first release kept no record, so a drain that it left can be known only by its reason.
-        unrecorded = record == SlurmRecord() and self._is_up()
-        if record.ours or record.their_reason or record.unconfirmed or record.deleted_at or unrecorded:
+        if record.is_open or (not record.gres and self._is_up()):
             try:
                 Return(self._machine, record).to_service()
             except (NotReady, Interrupted):

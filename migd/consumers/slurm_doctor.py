@@ -27,7 +27,7 @@ def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     else:
         yield _include(host, daemon)
         yield from _confinement(host, daemon, controller.name)
-    if settings.slurm is SlurmMode.DYNAMIC and "-Z" not in daemon.arguments:
+    if settings.slurm is SlurmMode.DYNAMIC and not daemon.is_dynamic:
         remedy = "install the example drop-in for slurmd, or set MIGD_SLURM=yes"
         yield Finding("slurm", Level.FAIL, "MIGD_SLURM is dynamic, but slurmd does not run with -Z", remedy)
     if gpus and not losses(gpus):
@@ -59,11 +59,17 @@ def _counts(machine: Machine, daemon: Slurmd, controller: Controller, gpus: gres
     value = gres.summary(gres.counts(gpus, short))
     if not node:
         return Finding("slurm", Level.FAIL, f"the controller does not know {controller.name}", "restart slurmd")
-    if not slurm_files.agrees(machine.host, daemon, controller.name, node, gpus, short):
+    # Of a rejected node, the controller shows the count that slurmd reported, and not the one it wants.
+    declared = slurm_files.declared(machine.host, daemon, controller.name) if node.rejected else None
+    configured = node.gpus if declared is None else declared
+    if not slurm_files.agrees(machine.host, daemon, controller.name, configured, gpus, short):
         text = f"Slurm counts other GPUs on {controller.name} than it has"
-        if "DYNAMIC_NORM" in node.flags:
+        if node.is_dynamic:
             return Finding("slurm", Level.FAIL, text, f"delete the node, and have slurmd register Gres={value}")
         return Finding("slurm", Level.FAIL, text, f"give the node Gres={value} in slurm.conf")
+    if node.rejected:
+        remedy = f"see that the controller has loaded Gres={value}, and restart slurmd"
+        return Finding("slurm", Level.FAIL, f"Slurm rejects the registration of {controller.name}", remedy)
     if node.out_of_service and node.has_slurms_own_reason:
         text = f"{controller.name} is drained ({node.reason}), though its GPUs now agree"
         return Finding(

@@ -1,33 +1,45 @@
 """Whose drain a Slurm node has. Slurm overwrites reasons, so a reason proves little, and migd keeps its own record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from migd.edges import log, store
 from migd.edges.host import Host
 from migd.edges.slurmctld import Controller
 from migd.formats.slurm import Node
 
-MARK = "migd:"  # starts each reason that migd gives
+# How each reason that migd gives begins. A mere `migd:` would not do, since an administrator may write that too.
+CHANGING = "migd: changing the MIG layout"
+DISAGREES = "migd: slurm.conf needs"
+OUTAGE = "migd: GPU outage"
+PLACEHOLDER = "migd:placeholder"  # of a dynamic node that registers drained, until it has its reason back
+OWN_REASONS = (CHANGING, DISAGREES, OUTAGE, PLACEHOLDER)
 
 
 @dataclass
 class SlurmRecord(store.Record):
-    """All that migd remembers of this node's dealings with Slurm."""
+    """All that migd remembers of this node's dealings with Slurm. It has no times, as clocks are set at boot."""
 
     PATHS = (f"{store.STATE}/slurm.json", f"{store.RUNTIME}/slurm.json")
     ours: bool = False  # the drain is migd's, and migd is to resume the node
     state_before: str = ""  # the node's, when migd last drained it or found it drained
     their_reason: str = ""  # somebody else has taken the node out of service, for this reason
-    outage: bool = False  # a GPU or the driver is missing, so the node stays drained
+    outage: str = ""  # which GPU is missing, or that the driver is; the node stays drained meanwhile
+    neighbours: list[str] = field(default_factory=list)  # other nodes on this host that migd has drained
 
     gres: str = ""  # the Gres= value of the lines as last written
-    changed_at: float = 0.0  # when the devices last changed; a slurmd from before then has not seen them
-    unconfirmed: bool = False  # the controller has not yet been seen to take them
+    unconfirmed: bool = False  # the controller has not yet been seen to take those lines
+    stale_slurmd: str = ""  # the process that ran when they were written, and so has not read them
     restarted_for: str = ""  # what slurmd was last restarted for, so that a restart which did not help is not repeated
-    deleted_at: float = 0.0  # while a dynamic node is between its deletion and getting its drain back
+    deleted: bool = False  # while a dynamic node is between its deletion and getting its drain back
+    registered_by: str = ""  # the slurmd that registered after the last deletion, so that it is not deleted again
 
     sockets: int = 0  # as the controller last had them, for a boot with no slurm.conf to read
     cores_per_socket: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        """Whether anything is left to do."""
+        return bool(self.ours or self.their_reason or self.neighbours or self.unconfirmed or self.deleted)
 
 
 class Drain:
@@ -41,17 +53,7 @@ class Drain:
         record, node = self._record, self._controller.node()
         if not node:
             return None
-        record.sockets, record.cores_per_socket = node.topology
-        if not node.out_of_service:
-            record.ours = False
-            if not record.deleted_at:  # the deletion forgets a drain; otherwise somebody has lifted it
-                record.their_reason = ""
-        elif node.reason.startswith(MARK):
-            record.ours = not record.their_reason
-        elif node.reason and not node.has_slurms_own_reason:
-            record.ours, record.their_reason, record.state_before = False, node.reason, _state(node)
-        store.save(self._host, record)
-
+        self.learn_from(node)
         if record.their_reason and node.reason != record.their_reason:
             if node.out_of_service:
                 self._controller.set_reason(record.their_reason)
@@ -61,15 +63,29 @@ class Drain:
             return node._replace(flags=node.flags | {"DRAIN"}, reason=record.their_reason)
         return node
 
-    def begin(self, node: Node, why: str) -> None:
+    def learn_from(self, node: Node) -> None:
+        """A reason of Slurm's own may have replaced any other, so it changes nothing that is known."""
+        record = self._record
+        record.sockets, record.cores_per_socket = node.topology
+        if not node.out_of_service:
+            record.ours = False
+            if not record.deleted:  # the deletion forgets a drain; otherwise somebody has lifted it
+                record.their_reason = ""
+        elif node.reason.startswith(OWN_REASONS):
+            record.ours = not record.their_reason
+        elif node.reason and not node.has_slurms_own_reason and not node.is_only_away:
+            record.ours, record.their_reason, record.state_before = False, node.reason, _state(node)
+        store.save(self._host, record)
+
+    def begin(self, node: Node, reason: str) -> None:
         """Drain the node, or say anew why it is drained. A node that is someone else's keeps their reason."""
-        record, reason = self._record, f"{MARK} {why}"
+        record, reason = self._record, " ".join(reason.split())
         if (node.out_of_service and not record.ours) or node.reason == reason:
             return
         if not record.ours:
             record.ours, record.state_before = True, _state(node)
             store.save(self._host, record)
-            log.info(f"draining {self._controller.name}: {why}")
+            log.info(f"draining {self._controller.name}: {reason.removeprefix('migd: ')}")
         self._controller.drain(reason)
 
     def end(self) -> None:

@@ -2,20 +2,22 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
-from migd.consumers import slurm_files
-from migd.consumers.slurm_drain import Drain, SlurmRecord
-from migd.core.errors import NotReady
+from migd.consumers import slurm_files, slurm_neighbours
+from migd.consumers.slurm_drain import CHANGING, DISAGREES, Drain, SlurmRecord
+from migd.core.errors import MigdError, NotReady, TimedOut
 from migd.core.settings import SlurmMode
 from migd.edges import files, log, process, slurmd, store
 from migd.edges.machine import Machine
 from migd.edges.slurmctld import Controller
+from migd.formats import gres
 from migd.formats.slurm import Node
 
 PATIENCE = 15.0  # for slurmd to start and register, which takes a second or two; after that the daemon asks again
 POLL = 0.1
-CLOCK_SLACK = 2.0  # the controller keeps slurmd's start in whole seconds
+CLOCK_SLACK = 0.1  # a process's start is known only to the kernel's tick
 
 T = TypeVar("T")
 
@@ -34,20 +36,19 @@ class Return:
 
     def to_service(self) -> None:
         record = self._record
-        if record.unconfirmed and self._slurmd.started is None:
-            # A dynamic node that the controller has known would come back with its old registration.
-            if record.ours or record.deleted_at or (self._dynamic and record.sockets):
-                raise NotReady("slurmd is not running, so the node has not registered its new devices")
-            return self._forget()
+        if record.unconfirmed and not self._slurmd.process:
+            return self._without_slurmd()
 
-        node = self._drain.look()
+        node = self._look_behind_slurms_reason()
         if record.unconfirmed:
             if self._dynamic:
                 node = self._register_anew(node)
             if not node:
                 raise NotReady(f"Slurm's controller does not know the node {self._controller.name}")
+            # While the counts plainly differ, a restart would only have Slurm drain the node itself.
+            if self._agrees(node) or (node.rejected and not node.is_dynamic):
+                node = self._have_slurmd_read(node)
             self._require_agreement(node)
-            node = self._have_slurmd_read(node)
             if node.out_of_service and not record.ours and not record.their_reason:
                 raise NotReady(
                     f"Slurm has drained {self._controller.name} itself ({node.reason}); its GPUs now agree, so run:\n"
@@ -57,88 +58,141 @@ class Return:
             self._drain.end()
         self._forget()
 
+    def _look_behind_slurms_reason(self) -> Node | None:
+        node, record = self._drain.look(), self._record
+        before = slurm_files.note(self._host)
+        if before and node and node.has_slurms_own_reason and not record.ours:
+            self._drain.learn_from(before)
+            node = self._drain.look()
+        slurm_files.drop_note(self._host)
+        return node
+
+    def _without_slurmd(self) -> None:
+        """A node whose slurmd is stopped is well, unless its next start would leave it out of service."""
+        record, systemd = self._record, self._machine.systemd
+        must_wait = record.ours or record.deleted or slurmd.is_starting(systemd)
+        # The looks keep an administrator's reason, which the next registration would replace.
+        if self._dynamic and self._slurmd.conf(self._host):
+            node = self._drain.look()
+            must_wait = must_wait or (node is not None and not self._agrees(node))
+        elif (declared := self._declared()) is not None and not self._counts_agree(declared):
+            with suppress(MigdError):
+                self._drain.look()
+            raise NotReady(f"slurm.conf needs Gres={record.gres}")
+        if must_wait:
+            raise NotReady("slurmd is not running, so the node has not registered its new devices")
+        self._forget()
+
     def _forget(self) -> None:
         record = self._record
-        record.ours = record.unconfirmed = record.outage = False
-        record.their_reason, record.restarted_for, record.deleted_at = "", "", 0.0
-        store.save(self._host, record)
+        record.ours = record.unconfirmed = record.deleted = False
+        record.their_reason = record.outage = record.stale_slurmd = record.restarted_for = record.registered_by = ""
+        # The file first, so that a crash cannot leave it drained with no record that says to mend it.
         if self._dynamic and record.gres:
             slurm_files.write_variables(self._host, record.gres, drained=False)
+        slurm_files.drop_note(self._host)
+        store.save(self._host, record)
+        slurm_neighbours.resume(self._machine, record)
+
+    def _declared(self) -> gres.Counts | None:
+        if not self._slurmd.conf(self._host):  # without one, even the node's name would be a question to the controller
+            return None
+        return slurm_files.declared(self._host, self._slurmd, self._controller.name)
+
+    def _counts_agree(self, counts: gres.Counts) -> bool:
+        gpus, short = store.load(self._host, store.Seen).gpus, self._machine.settings.slurm_short_types
+        return slurm_files.agrees(self._host, self._slurmd, self._controller.name, counts, gpus, short)
 
     def _agrees(self, node: Node) -> bool:
-        gpus, short = store.load(self._host, store.Seen).gpus, self._machine.settings.slurm_short_types
-        return slurm_files.agrees(self._host, self._slurmd, self._controller.name, node, gpus, short)
+        """Of a rejected node, the controller shows the count that slurmd reported, and not the one it wants."""
+        return not node.rejected and self._counts_agree(node.gpus)
 
     def _require_agreement(self, node: Node) -> None:
         if self._agrees(node):
             return
-        needed = f"slurm.conf needs Gres={self._record.gres}"
-        if "DYNAMIC_NORM" in node.flags:
-            needed = f"slurmd must register Gres={self._record.gres}"
+        value = f"Gres={self._record.gres}"
+        needed, reason = f"slurm.conf needs {value}", f"{DISAGREES} {value}"
+        if node.is_dynamic:
+            needed, reason = f"slurmd must register {value}", f"{CHANGING}; slurmd must register {value}"
+        elif (declared := self._declared()) is not None and self._counts_agree(declared):
+            needed += "; this node's copy has that, so have the controller load it, or see `journalctl -u slurmd`"
         if self._record.ours:
-            self._drain.begin(node, needed)
+            self._drain.begin(node, reason)
         raise NotReady(f"{self._controller.name} stays drained: {needed}" if node.out_of_service else needed)
 
     def _register_anew(self, node: Node | None) -> Node | None:
         """The controller ignores new values from a dynamic node that it knows, so it has to forget the node first."""
         record = self._record
-        if node and not self._agrees(node) and "DYNAMIC_NORM" in node.flags and self._would_register_rightly():
-            self._drain.begin(node, "registering the new MIG layout")
-            if jobs := self._controller.jobs():
-                raise NotReady(f"the node can register its new devices only after {', '.join(map(str, jobs))}")
-            record.deleted_at = time.time()
-            store.save(self._host, record)
-            slurm_files.write_variables(self._host, record.gres, drained=bool(record.their_reason))
-            self._controller.delete()
-            log.info(f"deleted {self._controller.name} from Slurm, so that it can register Gres={record.gres}")
+        # A slurmd that has registered wrongly after one deletion would do so after the next.
+        if node and node.is_dynamic and not self._agrees(node) and record.registered_by != self._slurmd.process:
+            self._delete(node)
             node = None
         if not node:
-            if (self._slurmd.started or 0) < max(record.deleted_at, record.changed_at):
+            if self._slurmd.process == record.stale_slurmd:
                 self._restart_slurmd()
             # Until `look` has put an administrator's drain back, the node may be in service. Hence the short poll.
             node = _await(self._drain.look)
-        if node and record.deleted_at:
-            record.deleted_at = 0.0
+        if node and record.deleted:
+            record.deleted, record.registered_by = False, self._slurmd.process
             store.save(self._host, record)
         return node
 
-    def _would_register_rightly(self) -> bool:
-        """False for a slurmd that started after the change and still lacks the value. Deleting again would not help."""
-        started_before = (self._slurmd.started or 0) < self._record.changed_at
-        return started_before or any(self._record.gres in word for word in self._slurmd.arguments)
+    def _delete(self, node: Node) -> None:
+        record = self._record
+        if not self._slurmd.unit:
+            raise NotReady("slurmd has no unit, so migd cannot have it register again; delete the node and restart it")
+        self._drain.begin(node, CHANGING)
+        if jobs := self._controller.jobs():
+            raise NotReady(f"the node can register its new devices only after {', '.join(map(str, jobs))}")
+        record.deleted, record.stale_slurmd = True, self._slurmd.process  # slurmd registers only when it starts
+        store.save(self._host, record)
+        slurm_files.write_variables(self._host, record.gres, drained=bool(record.their_reason))
+        try:
+            self._controller.delete()
+        except MigdError as error:
+            # Refused, as under a reservation. If the drain goes now, it is the administrator who has lifted it.
+            if not isinstance(error, TimedOut) and self._controller.node():
+                record.deleted = False
+                store.save(self._host, record)
+            raise
+        log.info(f"deleted {self._controller.name} from Slurm, so that it can register Gres={record.gres}")
 
     def _have_slurmd_read(self, node: Node) -> Node:
-        """Only a new slurmd reads the lines. Only its registration shows that the controller takes them."""
+        """Only a new slurmd reads the lines. Only its registration shows whether the controller takes them."""
         record = self._record
-        # A rejection although the counts agree mostly means that slurmd still has the slurm.conf from before.
-        conf = files.stamp(self._host.path(self._slurmd.conf(self._host)))
-        situation = f"{node.gpus} {conf and conf.changed_ns}"
-        is_stale = (self._slurmd.started or 0) < record.changed_at
-        if (is_stale or node.rejected) and situation != record.restarted_for:
-            self._restart_slurmd()
-            record.restarted_for = situation
-            store.save(self._host, record)
-
-        def taken() -> Node | None:
-            started, now = slurmd.find(self._host, None).started, self._drain.look()
-            is_current = started is not None and started >= min(record.changed_at, time.time())
-            registered = now is not None and now.slurmd_started >= (started or 0) - CLOCK_SLACK and not now.rejected
-            return now if is_current and registered else None
-
-        if found := _await(taken, poll=0.5):
+        # A rejected slurmd may have the slurm.conf from before, so each new state of that file earns one restart.
+        if self._slurmd.process == record.stale_slurmd or (node.rejected and self._situation() != record.restarted_for):
+            self._restart_for(self._situation())
+        if found := _await(self._registered, poll=0.3):
             return found
-        why = f"Slurm rejects its registration ({node.reason})" if node.rejected else "slurmd has not registered"
-        raise NotReady(f"{self._controller.name} is not ready: {why}; see `journalctl -u slurmd` and `migd doctor`")
+        if self._slurmd.process and self._situation() != record.restarted_for:
+            self._restart_for(self._situation())  # if the clock was set since its start, that start is not recognised
+        raise NotReady(f"{self._controller.name} is not ready: slurmd has not registered; see `journalctl -u slurmd`")
+
+    def _registered(self) -> Node | None:
+        daemon, node = slurmd.find(self._host, self._machine.systemd), self._drain.look()
+        is_new = daemon.process not in ("", self._record.stale_slurmd)
+        return node if node and is_new and node.slurmd_started >= int(daemon.started - CLOCK_SLACK) else None
+
+    def _situation(self) -> str:
+        stamp = files.stamp(self._host.path(self._slurmd.conf(self._host)))
+        # A configless slurmd writes its copy anew at each start, which must not earn it another.
+        edited = stamp.changed_ns if stamp and not self._slurmd.is_configless(self._host) else 0
+        return f"{edited} {self._controller.conf_loaded()}"
+
+    def _restart_for(self, situation: str) -> None:
+        self._restart_slurmd()
+        self._record.restarted_for = situation
+        store.save(self._host, self._record)
 
     def _restart_slurmd(self) -> None:
-        systemd, unit = self._machine.systemd, self._slurmd.unit
-        if not systemd or not unit:
-            raise NotReady("slurmd has no unit; restart it, so that it reads the new devices")
-        asked = time.time()
-        log.info(f"restarting {unit}")
-        systemd.restart_if_running(unit)
-        _await(lambda: any((each.started or 0) >= asked - POLL for each in slurmd.running(self._host)))
-        self._slurmd = slurmd.find(self._host, systemd)
+        host, systemd, old = self._host, self._machine.systemd, self._slurmd
+        if not systemd or not old.unit:
+            raise NotReady(f"slurmd has no unit; restart it, so that it reads the lines for Gres={self._record.gres}")
+        log.info(f"restarting {old.unit}")
+        systemd.restart_if_running(old.unit)
+        _await(lambda: slurmd.find(host, systemd).process not in ("", old.process))
+        self._slurmd = slurmd.find(host, systemd)
 
 
 def _await(look: Callable[[], T], poll: float = POLL) -> T:

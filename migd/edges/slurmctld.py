@@ -32,7 +32,7 @@ class Controller:
         if named := self._slurmd.option("-N"):
             return named
         hostname = os.uname().nodename.partition(".")[0]
-        if "-Z" in self._slurmd.arguments:
+        if self._slurmd.is_dynamic:
             return hostname
         return next(iter(self._ask("scontrol", "show", "aliases", hostname).split()), hostname)
 
@@ -51,6 +51,10 @@ class Controller:
         listed = self._ask("squeue", "--all", "--noheader", f"--nodelist={self.name}", f"--Format={fields}")
         rows = [line.split("|", 2) for line in listed.splitlines() if line.count("|") >= 2]
         return [Job(job, user, any(each in asked for each in ("gpu", "shard", "mps"))) for job, user, asked in rows]
+
+    def conf_loaded(self) -> str:
+        """A text that changes whenever the controller loads slurm.conf."""
+        return self._ask("scontrol", "show", "config").strip().partition("\n")[0]
 
     def drain(self, reason: str) -> None:
         self._update("State=DRAIN", _reason(reason))

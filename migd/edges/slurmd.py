@@ -1,6 +1,7 @@
 """Finding slurmd, and from it Slurm's programs, its conf and the node's name. Sites put all three anywhere."""
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from migd.formats import slurm
 UNIT = "slurmd.service"
 MOST_INCLUDE_DEPTH = 8
 _CONFIGLESS_CONF = "/run/slurm/conf/slurm.conf"  # where slurmd shows what it has fetched
+_BUNDLE = re.compile(r"-([bcDhMsvZ]+)(.*)")  # options that take no value, and what follows them in the same word
 _USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl")
 
 
@@ -27,7 +29,8 @@ class Slurmd:
     arguments: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     unit: str = UNIT
-    started: float | None = None  # seconds since the epoch; None if it does not run
+    process: str = ""  # tells it from any earlier or later slurmd; empty if it does not run
+    started: float = 0.0  # seconds since the epoch
 
     def option(self, name: str) -> str:
         """The value of an option, given as `-N x`, `-Nx`, `--conf-server x` or `--conf-server=x`."""
@@ -37,6 +40,13 @@ class Slurmd:
             if word.startswith(f"{name}=" if name.startswith("--") else name):
                 return word.removeprefix(name).removeprefix("=")
         return ""
+
+    @property
+    def is_dynamic(self) -> bool:
+        return "-Z" in self.arguments
+
+    def is_configless(self, host: Host) -> bool:
+        return self.conf(host) == _CONFIGLESS_CONF
 
     @property
     def prefix(self) -> str:
@@ -74,13 +84,13 @@ class Slurmd:
 
 
 def running(host: Host) -> list[Slurmd]:
-    """One for each node that this host serves, the oldest process first."""
+    """One for each node that this host serves. The order does not depend on which was restarted last."""
     found: dict[str, Slurmd] = {}
     # Only root's. Anyone can name a process slurmd, and migd runs the programs that lie beside it.
     pids = [pid for pid in procfs.pids(host) if procfs.command(host, pid) == "slurmd" and procfs.uid(host, pid) == "0"]
-    for each in sorted(filter(None, (_from_process(host, pid) for pid in pids)), key=lambda each: each.started or 0):
-        found.setdefault(each.option("-N"), each)
-    return list(found.values())
+    for each in sorted(filter(None, (_from_process(host, pid) for pid in pids)), key=lambda each: each.started):
+        found.setdefault(each.option("-N"), each)  # a younger one is a fork, or somebody's `slurmd -G`
+    return sorted(found.values(), key=lambda each: (each.unit != UNIT, each.option("-N")))
 
 
 def steps_run(host: Host) -> bool:
@@ -90,8 +100,12 @@ def steps_run(host: Host) -> bool:
 
 
 def find(host: Host, systemd: Systemd | None) -> Slurmd:
+    """The slurmd whose node has the GPUs: that of slurmd.service, or else the first by name."""
     found = running(host)
-    return found[0] if found else _from_unit(host, systemd)
+    if found and found[0].unit == UNIT:
+        return found[0]
+    is_between_two = systemd is not None and any(unit.job for unit in systemd.units([UNIT]))
+    return found[0] if found and not is_between_two else _from_unit(host, systemd)
 
 
 def is_starting(systemd: Systemd | None) -> bool:
@@ -110,7 +124,7 @@ def _from_process(host: Host, pid: int) -> Slurmd | None:
     unit = procfs.unit_of(procfs.cgroup(host, pid))
     # Started from a login or from some other service, it has no unit that migd may restart.
     own_unit = unit if "slurm" in unit and unit.endswith(".service") else ""
-    return Slurmd(program, arguments, environment, own_unit, time.time() - age)
+    return Slurmd(program, _unbundled(arguments), environment, own_unit, f"{pid}:{ticks}", time.time() - age)
 
 
 def _from_unit(host: Host, systemd: Systemd | None) -> Slurmd:
@@ -125,8 +139,22 @@ def _from_unit(host: Host, systemd: Systemd | None) -> Slurmd:
     program, argv, *_ = commands[0]
     arguments: list[str] = []
     for word in argv[1:]:
-        arguments += environment.get(word[1:], "").split() if word.startswith("$") else [word]
-    return Slurmd(program, arguments, environment)
+        if re.fullmatch(r"\$\w+", word):  # systemd splits $NAME into words, and leaves ${NAME} whole
+            arguments += environment.get(word[1:], "").split()
+        else:
+            arguments.append(re.sub(r"\$\{(\w+)\}", lambda name: environment.get(name[1], ""), word))
+    return Slurmd(program, _unbundled(arguments), environment)
+
+
+def _unbundled(arguments: Sequence[str]) -> list[str]:
+    """`-DZNgpu07` as `-D -Z -Ngpu07`."""
+    words = []
+    for word in arguments:
+        if bundle := _BUNDLE.fullmatch(word):
+            words += [f"-{each}" for each in (*bundle[1], bundle[2]) if each]
+        else:
+            words.append(word)
+    return words
 
 
 def _variables(assignments: Sequence[str]) -> dict[str, str]:

@@ -81,9 +81,9 @@ def parse(text: str) -> Counts:
     """The GPUs in a string such as `gpu:a:2(S:0),shard:8` or `gpu:3`. An untyped count has the type ""."""
     found: Counts = {}
     for entry in re.sub(r"\([^)]*\)", "", text).lower().split(","):
-        if match := re.fullmatch(r"gpu(?::([^:]+))?:([0-9]+)", entry.strip()):
+        if match := re.fullmatch(r"gpu(?::(?![0-9]+$)([^:]+))?(?::([0-9]+))?", entry.strip()):
             kind = match[1] or ""
-            found[kind] = found.get(kind, 0) + int(match[2])
+            found[kind] = found.get(kind, 0) + int(match[2] or 1)  # slurm.conf may leave a count of one out
     return {kind: count for kind, count in found.items() if count}
 
 

@@ -10,6 +10,7 @@ Line = dict[str, str]  # the Key=value pairs of one line of a conf, with the key
 
 _PAIR = re.compile(r"""([A-Za-z]\w*)\s*=\s*("[^"]*"|\S*)""")
 _RANGES = re.compile(r"\[([0-9,-]+)\]")
+_GRES_REASON = re.compile(r"Invalid GRES|gres/\S+ (count (too low|reported lower|changed)|GRES (core|autodetected))")
 
 
 class Topology(NamedTuple):
@@ -38,7 +39,16 @@ class Node(NamedTuple):
     @property
     def has_slurms_own_reason(self) -> bool:
         """From 23.02.7 on, a registration with other GPUs than configured puts this over any reason."""
-        return self.reason.startswith(("gres/gpu", "Invalid GRES"))
+        return _GRES_REASON.match(self.reason) is not None
+
+    @property
+    def is_only_away(self) -> bool:
+        """Slurm takes a silent or rebooting node out of service, and mostly lets it in again when it registers."""
+        return "REBOOT_ISSUED" in self.flags or ("DRAIN" not in self.flags and self.reason == "Not responding")
+
+    @property
+    def is_dynamic(self) -> bool:
+        return "DYNAMIC_NORM" in self.flags
 
 
 def node(shown: str) -> Node:
@@ -84,18 +94,24 @@ def setting(conf: Iterable[Line], key: str, name: str) -> str:
     return value
 
 
-def declared_topology(conf: Iterable[Line], name: str) -> Topology | None:
-    """None if slurm.conf has no line for this node, or one whose numbers Slurm would not take."""
+def node_line(conf: Iterable[Line], name: str) -> Line | None:
+    """What slurm.conf declares for this node, with the defaults that precede its line."""
     values: Line = {}
     for line in conf:
         if line.get("nodename", "").upper() == "DEFAULT":
             values |= line
         elif "nodename" in line and is_listed(name, line["nodename"]):
-            try:
-                return _topology(values | line)
-            except (ValueError, ZeroDivisionError):
-                return None
+            return values | line
     return None
+
+
+def declared_topology(conf: Iterable[Line], name: str) -> Topology | None:
+    """None if slurm.conf has no line for this node, or one whose numbers Slurm would not take."""
+    line = node_line(conf, name)
+    try:
+        return _topology(line) if line else None
+    except (ValueError, ZeroDivisionError):
+        return None
 
 
 def _topology(line: Line) -> Topology:

@@ -5,17 +5,15 @@ import re
 import shutil
 import time
 
+import harness
 import pytest
 from gpu_node import GpuNode, add_fake_gpus
-from harness import eventually
 
 SLURM_CONF = """ClusterName=test
 SlurmctldHost=guest(127.0.0.1)
-SlurmUser=root
+SlurmUser=slurm
 StateSaveLocation=/var/lib/slurm/slurmctld
 SlurmdSpoolDir=/var/lib/slurm/slurmd
-SlurmctldPidFile=/run/slurmctld.pid
-SlurmdPidFile=/run/slurmd.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
@@ -40,6 +38,11 @@ BALANCED = "gpu:nvidia_a100_2g.10gb:2,gpu:nvidia_a100_1g.5gb:4,gpu:nvidia_a100_3
 SEVENS = "gpu:nvidia_a100_1g.5gb:14"
 WHOLE = "gpu:nvidia_a100-sxm4-40gb:2"
 EXAMPLES = "/usr/share/doc/migd/examples/slurm"
+
+
+def eventually(condition, seconds=30):
+    """Each look starts processes in the guest, so it pauses between them."""
+    return harness.eventually(lambda: condition() or time.sleep(0.2), seconds)
 
 
 class Cluster(GpuNode):
@@ -69,10 +72,10 @@ class Cluster(GpuNode):
         self.sh("systemctl reset-failed; systemctl enable slurmctld slurmd; systemctl restart slurmctld")
         self.sh("systemctl restart slurmd")
 
-    def dynamic(self, drop_in=None):
+    def dynamic(self, drop_in=None, more=""):
         self.name = "guest"
         self.settle("all-balanced", "MIGD_SLURM=dynamic")
-        self.write("/etc/slurm/slurm.conf", f"{SLURM_CONF}MaxNodeCount=4\n")
+        self.write(f"{self.etc}/slurm.conf", f"{SLURM_CONF}MaxNodeCount=4\n{more}\n")
         text = drop_in or self.sh(f"cat {EXAMPLES}/slurmd-dynamic.conf")
         self.write(
             "/etc/systemd/system/slurmd.service.d/migd.conf", text.replace("--systemd", "-D -s") if self.old else text
@@ -117,6 +120,15 @@ class Cluster(GpuNode):
         job = self.submit("true", gres)
         return eventually(lambda: self.job_state(job) == "COMPLETED")
 
+    def boot_into(self, label):
+        self.sh("systemctl stop migd")
+        self.select(label, "MIGD_SLURM=dynamic")
+        self.run("systemctl --no-block reboot")
+        self.process.wait(120)
+        self.power_off()
+        self.power_on()
+        eventually(lambda: self.active("migd-ready"))
+
     def status(self):
         return json.loads(self.ask("migd status --json"))
 
@@ -130,7 +142,8 @@ def cluster(deb, tmp_path, request):
         yield guest
     finally:
         if guest.process and guest.process.poll() is None:
-            print(guest.ask("scontrol show node; journalctl -b -o short-monotonic | tail -n 80"))
+            journal = "journalctl -b -o short-monotonic | grep -v 'fix your gres.conf' | tail -n 80"
+            print(guest.ask(f"{guest.shell}timeout 2 scontrol show node || true; {journal}"))
         guest.power_off()
 
 
@@ -181,16 +194,18 @@ def test_a_dynamic_node_changes_unattended_and_keeps_an_administrators_drain(clu
     assert (cluster.field("Gres"), cluster.field("Reason"), cluster.job_state(queued)) == (SEVENS, reason, "PENDING")
     assert "DRAIN" not in cluster.sh("cat /var/lib/migd/gres.env")
 
+    # A boot into another layout. The controller is up first, as it is where it has a machine of its own.
+    late = "[Unit]\nAfter=slurmctld.service munge.service\n"
+    cluster.write("/etc/systemd/system/slurmd.service.d/late.conf", late)
+    cluster.boot_into("all-disabled")
+    eventually(lambda: cluster.field("Gres") == WHOLE and cluster.status()["ok"], 60)
+    assert (cluster.field("Reason"), cluster.job_state(queued)) == (reason, "PENDING")
+
     # A boot into another layout, while the controller is away.
     cluster.sh("scontrol update NodeName=guest State=RESUME")
     eventually(lambda: cluster.job_state(queued) == "COMPLETED")
-    cluster.sh("systemctl stop migd; systemctl disable slurmctld")
-    cluster.select("all-balanced", "MIGD_SLURM=dynamic")
-    cluster.sh("systemctl --no-block reboot")
-    cluster.process.wait(120)
-    cluster.power_off()
-    cluster.power_on()
-    eventually(lambda: cluster.active("migd-ready"))
+    cluster.sh("systemctl disable slurmctld")
+    cluster.boot_into("all-balanced")
     cluster.sh("systemctl start slurmctld")
     eventually(lambda: cluster.offers(BALANCED), 90)
 
@@ -203,6 +218,21 @@ def test_a_dynamic_node_survives_a_crash_right_after_its_deletion(cluster):
     assert cluster.run("migd switch all-1g.5gb").returncode not in (0, 1)
     eventually(lambda: cluster.field("Gres") == SEVENS and cluster.drained_for("repairs"), 60)
     eventually(lambda: cluster.status()["ok"])
+
+
+def test_a_configless_node_in_a_reservation_stays_drained_until_it_can_be_deleted(cluster):
+    start = 'ExecStart=\nExecStart=/usr/sbin/slurmd --systemd -Z --conf-server guest --conf "Gres=${MIGD_GRES}"'
+    cluster.sh("mv /etc/slurm /etc/head; mkdir /etc/slurm")
+    cluster.etc, cluster.shell = "/etc/head", "SLURM_CONF=/etc/head/slurm.conf "
+    unit = "[Unit]\nConditionPathExists=\n[Service]\n"
+    cluster.write("/etc/systemd/system/slurmctld.service.d/head.conf", f"{unit}Environment={cluster.shell}\n")
+    cluster.dynamic(f"{unit}EnvironmentFile=/var/lib/migd/gres.env\n{start}\n", "SlurmctldParameters=enable_configless")
+    cluster.sh(f"{cluster.shell}scontrol create reservation=r StartTime=now Duration=60 Users=root Nodes=guest")
+    done = cluster.run("migd switch all-1g.5gb")
+    assert (done.returncode, "scontrol delete" in done.stderr, cluster.drained_for("migd:")) == (1, True, True)
+    cluster.sh(f"{cluster.shell}scontrol delete reservation=r")
+    eventually(lambda: cluster.offers(SEVENS))
+    assert cluster.runs_a_job("gpu:nvidia_a100_1g.5gb:1")
 
 
 def test_a_drain_made_during_the_wait_stays_and_gets_its_reason_back(cluster):

@@ -119,12 +119,19 @@ def _from_process(host: Host, pid: int) -> Slurmd | None:
     except (OSError, IndexError):
         return None  # it has just ended
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    arguments = procfs.text(host, pid, "cmdline").split("\0")[1:]
+    called, *arguments = procfs.text(host, pid, "cmdline").split("\0")
+    # If it was started through a symlink, Slurm's other programs may lie at either end of that.
+    if called.startswith("/") and not _has_clients(host, program) and _has_clients(host, called):
+        program = called
     environment = _variables(procfs.text(host, pid, "environ").split("\0"))
     unit = procfs.unit_of(procfs.cgroup(host, pid))
     # Started from a login or from some other service, it has no unit that migd may restart.
     own_unit = unit if "slurm" in unit and unit.endswith(".service") else ""
     return Slurmd(program, _unbundled(arguments), environment, own_unit, f"{pid}:{ticks}", time.time() - age)
+
+
+def _has_clients(host: Host, program: str) -> bool:
+    return host.path(f"{Slurmd(program).prefix}/bin/scontrol").exists()
 
 
 def _from_unit(host: Host, systemd: Systemd | None) -> Slurmd:

@@ -228,6 +228,7 @@ def test_a_configless_node_in_a_reservation_stays_drained_until_it_can_be_delete
     cluster.write("/etc/systemd/system/slurmctld.service.d/head.conf", f"{unit}Environment={cluster.shell}\n")
     cluster.dynamic(f"{unit}EnvironmentFile=/var/lib/migd/gres.env\n{start}\n", "SlurmctldParameters=enable_configless")
     cluster.sh(f"{cluster.shell}scontrol create reservation=r StartTime=now Duration=60 Users=root Nodes=guest")
+    eventually(lambda: "RESERVED" in cluster.field("State"))
     done = cluster.run("migd switch all-1g.5gb")
     assert (done.returncode, "scontrol delete" in done.stderr, cluster.drained_for("migd:")) == (1, True, True)
     cluster.sh(f"{cluster.shell}scontrol delete reservation=r")

@@ -29,7 +29,7 @@ class FakeSlurm:
     def __init__(self, bench, monkeypatch, drop_in=None):
         self.bench, self.drop_in, self._file = bench, drop_in, bench.host.path("/slurm.json")
         state = {"nodes": {}, "conf": {}, "slurmd": {}, "jobs": {}, "log": [], "loads": 0, "pid": 5_000_000}
-        self._file.write_text(json.dumps(state | {"away": False, "reserved": False, "die_at": 0}))
+        self._file.write_text(json.dumps(state | {"away": False, "reserved": False, "read_only": False, "die_at": 0}))
         start = Manager._start
 
         def start_unit(manager, units, name, *how, **more):
@@ -170,6 +170,8 @@ class FakeSlurm:
             raise MigdError(f"Node {name} not found")
         if argv[1] == "show":
             return self._show(node)
+        if state["read_only"]:
+            raise MigdError("Invalid user id")
         if argv[1] == "delete":
             assert not state["jobs"].get(name)
             if state["reserved"]:

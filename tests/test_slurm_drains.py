@@ -5,7 +5,7 @@ import json
 
 import pytest
 from fake_slurm import TOO_LOW, FakeSlurm
-from harness import eventually
+from harness import entry, eventually
 
 from migd.consumers import slurm_return
 from migd.daemon import schedule
@@ -24,7 +24,7 @@ def cluster(node, monkeypatch, quick):
     def make(drop_in=None, gpus=1):
         bench = node(f"{gpus}xa100-40gb")
         layouts = {"seven": {"1g.5gb": 7}, "three": {"2g.10gb": 3}, "two": {"1g.5gb": 2}}
-        bench.labels(**{k: [{"devices": "all", "mig-enabled": True, "mig-devices": v}] for k, v in layouts.items()})
+        bench.labels(**{label: [entry("all", each)] for label, each in layouts.items()})
         bench.select("seven", f"MIGD_SLURM={'dynamic' if drop_in else 'yes'}")
         bench.ok("apply")
         slurm = FakeSlurm(bench, monkeypatch, drop_in)
@@ -141,6 +141,17 @@ def test_a_controller_that_is_away_stops_a_change_but_does_not_end_a_wait(cluste
     assert run.wait().code == 0 and slurm.offers(THREE)
 
 
+def test_a_node_that_was_resumed_during_the_wait_is_not_changed_until_it_is_drained_again(cluster):
+    bench, slurm = cluster("example")
+    run = waiting(bench, slurm)
+    with slurm.edit() as state:
+        state["read_only"] = True
+        state["nodes"]["n1"].update(drained=False, reason="")
+    eventually(lambda: "Invalid user id" in run.text())
+    slurm.set(jobs={}, read_only=False)
+    assert run.wait().code == 0 and slurm.offers(THREE)
+
+
 @pytest.mark.parametrize("drop_in", ["example", "gres"])
 @pytest.mark.parametrize("reason", [None, "fan"])
 def test_a_crash_after_any_request_loses_neither_a_dynamic_node_nor_its_drain(cluster, drop_in, reason):
@@ -181,6 +192,14 @@ def test_a_slurmd_that_ignores_the_variables_is_deleted_only_once(cluster):
     assert f"slurmd must register Gres={THREE}" in fails(bench, "switch", "three")
     fails(bench, "apply")
     assert slurm.log().count("delete") == 1
+
+
+def test_a_node_is_not_deleted_if_its_slurmd_has_no_unit_to_restart(cluster):
+    bench, slurm = cluster("gres")
+    (cgroup,) = bench.host.path("/proc").glob("[0-9]*/cgroup")
+    cgroup.write_text("0::/user.slice/session-1.scope")
+    assert "slurmd has no unit" in fails(bench, "switch", "three")
+    assert slurm.log() == [] and slurm.reason()
 
 
 def test_other_types_are_registered_only_once_the_jobs_are_over(cluster):
@@ -275,9 +294,18 @@ def test_a_dynamic_node_returns_without_a_lost_gpu_that_is_written_off(cluster):
     assert slurm.offers(SEVEN)
 
 
-@pytest.mark.parametrize("outage", [False, True])
-def test_the_lines_stay_under_a_job_while_its_slices_are_gone_and_are_read_anew_afterwards(cluster, outage):
+def test_the_lines_stay_when_a_gpu_is_lost_that_is_not_selected(cluster):
     bench, slurm = cluster(gpus=2)
+    lines = bench.lines(LINES)
+    bench.labels(seven=[entry([0], {"1g.5gb": 7})])
+    bench.set(1, lost=True)
+    bench.ok("apply")
+    assert (bench.lines(LINES), slurm.reason()) == (lines, None)
+
+
+@pytest.mark.parametrize(("drop_in", "outage"), [(None, False), (None, True), ("gres", True)])
+def test_the_lines_stay_under_a_job_while_its_slices_are_gone_and_are_read_anew_afterwards(cluster, drop_in, outage):
+    bench, slurm = cluster(drop_in, gpus=2)
     lines = bench.lines(LINES)
     slurm.set(jobs={"n1": [7]})
     if outage:

@@ -13,6 +13,7 @@ from migd.core.errors import MigdError, errors_of
 from migd.core.model import Gpu
 from migd.core.planner import Plan, Selected
 from migd.core.settings import SlurmMode
+from migd.edges import kubestore
 from migd.edges.machine import Machine
 
 Errors = tuple[MigdError, ...]
@@ -45,7 +46,7 @@ def guards(machine: Machine) -> list[Consumer]:
         from migd.consumers.slurm_guard import SlurmGuard
 
         found.append(SlurmGuard(machine))
-    if settings.kubernetes is None and not settings.manages_kubernetes:
+    if settings.kubernetes is None and not settings.manages_kubernetes and kubestore.has_kubelet(machine.host):
         from migd.consumers.kubernetes_guard import KubernetesGuard
 
         found.append(KubernetesGuard(machine))

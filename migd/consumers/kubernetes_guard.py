@@ -1,7 +1,4 @@
-"""Kubernetes while MIGD_KUBERNETES is absent: allocated devices are busy, and the API is never called.
-
-Every node imports this, so the rest is imported only where kubelet has been.
-"""
+"""Kubernetes while MIGD_KUBERNETES is absent: allocated devices are busy, and the API is never called."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

@@ -9,6 +9,8 @@ from migd.core.model import Gpu
 from migd.edges import files, log
 from migd.edges.host import Host
 
+FOLDER = "/dev/nvidia-caps"
+
 Key = tuple[int | None, int | None, int | None]  # the GPU's minor, instance id, compute id or None
 
 
@@ -20,7 +22,7 @@ def minors(host: Host) -> dict[Key, int]:
 
 
 def node(minor: int) -> str:
-    return f"/dev/nvidia-caps/nvidia-cap{minor}"
+    return f"{FOLDER}/nvidia-cap{minor}"
 
 
 def major(host: Host) -> int | None:
@@ -30,21 +32,24 @@ def major(host: Host) -> int | None:
 
 def ensure_nodes(host: Host, gpus: Sequence[Gpu], table: dict[Key, int]) -> None:
     """Make the nodes that are missing. The driver leaves that to its first client, too late for slurmd."""
+    number = major(host)
+    if number is None:
+        return
+    present = {path.name for path in host.path(FOLDER).glob("*")}
     for gpu in gpus:
         for instance in gpu.instances:
             for compute in (None, *(each.id for each in instance.computes)):
                 minor = table.get((gpu.minor, instance.id, compute))
-                if minor is not None and not host.path(node(minor)).exists():
+                if minor is not None and os.path.basename(node(minor)) not in present:
                     inner = "" if compute is None else f"ci{compute}/"
-                    _make(host, minor, f"gpu{gpu.minor}/mig/gi{instance.id}/{inner}access")
+                    _make(host, number, minor, f"gpu{gpu.minor}/mig/gi{instance.id}/{inner}access")
 
 
-def _make(host: Host, minor: int, capability: str) -> None:
-    policy = files.kernel_text(host.path("/proc/driver/nvidia/capabilities") / capability)
-    number, path = major(host), host.path(node(minor))
-    if number is None or re.search(r"DeviceFileModify: *0", policy):
+def _make(host: Host, number: int, minor: int, capability: str) -> None:
+    policy = files.kernel_text(host.path(f"/proc/driver/nvidia/capabilities/{capability}"))
+    if re.search(r"DeviceFileModify: *0", policy):
         return
-    mode = re.search(r"DeviceFileMode: *(\d+)", policy)
+    mode, path = re.search(r"DeviceFileMode: *(\d+)", policy), host.path(node(minor))
     try:
         files.make_folder(path.parent)
         os.mknod(path, stat.S_IFCHR, os.makedev(number, minor))

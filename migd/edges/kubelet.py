@@ -14,13 +14,13 @@ from migd.core.offers import Offers
 from migd.core.outage import Outage
 from migd.edges import procfs
 from migd.edges.host import Host
+from migd.edges.kubestore import KUBELET_ROOTS, has_kubelet
 from migd.formats import kubelet as kubelet_format
 from migd.formats.kubelet import Grant, Listing
 
 T = TypeVar("T")
 
 TIMEOUT = 5.0  # it answers in milliseconds
-ROOTS = ("/var/lib/kubelet", "/var/snap/microk8s/common/var/lib/kubelet")
 KUBECONFIGS = (
     "/etc/kubernetes/kubelet.conf",  # kubeadm
     "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
@@ -92,7 +92,7 @@ class Kubelet:
         return {uid: f"{namespace}/{name}" for namespace, name, uid, *_ in folders}
 
     def _file(self, name: str) -> Path:
-        paths = [self.host.path(f"{root}/{name}") for root in (self.flag("root-dir"), *ROOTS) if root]
+        paths = [self.host.path(f"{root}/{name}") for root in (self.flag("root-dir"), *KUBELET_ROOTS) if root]
         return next((path for path in paths if os.path.exists(path)), paths[0])
 
     def _ask(self, method: str, parse: Callable[[bytes], T]) -> T:
@@ -103,11 +103,6 @@ class Kubelet:
             return parse(grpc.call(path, f"/v1.PodResourcesLister/{method}", TIMEOUT))
         except (OSError, ValueError) as error:
             raise Outage(f"{outage.KUBELET} at {path}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def is_installed(host: Host) -> bool:
-    """Two stat calls. Whatever its --root-dir, kubelet keeps its device plugins' folder in one of these."""
-    return any(os.path.exists(host.path(root)) for root in ROOTS)
 
 
 def find(host: Host) -> Kubelet:
@@ -123,4 +118,4 @@ def _is_kubelet(host: Host, pid: int) -> bool:
 
 
 def is_up(host: Host) -> bool:
-    return is_installed(host) and find(host).is_up()
+    return has_kubelet(host) and find(host).is_up()

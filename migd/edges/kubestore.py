@@ -1,5 +1,6 @@
 """What migd remembers of Kubernetes. Reading it takes no network, so the boot can rely on it."""
 
+import os
 from dataclasses import dataclass, field
 
 from migd.core.settings import Settings
@@ -8,6 +9,7 @@ from migd.edges.host import Host
 from migd.edges.store import RUNTIME, STATE, Record
 
 LABEL_SOURCE = "the node label"
+KUBELET_ROOTS = ("/var/lib/kubelet", "/var/snap/microk8s/common/var/lib/kubelet")
 
 # What offered the devices before a pause.
 PLUGIN_PAUSED = "paused"  # a plugin that goes and comes with its label
@@ -100,3 +102,8 @@ def followed_paths(settings: Settings) -> list[str]:
     """The stored files that are inputs, like the conf."""
     paths = list(NodeLabel.PATHS if followed_label(settings) else ())
     return paths + list(ConfigMap.PATHS if followed_configmap(settings) else ())
+
+
+def has_kubelet(host: Host) -> bool:
+    """Whatever its --root-dir, kubelet keeps its device plugins' folder in one of these. Every node asks this."""
+    return any(os.path.exists(host.path(root)) for root in KUBELET_ROOTS)

@@ -47,8 +47,11 @@ def offer(host: Host, gpus: Sequence[Gpu]) -> None:
     wanted = {path(host, each.uuid) for gpu in gpus for instance in gpu.instances for each in instance.computes}
     try:
         present = set(host.path(FOLDER).glob("*"))
+        if wanted - present:
+            files.make_folder(host.path(FOLDER))
         for file in wanted - present:
-            files.write(file, b"", durable=False)
+            file.touch()
+            file.chmod(0o644)  # whatever the umask
         for file in present - wanted:
             if not _is_held(file):
                 file.unlink()

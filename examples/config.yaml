@@ -1,4 +1,4 @@
-# Named layouts. Copy what you need to /etc/migd/config.yaml, then: migd switch LABEL
+# Example layouts. Copy what you need to /etc/migd/config.yaml, and run `migd switch LABEL`.
 # A profile with no size, such as 3g, fits every model that has one.
 version: v1
 mig-configs:
@@ -22,7 +22,7 @@ mig-configs:
     mig-enabled: true
     mig-devices: {1c.3g: 3, 2g: 1, 1g+me: 1}
 
-  # By model: A100 40 GB cards one way, H100 SXM cards another.
+  # The filters give A100 40 GB cards one set of slices, and H100 SXM cards another.
   by-model:
   - device-filter: ["0x20B010DE", "0x20F110DE"]
     devices: all

@@ -1,4 +1,4 @@
-# Hooks. Copy this to /etc/migd/hooks.yaml, which only root may be able to write.
+# Hooks. Copy this to /etc/migd/hooks.yaml, and let nobody but root write to that file.
 version: v1
 hooks:
   apply-exit:

@@ -1,4 +1,4 @@
-# Turns on the hooks in this folder. Copy what you need to /etc/migd/hooks.yaml, which only root may be able to write.
+# Turns on the hooks in this folder. Copy what you need to /etc/migd/hooks.yaml, and let nobody but root write to that.
 version: v1
 hooks:
   pre-apply-mode:

@@ -55,15 +55,21 @@ def command_page() -> str:
         operands = [line for each in command.operands if "help" in each for line in operand_item(each)]
         about = f"{command.help[0].upper()}{command.help[1:]}. Example: {command.example}"
         commands += [f".SS {roff(f'{name} {usage}'.strip())}", roff(about), *operands, *flag_items(command.flags)]
-    statuses = ("Done.", "Another layout was found, or a change failed.", "Bad input, or an impossible layout.")
-    statuses += ("A GPU is busy.", "A reboot is needed.")
+    statuses = (
+        "The command did what was asked.",
+        "assert or status found another layout, or a change or the driver failed.",
+        "The usage or the input is bad. That includes a layout that cannot fit.",
+        "A GPU is busy, or run found no free slice.",
+        "A reboot is needed.",
+    )
     files = {
         "/etc/migd.conf": "The selection and the settings.",
         "/usr/share/migd/migd.conf": "This release's commented conf, with every setting and its default.",
-        "/etc/migd/config.yaml, /etc/migd/config.d/": "Named layouts, in the v1 format of nvidia-mig-parted.",
+        "/etc/migd/config.yaml, /etc/migd/config.d/": "The layouts, in nvidia-mig-parted's v1 format with additions.",
+        "/etc/migd/config.d/migd-set.yaml": "The layouts that migd set and migd undo have written.",
         "/etc/migd/hooks.yaml": "Hooks, in the v1 format of nvidia-mig-parted.",
         "/run/migd/names/NAME.env": "CUDA_VISIBLE_DEVICES for the slice with that name.",
-        "/var/lib/migd/, /run/migd/": "The last good layout and the journal; the status and the lock.",
+        "/var/lib/migd/, /run/migd/": "What migd stores across boots, such as the history, and for this boot only.",
     }
     about = (
         "migd keeps a node's NVIDIA GPUs partitioned as /etc/migd.conf says: at boot, and at each edit. "
@@ -90,7 +96,8 @@ def conf_page() -> str:
     about = (
         "/etc/migd.conf holds KEY=value lines, all optional. Values may be quoted, and # starts a comment. "
         "Nothing is expanded. An unknown or repeated key is an error. A flag outranks the environment, and "
-        "the environment outranks this file. The daemon applies the file once it has been unchanged for a second."
+        "the environment outranks this file. The daemon applies the file once it has been unchanged for a second. "
+        "A number of seconds may also be written as a time, such as 30s, 5m or 2h."
     )
     parts = {"DESCRIPTION": [roff(about)], "SETTINGS": settings, "SEE ALSO": [".BR migd (8).", roff(DOCS)]}
     return page("migd.conf", 5, "the selection and settings of migd", parts)

@@ -272,7 +272,7 @@ def test_a_set_in_the_middle_of_a_roll_does_not_take_over_the_rest_of_it(bench):
     bench.migd("switch", "all-1g", "--rolling", env={"SUDO_USER": "ada"})
     bench.migd("set", "1", "off", env={"SUDO_USER": "bob"})
     bench.end(job)
-    daemon.says("in place")
+    daemon.says("all-1g-set1: in place")
     assert [who for _, who, _ in told(bench)[1:]] == ["ada (migd switch)", "bob (migd set)", "ada (migd switch)"]
 
 

@@ -7,6 +7,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The GPUs of {{ $labels.instance }} are not as selected; `migd status` says why."
+      - alert: MigNodeNotWell
+        expr: migd_status_info{state="failed"} == 1 and ignoring (label, state) migd_layout_in_place == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has its layout, but a card, a unit or a hook has failed; see `migd status`."
       - alert: MigChangeWaitsLong
         expr: migd_waiting == 1
         for: 6h

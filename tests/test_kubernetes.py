@@ -46,8 +46,8 @@ def joined(node, quick, monkeypatch):
     monkeypatch.setattr(follow, "RECONNECT", (0.05,))
     made = []
 
-    def make(*settings, label="all-2g.10gb", **how):
-        bench = Bench(Path(folder), "a100-40gb")
+    def make(*settings, label="all-2g.10gb", gpus=1, **how):
+        bench = Bench(Path(folder), f"{gpus}xa100-40gb")
         bench.ok("switch", label)
         bench.select(label, *settings)
         bench.changes()

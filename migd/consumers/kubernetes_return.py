@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from migd.consumers import kubernetes_devices, kubernetes_node
-from migd.core.errors import MigdError, NotReady
+from migd.core.errors import DevicesLate, MigdError, NotReady
 from migd.edges import process, store
 from migd.edges.kubestore import Pause
 from migd.edges.machine import Machine
@@ -55,15 +55,16 @@ class Return:
         """Until the pause is over in full. The daemon and a command may both be here, and either may end it."""
         deadline = time.monotonic() + seconds
         while self.is_owed():
+            kind: type[NotReady] = DevicesLate
             try:
                 why, pause = self._end_if_ready(), POLL
             except MigdError as error:
-                why, pause = str(error), OUTAGE_POLL
+                why, pause, kind = str(error), OUTAGE_POLL, NotReady
                 deadline = deadline if outlast_outage else 0.0
             if not why:
                 return
             if time.monotonic() >= deadline:
-                raise NotReady(f"the node stays cordoned until it offers its devices: {why}")
+                raise kind(f"the node stays cordoned until it offers its devices: {why}")
             process.pause(pause)
 
     def _end_if_ready(self) -> str:

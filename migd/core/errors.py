@@ -9,6 +9,7 @@ MOST_PROBLEMS_SHOWN = 50
 
 class MigdError(Exception):
     exit_code = 1
+    is_outage = False  # of a cluster, which passes by itself
 
 
 class BadInput(MigdError):
@@ -57,6 +58,10 @@ class UnitsDown(MigdError):
 
 class NotReady(MigdError):
     """A scheduler cannot take the node back yet. The drain stays, and the daemon asks again every few seconds."""
+
+
+class DevicesLate(NotReady):
+    """All that migd had paused is resumed, and the scheduler does not offer the devices yet."""
 
 
 class DriverError(MigdError):

@@ -10,6 +10,8 @@ WATCH = "the daemon has not yet read the node's present label"
 class Outage(MigdError):
     """Its message holds one of the three phrases above."""
 
+    is_outage = True
+
 
 def is_told_in(reason: str) -> bool:
     """For a stored verdict, which keeps only the text of its errors."""

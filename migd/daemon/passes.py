@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 
 from migd.core.errors import BeingEdited, Interrupted, NotReady
-from migd.core.outage import Outage
 from migd.daemon.messages import Job, Message, Result, Settled, Step
 from migd.edges import holders, log
 from migd.edges.conf import load_settings
@@ -42,7 +41,6 @@ def run(host: Host, job: Job, send: Callable[[Message], None]) -> Result:
 
 def _result(host: Host, report: Report) -> Result:
     outcome = report.outcome
-    causes = [error for error in outcome.errors if not isinstance(error, NotReady)]
     return Result(
         verdict=report.verdict,
         retry=retry_after(host, outcome),
@@ -50,6 +48,6 @@ def _result(host: Host, report: Report) -> Result:
         disturbed=outcome.disturbed,
         awaited=holders.traces(outcome.holders),
         rebooting=report.rebooting,
-        outage=bool(causes) and all(isinstance(error, Outage) for error in causes),
-        undrain_owed=len(causes) < len(outcome.errors),
+        outage=outcome.cut_off,
+        undrain_owed=any(isinstance(error, NotReady) for error in outcome.errors),
     )

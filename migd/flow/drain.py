@@ -60,6 +60,12 @@ def not_ready(host: Host) -> str:
     return store.load(host, store.Unready).reason
 
 
+def stay(host: Host) -> None:
+    """The drain is wanted again, so why it could not be ended earlier no longer tells how the node stands."""
+    if not_ready(host) and is_open(host):
+        store.save(host, store.Unready())
+
+
 def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     """Stop waiting, tell the schedulers how things stand, and undrain if nothing else needs the drain."""
     host, schedulers = machine.host, group.managed(machine)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from migd.consumers.protocol import News
-from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, exit_code
+from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, NotReady, exit_code
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Target
 from migd.core.results import Ending, GpuResult
@@ -85,6 +85,12 @@ class Outcome:
     @property
     def blocked(self) -> bool:
         return self.exit_code == Busy.exit_code
+
+    @property
+    def cut_off(self) -> bool:
+        """Nothing is wrong but that the cluster is out of reach, which may also keep a drain from ending."""
+        causes = [each for each in self.errors if not isinstance(each, NotReady)]
+        return bool(causes) and all(each.is_outage for each in causes)
 
     @property
     def reason(self) -> str:

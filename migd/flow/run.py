@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from migd.core.errors import BeingEdited, Impossible, Interrupted
+from migd.core.errors import BeingEdited, DevicesLate, Impossible, Interrupted
 from migd.core.state import Verdict
-from migd.edges import conf
+from migd.edges import conf, log
 from migd.edges.machine import Machine
 from migd.flow import boot, drain, ledger
 from migd.flow.goal import Goal, Kind, Request, fall_back, resolve
@@ -35,11 +35,13 @@ def run(machine: Machine, request: Request, settled: Callable[[Report], bool] | 
             ledger.record_reload(host)
 
         session = Session(machine, resolve(host, settings, request))
-        outcome = session.carry_out()
+        outcome = _excusing_late_devices(session.carry_out())
         if fallback := _fallback_after(machine, outcome):
             session = Session(machine, fallback)
             outcome = session.carry_out()
 
+        if request.waits and outcome.blocked:
+            drain.stay(host)
         report = Report(outcome, ledger.record_run(machine, outcome))
         if request.booting and boot.reboot_once(machine, outcome):
             return replace(report, rebooting=True)
@@ -48,9 +50,21 @@ def run(machine: Machine, request: Request, settled: Callable[[Report], bool] | 
     if settled and not settled(report):
         return report
     outcome = outcome.adding(each for each in session.consumers.confirm() if not isinstance(each, Interrupted))
+    outcome = _excusing_late_devices(outcome)
     if not (request.waits and outcome.blocked):
         outcome = outcome.adding(drain.leave(machine, outcome))
     return Report(outcome, ledger.record_aftermath(machine, outcome, report.verdict))
+
+
+def _excusing_late_devices(outcome: Outcome) -> Outcome:
+    """Whoever goes on waiting keeps the drain anyway. A plugin may well offer nothing until a roll is over."""
+    late = [each for each in outcome.errors if isinstance(each, DevicesLate)]
+    rest = replace(outcome, errors=tuple(each for each in outcome.errors if each not in late))
+    if not (outcome.goal.request.waits and rest.blocked):
+        return outcome
+    for error in late:
+        log.warning(str(error))
+    return rest
 
 
 def _fallback_after(machine: Machine, outcome: Outcome) -> Goal | None:

@@ -1,4 +1,4 @@
-"""A command's run, which with --wait is tried again once the GPUs are free."""
+"""A command's run, which with --wait is tried again once the GPUs are free and the cluster answers."""
 
 import time
 from dataclasses import replace
@@ -20,7 +20,8 @@ def run_when_free(machine: Machine, request: Request, patience: float) -> Outcom
     deadline = time.monotonic() + patience
     outcome = run(machine, request).outcome
     request = replace(request, selected_then=outcome.goal.selection.label)
-    while request.waits and outcome.blocked:
+    # An outage that struck once the way was being cleared could do so at every try, and bounce the units each time.
+    while request.waits and (outcome.blocked or (outcome.cut_off and not outcome.disturbed)):
         outcome, worth_a_try = _wait(machine, request, outcome, deadline)
         if not worth_a_try:
             return outcome.adding(drain.leave(machine, outcome))
@@ -63,7 +64,10 @@ def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float)
             busy = session.hindrance(session.look(draining=True))
         except Interrupted:
             break
-        except MigdError:
+        except MigdError as error:
+            if error.is_outage:
+                outcome = replace(outcome, errors=(error,))
+                continue
             return outcome, not process.stopping()  # the try reports it, under the lock
         if not busy:
             return outcome, True

@@ -89,7 +89,8 @@ class Slurm(Consumer):
             return False
         if record.outage:
             return not news.whole  # as when the driver is back, and the slices are not yet
-        return any(gpu["lost"] for gpu in gpus) or (news.waited and self._is_up())
+        awaited = any(gpu["lost"] and not gpu.get("ignored") for gpu in gpus)  # an ignored card is written off
+        return awaited or (news.waited and self._is_up())
 
     def _write_lines(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> None:
         host, short, is_up = self._host, self._settings.slurm_short_types, self._is_up()
@@ -100,6 +101,12 @@ class Slurm(Consumer):
                 Drain(host, self._controller(), record).look()
 
         text, value = gres.render(gpus, short, self._cores(gpus, record)), gres.summary(gres.counts(gpus, short))
+        if is_up and not news.touched and sum(gres.counts(gpus).values()) < sum(gres.parse(record.gres).values()):
+            # A card has left or been written off, and until slurmd reads the new lines it hands out what is not there.
+            with suppress(MigdError):  # the return to service says that the controller is away
+                drain = Drain(host, self._controller(), record)
+                if node := drain.look():
+                    drain.begin(node, CHANGING)
         # With no record, as on a diskless node or after an upgrade, the controller may have anything.
         other_counts = record.gres != value
         if news.touched or not slurm_files.has_lines(host, text):

@@ -7,6 +7,7 @@ import test_slurm_drains
 from harness import SEVEN, THIRDS, eventually
 from kube_standin import NODE
 from test_kubernetes import LABEL, LABELLED, MANAGED, STATE, WHOLE_CHANGE, looks_again, owes_nothing
+from test_names import CHAT, MIXED, bind_chat, named, places, published
 from test_slurm_drains import fails
 
 joined, lab, cluster = test_kubernetes.joined, test_names.lab, test_slurm_drains.cluster  # their fixtures
@@ -198,3 +199,47 @@ def test_slurm_is_kept_from_the_slices_of_a_card_that_has_gone(cluster, drop_in,
         slurm.configure(f"{SMALL}:7")
     bench.ok("apply")
     assert slurm.offers(f"{SMALL}:7") and bench.status()["ok"]
+
+
+# Named slices and leases
+
+
+@pytest.mark.parametrize("label", ["swapped", "plain"])
+def test_other_names_by_hand_are_not_the_selection(lab, label):
+    before = published(lab)
+    daemon = lab.daemon()
+    daemon.says("in place")
+    assert "not saved" in lab.ok("apply", "-c", label).said
+    daemon.says("by hand")
+    assert not lab.changes() and state(lab) == "manual" and published(lab) != before
+    lab.ok("apply")
+    assert state(lab) == "in-place" and published(lab) == before
+
+
+def test_names_that_nobody_has_given_yet_are_not_in_place(lab):
+    lab.select("swapped")
+    assert state(lab) == "pending"
+
+
+def test_a_bound_service_follows_a_roll_an_undo_and_a_set_round_a_lease(node):
+    bench = node("2xa100-40gb", quirks=["fresh-uuids"])
+    bench.host.path("/proc/locks").symlink_to("/proc/locks")
+    bench.labels(
+        old=[named(MIXED, [0], chat="1g.5gb"), named(MIXED, [1], web="3g.20gb")],
+        new=[named({"3g.20gb": 2}, [0], chat="3g.20gb"), named(SEVEN, [1], web="1g.5gb")],
+    )
+    bench.ok("switch", "old")
+    bind_chat(bench)
+    before, web = places(bench), published(bench)["web"]
+    job = bench.start("run", "web", "--", "sh", "-c", "echo leased; exec sleep 3600")
+    eventually(lambda: job.text(1))
+
+    assert bench.migd("switch", "new", "--rolling").code == 3
+    assert places(bench)["chat"][0] == "3g.20gb" and f"stop {CHAT}" in bench.unit_log() and bench.active(CHAT)
+    bench.ok("undo")
+    assert bench.migd("set", "1", "7g.40gb").code == 3
+    bench.ok("set", "0", "7g.40gb")
+    assert not bench.active(CHAT)
+    bench.ok("undo")
+    assert places(bench) == before and bench.active(CHAT) and state(bench) == "in-place"
+    assert published(bench)["web"] == web and not job.ended()

@@ -88,6 +88,12 @@ def on_gpu(homes: Homes, gpu: Gpu) -> dict[str, Spot]:
     return {name: spot for name, spot in homes.items() if spot.gpu == gpu.uuid}
 
 
+def are_given(wanted: Iterable[SliceName], gpu: Gpu, homes: Homes) -> bool:
+    """Whether this GPU has exactly these names, each on a slice of its kind."""
+    here, asked = on_gpu(homes, gpu), claims(wanted, gpu)
+    return here.keys() == {each.name for each in asked} and all(each.accepts(here[each.name]) for each in asked)
+
+
 def replacing(homes: Homes, by_gpu: Mapping[str, Homes]) -> dict[str, Spot]:
     """With new names for some cards. A name that one of them takes is gone from any other."""
     kept = {name: spot for name, spot in homes.items() if spot.gpu not in by_gpu}

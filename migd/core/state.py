@@ -121,7 +121,7 @@ def _judge_by_the_last_verdict(facts: Facts, last: Verdict) -> Verdict:
     if last.in_place or last.state is State.DRIFTED:
         if not facts.same_driver:
             return Verdict(State.PENDING, "the driver has been unloaded since the layout was applied")
-        if facts.differing:
+        if facts.differing and last.state is not State.WAITING:  # as for a name that cannot move yet
             reason = f"{name_gpus(facts.differing)}: no longer as selected; `migd apply` puts that right"
             return Verdict(State.DRIFTED, reason)
         return last

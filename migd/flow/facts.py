@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from migd.core import roster
+from migd.core import naming, roster
 from migd.core.errors import GpuLost, Impossible, MigdError
 from migd.core.model import Gpu, losses
 from migd.core.planner import Plan, plan_node
 from migd.core.state import Facts, State, Verdict
-from migd.edges import cards, inventory, store, sysfs, systemd
+from migd.edges import cards, inventory, namebook, store, sysfs, systemd
 from migd.edges.host import Host
 from migd.flow import drain, inputs, recall
 from migd.flow.goal import Kind
@@ -71,7 +71,8 @@ def at_a_look(host: Host, selection: Selection, gpus: Sequence[Gpu] | None, erro
     errors = tuple(errors)
     try:
         if plan := plan_of(host, selection, gpus):
-            differing = tuple(sorted(gpu.index for gpu in (*plan.lost, *(each.gpu for each in plan.changes))))
+            unlike = (*plan.lost, *(each.gpu for each in plan.changes), *_misnamed(host, plan))
+            differing = tuple(sorted({gpu.index for gpu in unlike}))
             errors += tuple(map(GpuLost, losses(plan.lost)))
     except Impossible as error:
         errors += (error,)
@@ -81,6 +82,13 @@ def at_a_look(host: Host, selection: Selection, gpus: Sequence[Gpu] | None, erro
         facts = replace(facts, obstacle=stored.reason)
     about_this = (stored.label, stored.fingerprint) == (selection.label, selection.fingerprint)
     return replace(facts, differing=differing, errors=errors, last=verdict_of(stored) if about_this else None)
+
+
+def _misnamed(host: Host, plan: Plan) -> list[Gpu]:
+    """Names are part of a label. Services depend on them, though they do not show on the GPUs."""
+    homes = namebook.homes(host, namebook.Current)
+    named = [(each.gpu, each.target.names) for each in plan.selected]
+    return [gpu for gpu, names in named if names is not None and not naming.are_given(names, gpu, homes)]
 
 
 def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Plan | None:

@@ -203,6 +203,14 @@ def test_there_is_no_reboot_if_the_guard_would_not_outlast_it(guest, mounts):
     assert ("would not outlast it" in daemon.text(), guest.unit_log()) == (True, [])
 
 
+@pytest.mark.parametrize("upper", ["/disk/up", "changes"])
+def test_an_overlay_that_is_not_in_memory_allows_the_reboot(guest, upper):
+    mounts = [f"/ rw - overlay overlay rw,upperdir={upper}", "/disk rw - ext4 /dev/sda1 rw"]
+    guest.write("/proc/self/mountinfo", "".join(f"{n} 0 0:1 / {each}\n" for n, each in enumerate(mounts)))
+    guest.daemon()
+    assert eventually(guest.unit_log) == ["reboot"]
+
+
 @pytest.mark.parametrize("hindrance", ["no disk", "booted", "consumer", "restarted"])
 def test_there_is_no_reboot_without_a_guard_or_once_work_may_have_begun(guest, hindrance):
     {

@@ -77,8 +77,9 @@ def outlasts_reboot(host: Host, folder: str) -> bool:
         return False
     # A diskless image is often an overlay whose writable layer is in memory.
     uppers = [option.partition("=")[2] for option in mount.options if option.startswith("upperdir=")]
-    # One that seems to lie on the overlay itself was mounted out of sight, by the initramfs, and may be anywhere.
-    return all(upper and upper != mount and not in_memory(upper) for upper in map(mount_of, uppers))
+    # One that seems to lie on the overlay itself was mounted out of sight by an initramfs, as in a live image.
+    # A relative path is on no mount of ours, and is no sign of memory: a host gave this machine its root.
+    return not any(upper == mount or in_memory(upper) for upper in map(mount_of, uppers) if upper)
 
 
 def sees(host: Host, pid: str, path: Path) -> bool:

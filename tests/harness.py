@@ -85,6 +85,7 @@ class Run:
                 os.dup2(stream.fileno(), number)
             sys.stdin, sys.stdout, sys.stderr = (os.fdopen(n, mode, encoding="utf-8") for n, mode in enumerate("rww"))
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # migd would go on ignoring it if the tests ran under nohup
             os.environ.clear()
             os.environ.update({"PATH": os.defpath, **env})
             code = main(list(map(str, args)), host)

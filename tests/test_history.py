@@ -97,6 +97,18 @@ def test_a_failure_and_a_kill_are_told(bench):
     assert "unknown (interrupted)" in bench.ok("history").said
 
 
+def test_a_recovery_and_the_fallback_that_follows_it_are_each_told(bench):
+    bench.sim.reboot()
+    bench.kill_at(16, "apply", "-c", "all-1g")
+    assert bench.layout()[0] == SEVEN
+    bench.labels(site=[entry("all", {"3g": 3})])
+    bench.select("site")
+    bench.daemon().ready().stop()
+    recovery, fallback = changes(bench)[-2:]
+    assert (recovery["cause"], [each["index"] for each in recovery["gpus"]]) == ("recovery", [1])
+    assert (fallback["label"], [each["index"] for each in fallback["gpus"]]) == ("all-balanced", [0, 1])
+
+
 @pytest.mark.parametrize("damage", [b'{"version": 1, "ti', b"\xff\x00\x00", b"[]\n", b'{"version": 1, "gpus": 3}\n'])
 def test_a_damaged_line_loses_no_other(bench, damage):
     bench.write(FILE, bench.host.path(FILE).read_bytes() + damage)

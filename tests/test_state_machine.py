@@ -34,6 +34,7 @@ class Walk:
         self.jobs = []
         self.owed = {}  # for a GPU that a kill caught: how it was before
         self.last_good = {}
+        self.left_by_kills = set()  # the GPUs that killed runs have touched since the boot
         self.site = dict.fromkeys(range(GPUS))  # what the label `site` says now
 
     def places(self):
@@ -63,6 +64,8 @@ class Walk:
             is_new = gpu in wanted and layout[gpu] == wanted[gpu]
             if gpu in self.owed and bench.host.path("/var/lib/migd/journal.json").exists():
                 continue  # a job or the fault kept it from being put back; it is still owed
+            if code == 2 and gpu in self.left_by_kills and after[gpu] == self.last_good.get(gpu):
+                continue  # a killed run takes up no layout, so the daemon may still fall back
             assert is_new or after[gpu] == self.owed.get(gpu, before[gpu]), "old or new, never between"
             assert is_new or code or gpu not in wanted, "success is read back"
             assert bench.card(gpu)["pending"] == bench.card(gpu)["mode"]
@@ -130,13 +133,21 @@ class Walk:
         listed = ",".join(name for name, count in (shape or {}).items() for _ in range(count))
         command = "set", gpu, listed or ("off" if shape is None else "on")
         self.bench.select("site")
-        files = self.etc()
-        wanted, code = self.run(lambda: self.bench.migd(*command).code, {**self.site, gpu: shape})
+        files, labels = self.etc(), []
+
+        def set_gpu():
+            result = self.bench.migd(*command, "--json")
+            labels.append(result.json.get("label"))
+            return result.code
+
+        wanted, code = self.run(set_gpu, {**self.site, gpu: shape})
         assert code == 0 or self.etc() == files, "a set that does not work changes no file"
         if code == 0:
             self.saved(wanted)
-        elif wanted == self.site:
-            self.saved(wanted)  # it asked for what was selected already, so the GPUs that made it are good
+        elif labels == ["site"]:
+            # It needed no new label, so the GPUs that made it are good. `7g` written out as `7g.80gb` does need one.
+            assert wanted == self.site
+            self.saved(wanted)
         self.bench.write("/etc/migd.conf", "# nothing\n")
 
     def etc(self):
@@ -179,7 +190,7 @@ class Walk:
         run.stop(signal.SIGKILL)
         eventually(lambda: not self.bench.attached())
         self.bench.set(faults=[])
-        self.bench.changes()
+        self.left_by_kills |= {gpu for _, gpu in self.bench.changes()}
         journal = self.bench.host.path("/var/lib/migd/journal.json")
         text = journal.read_text() if journal.exists() else ""
         self.owed = {gpu: before[gpu] for gpu in range(GPUS) if self.bench.card(gpu)["uuid"] in text}
@@ -208,7 +219,7 @@ class Walk:
         assert not self.bench.host.path("/var/lib/migd/journal.json").exists()
         self.bench.write("/etc/migd.conf", "# nothing\n")
         self.bench.changes()
-        self.owed = {}
+        self.owed, self.left_by_kills = {}, set()
 
     def check_always(self):
         assert not self.bench.attached(), "idle, migd holds no GPU"

@@ -179,6 +179,11 @@ def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
                 log.warning(f"{gpu}: the UUID of {name} changed from {before} to {compute.uuid}")
 
 
+def record_before_fallback(host: Host, outcome: Outcome) -> None:
+    """The run goes on with a new outcome. This one may hold a recovery, which is a change of its own."""
+    history.keep(host, outcome)
+
+
 def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     """At the end of a run, under the lock."""
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection

@@ -37,6 +37,7 @@ def run(machine: Machine, request: Request, settled: Callable[[Report], bool] | 
         session = Session(machine, resolve(host, settings, request))
         outcome = _excusing_late_devices(session.carry_out())
         if fallback := _fallback_after(machine, outcome):
+            ledger.record_before_fallback(host, outcome)
             session = Session(machine, fallback)
             outcome = session.carry_out()
 

@@ -1,6 +1,7 @@
 """`migd run` and its leases, on the simulator. tests/system/test_slices.py has real users."""
 
 import fcntl
+import itertools
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from contextlib import suppress
 import pytest
 from harness import BALANCED, SEVEN, entry, eventually
 
-from migd.edges import leases
+from migd.edges import files, leases
 from migd.flow import lease
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -166,6 +167,17 @@ def test_a_lease_blocks_a_change_and_shows_in_the_status(lab):
     daemon.says(f"PID {job.pid}")
     job.stop(signal.SIGKILL)
     daemon.says("in place")
+
+
+@pytest.mark.parametrize("copies", [[2], [0, 0, 1]], ids=["repeated", "skipped"])
+def test_a_lease_is_named_though_the_kernels_table_shifts_while_it_is_read(lab, monkeypatch, copies):
+    job, start = hold(lab, "20gb")
+    uuid = slices(lab)[start]["uuid"]
+    file = leases.path(lab.host, uuid).stat()
+    row = f"1: FLOCK  ADVISORY  WRITE {job.pid} 00:01:{file.st_ino} 0 EOF\n"
+    tables, read = itertools.cycle(row * count for count in copies), files.kernel_text
+    monkeypatch.setattr(files, "kernel_text", lambda path: next(tables) if path.name == "locks" else read(path))
+    assert leases.holder(lab.host, 0, uuid, "3g.20gb").pid == job.pid
 
 
 @pytest.mark.parametrize("start", [4, 5, 6])

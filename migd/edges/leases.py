@@ -27,6 +27,7 @@ from migd.edges.host import Host
 FOLDER = f"{store.RUNTIME}/leases"
 UNKNOWN_HOLDER = "a lease of `migd run`"
 PROBE_TRIES, PROBE_PAUSE = 10, 0.002  # asking about a lease holds its lock for a few microseconds
+TABLE_READINGS = 5
 KEEPER_POLL = 0.05  # only on kernels before 5.3, which cannot signal the end of another process
 
 
@@ -104,12 +105,21 @@ def _locker(host: Host, file: Path) -> int:
         found = file.stat()
     except OSError:
         return 0
+    # The kernel hands its table out in pieces. While other locks come and go, a row can show twice or not at all.
+    for _ in range(TABLE_READINGS):
+        pids = _listed_lockers(host, found)
+        if len(pids) == 1:
+            return pids.pop()
+    return 0
+
+
+def _listed_lockers(host: Host, file: os.stat_result) -> set[int]:
     table = files.kernel_text(host.path("/proc/locks"))
-    rows = re.findall(rf"(?m)^\d+: FLOCK +\w+ +WRITE +(\d+) (\w+:\w+):{found.st_ino} ", table)
+    rows = re.findall(rf"(?m)^\d+: FLOCK +\w+ +WRITE +(\d+) (\w+:\w+):{file.st_ino} ", table)
+    device = f"{os.major(file.st_dev):02x}:{os.minor(file.st_dev):02x}"
+    on_this_device = {int(pid) for pid, where in rows if where == device}
     # On an overlay or on btrfs, the table has another device number than stat() gives.
-    device = f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}"
-    pids = [pid for pid, where in rows if where == device] or [pid for pid, _ in rows]
-    return int(pids[0]) if len(pids) == 1 else 0
+    return on_this_device or {int(pid) for pid, _ in rows}
 
 
 @contextmanager

@@ -185,6 +185,35 @@ def test_a_reboot_is_asked_for_once(guest):
     assert ("a reboot has been tried" in guest.boot().text(), guest.unit_log()) == (True, [])
 
 
+def test_the_reboots_end_though_another_mode_is_wanted_at_each_boot(node):
+    guest = node("4xa100-40gb", passthrough=True)
+    guest.labels(**{f"only-{gpu}": [entry([gpu], SEVEN)] for gpu in range(4)})
+    guest.unit("migd.service")
+    guest.set_systemd(system="starting")
+    for gpu in range(3):
+        guest.select(f"only-{gpu}", "MIGD_ALLOW_REBOOT=yes")
+        daemon = guest.daemon()
+        assert eventually(guest.unit_log) == ["reboot"]
+        daemon.stop()
+        guest.set(gpu, pending=False)  # the reboot does not help
+    guest.select("only-3", "MIGD_ALLOW_REBOOT=yes")
+    daemon = guest.daemon()
+    eventually(lambda: "rebooting" in daemon.text())
+    assert ("a reboot has been tried" in daemon.text(), guest.unit_log()) == (True, [])
+
+
+def test_there_is_no_reboot_while_a_job_runs_on_a_gpu_that_is_not_selected(node):
+    guest = node("2xa100-40gb", passthrough=True)
+    guest.labels(first=[entry([0], SEVEN)])
+    guest.select("first", "MIGD_ALLOW_REBOOT=yes")
+    guest.unit("migd.service")
+    guest.set_systemd(system="starting")
+    guest.job(1)
+    daemon = guest.daemon()
+    eventually(lambda: "rebooting" in daemon.text())
+    assert ("not rebooting" in daemon.text(), guest.unit_log()) == (True, [])
+
+
 @pytest.mark.parametrize(
     "mounts",
     [

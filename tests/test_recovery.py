@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, entry, eventually
@@ -130,7 +129,7 @@ def test_a_disk_that_turns_read_only_midway_does_not_have_a_finished_apply_undon
         return call
 
     monkeypatch.setattr(files, "write", refusing(files.write))
-    monkeypatch.setattr(Path, "unlink", refusing(Path.unlink))
+    monkeypatch.setattr(files, "remove", refusing(files.remove))
     gate = bench.gate_in_driver(gpu=1)
     run = bench.start("apply", "-c", "all-1g")
     gate.reached()

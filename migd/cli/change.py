@@ -57,7 +57,7 @@ def restore(context: Context) -> int:
     request = Request(
         Kind.MANUAL,
         label=f"checkpoint {file}",
-        checkpoint=checkpoint.parse(file, files.read(file)),
+        checkpoint=checkpoint.parse(file, files.read(file, named=True)),
         checkpoint_file=file,
         hooks_file=options.hooks_file or "",
         mode_only=bool(options.mode_only),

@@ -199,7 +199,7 @@ def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     slices = [each for gpu in inventory.node(machine.host, gpus) for each in gpu["slices"] if each["uuid"]]
     nodes, uuids = {file for each in slices for file in each["files"]}, {each["uuid"] for each in slices}
     for path in sorted(machine.host.path("/etc/cdi").glob("*")):
-        text = files.kernel_text(path) if path.suffix in (".yaml", ".json") else ""
+        text = files.text_if_any(path) if path.suffix in (".yaml", ".json") else ""
         if not re.search(r"""kind["']?\s*:\s*["']?nvidia\.com/gpu""", text):
             continue
         listed_nodes = set(re.findall(r"/dev/nvidia-caps/nvidia-cap\d+", text))
@@ -212,7 +212,7 @@ def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 def _config(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, settings = machine.host, machine.settings
     for text in (*settings.overridden, *settings.warnings):
-        yield Finding("config", Level.WARN, text, "remove it from the environment; see `systemctl cat migd`")
+        yield Finding("config", Level.WARN, text, "correct that; `systemctl cat migd` shows the environment")
     if settings.rolling and under_slurm(host, settings):
         yield Finding("config", Level.FAIL, NO_ROLL_UNDER_SLURM, "remove MIGD_ROLLING")
     selection = inputs.load_selection(host, settings)

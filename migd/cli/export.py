@@ -75,6 +75,6 @@ def _write(file: str, text: str) -> None:
     if not Path(file).parent.is_dir():
         raise BadInput(f"cannot write {file}: there is no such folder")
     try:
-        files.write(Path(file), text.encode())
+        files.write(Path(file), text.encode(), named=True)
     except OSError as error:
         raise MigdError(f"cannot write {file}: {error.strerror}") from None

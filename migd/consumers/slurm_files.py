@@ -1,5 +1,6 @@
 """The files that migd shares with slurmd: the gres lines, and for a dynamic node, its variables and a note."""
 
+import os
 from contextlib import suppress
 
 from migd.consumers.slurm_drain import PLACEHOLDER
@@ -17,7 +18,7 @@ _HEADING = "# Written by migd at each boot and change.\n"
 
 
 def has_lines(host: Host, text: str) -> bool:
-    return files.kernel_text(host.path(LINES)) == (_HEADING + text).strip()
+    return files.text_if_any(host.path(LINES)) == (_HEADING + text).strip()
 
 
 def write_lines(host: Host, text: str) -> None:
@@ -36,25 +37,24 @@ def ask_for_note(host: Host) -> None:
     migd cannot do that itself. It runs before the network and munge are up, and a boot must not wait for them.
     """
     with suppress(OSError):
-        host.path(NOTE).touch()
+        os.close(files.open_file(host.path(NOTE), os.O_RDONLY | os.O_CREAT))
 
 
 def note(host: Host) -> Node | None:
     """The node as the drop-in saw it, if it did."""
-    text = files.kernel_text(host.path(NOTE))
+    text = files.text_if_any(host.path(NOTE))
     return slurm.node(text) if " State=" in text else None
 
 
 def drop_note(host: Host) -> None:
     with suppress(OSError):
-        host.path(NOTE).unlink()
+        files.remove(host.path(NOTE))
 
 
 def _write(host: Host, name: str, text: str) -> None:
     path = host.path(name)
     try:
-        if not path.exists() or path.read_bytes() != text.encode():
-            files.write(path, text.encode())
+        if files.update(path, text.encode()):
             log.info(f"wrote {path}")
     except OSError as error:
         raise MigdError(f"cannot write {path}: {error.strerror}") from None

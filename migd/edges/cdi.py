@@ -29,13 +29,10 @@ def publish(host: Host, gpus: Sequence[Mapping[str, Any]], leave_out: Collection
 
     path = host.path(SPEC)
     try:
-        if not devices:
-            if path.exists():
-                path.unlink()
-            return
-        data = cdi.render(devices, _shared(host))
-        if not path.exists() or path.read_bytes() != data:
-            files.write(path, data, durable=False)
+        if devices:
+            files.update(path, cdi.render(devices, _shared(host)), durable=False)
+        else:
+            files.remove(path)
     except OSError as error:
         raise MigdError(f"cannot write {path}: {error.strerror}") from None
 
@@ -49,7 +46,7 @@ def _shared(host: Host) -> cdi.Shared:
     """CDI applies a file's shared edits only to that file's devices, so NVIDIA's have to be repeated."""
     for path in other_specs(host):
         try:
-            if path.is_file() and (shared := cdi.shared_edits(path.read_bytes())):
+            if path.is_file() and (shared := cdi.shared_edits(files.content(path))):
                 return shared
         except (OSError, ValueError) as error:
             log.warning(f"cannot take the shared edits from {path}: {error}")

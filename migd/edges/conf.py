@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from migd.core import settings
 from migd.core.errors import BadInput, MigdError
-from migd.edges import files, kubestore
+from migd.edges import files, kubestore, trust
 from migd.edges.host import Host
 from migd.formats import conf
 
@@ -17,9 +18,22 @@ Stamps = tuple[files.Stamp | None, ...]
 def load_settings(host: Host, *environments: Mapping[str, str]) -> settings.Settings:
     path = host.path(settings.CONF)
     try:
-        return _with_node_label(host, conf.parse(_read(host), str(path), *environments))
+        chosen = conf.parse(_read(host), str(path), *environments)
+        return _with_node_label(host, _without_untrusted_paths(host, chosen))
     except BadInput as error:
         return replace(conf.parse(b"", str(path), *environments), problems=(str(error),))
+
+
+def _without_untrusted_paths(host: Host, chosen: settings.Settings) -> settings.Settings:
+    """Whoever may write the conf may choose a layout, but not what root loads or writes."""
+    for name in ("driver_root", "kubeconfig", "metrics_file"):
+        if host.runs_hooks and chosen.origins.get(name, settings.ENVIRONMENT) != settings.ENVIRONMENT:
+            try:
+                trust.require(host.path(settings.CONF), f"for the setting MIGD_{name.upper()}")
+            except BadInput as error:
+                unset: dict[str, Any] = {name: ""}
+                chosen = replace(chosen, **unset, warnings=(*chosen.warnings, str(error)))
+    return chosen
 
 
 def _with_node_label(host: Host, chosen: settings.Settings) -> settings.Settings:

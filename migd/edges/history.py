@@ -42,7 +42,7 @@ def save_draft(host: Host, change: Change) -> None:
 
 def draft(host: Host) -> Change | None:
     try:
-        return parse(host.path(DRAFT).read_bytes().decode(errors="replace"))
+        return parse(files.content(host.path(DRAFT)).decode(errors="replace"))
     except OSError:
         return None
 
@@ -51,7 +51,7 @@ def take_draft(host: Host) -> Change | None:
     """None if it cannot be removed, or every later run would add it to the history again."""
     change = draft(host)
     try:
-        host.path(DRAFT).unlink()
+        files.remove(host.path(DRAFT))
     except OSError:
         return None
     return change
@@ -66,7 +66,7 @@ def read(host: Host) -> tuple[list[Change], int]:
 
 def _tail(host: Host) -> bytes:
     try:
-        with host.path(PATH).open("rb") as file:
+        with open(files.open_file(host.path(PATH)), "rb") as file:
             file.seek(max(file.seek(0, 2) - 2 * MOST_BYTES, 0))
             return file.read()
     except FileNotFoundError:

@@ -16,7 +16,7 @@ from migd.core import outage
 from migd.core.errors import MigdError
 from migd.core.outage import Outage
 from migd.core.settings import Settings
-from migd.edges import files, kubelet
+from migd.edges import files, kubelet, trust
 from migd.edges.host import Host
 
 TIMEOUT = httpx.Timeout(10.0, connect=5.0)
@@ -27,14 +27,15 @@ def connect(host: Host, settings: Settings) -> httpx.Client:
     """Everything is read anew, so a rotated certificate or an expired token costs one more connection."""
     path = _path(host, settings)
     try:
-        config = KubeConfig.from_file(path).get()
+        config = KubeConfig.from_dict(yaml.safe_load(files.read(path)), fname=path).get()
         if not config or not config.user:
             raise ConfigError("its context has no user")
         user = config.user
         if user.token_file:  # lightkube would read it only at a request, and not from the kubeconfig's folder
-            user = replace(user, token_file=None, token=Path(config.abs_file(user.token_file)).read_text().strip())
+            token = files.read(Path(config.abs_file(user.token_file))).decode().strip()
+            user = replace(user, token_file=None, token=token)
         elif user.exec:
-            files.require_trusted(path, "which names a program")
+            trust.require(path, "which names a program")
             user = _with_exec_credentials(host, config, user, user.exec, settings.hook_timeout)
         # A proxy in an administrator's shell is not meant for this node's own API server.
         direct = client_adapter.ConnectionParams(TIMEOUT, trust_env=False)

@@ -12,7 +12,7 @@ from migd.core import outage
 from migd.core.errors import MigdError
 from migd.core.offers import Offers
 from migd.core.outage import Outage
-from migd.edges import procfs
+from migd.edges import files, procfs
 from migd.edges.host import Host
 from migd.edges.kubestore import KUBELET_ROOTS, has_kubelet
 from migd.formats import kubelet as kubelet_format
@@ -79,7 +79,7 @@ class Kubelet:
         """By pod UID. kubelet leaves deleted pods in the file, so only those that still have a folder count."""
         path = self._file(_CHECKPOINT)
         try:
-            grants = kubelet_format.parse_checkpoint(path.read_bytes())
+            grants = kubelet_format.parse_checkpoint(files.content(path))
         except FileNotFoundError:
             return []
         except (OSError, ValueError) as error:

@@ -48,14 +48,13 @@ def offer(host: Host, gpus: Sequence[Gpu]) -> None:
     wanted = {path(host, each.uuid) for gpu in gpus for instance in gpu.instances for each in instance.computes}
     try:
         present = set(host.path(FOLDER).glob("*"))
-        if wanted - present:
-            files.make_folder(host.path(FOLDER))
         for file in wanted - present:
-            file.touch()
-            file.chmod(0o644)  # whatever the umask
+            descriptor = files.open_file(file, os.O_RDONLY | os.O_CREAT)
+            os.fchmod(descriptor, 0o644)
+            os.close(descriptor)
         for file in present - wanted:
             if not _is_held(file):
-                file.unlink()
+                files.remove(file)
     except (OSError, MigdError) as error:
         log.warning(f"cannot offer slices to `migd run`: {error}")
 

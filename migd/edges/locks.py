@@ -69,8 +69,7 @@ def gpus_lock(host: Host, timeout: float, changing: bool) -> Iterator[None]:
 
 
 def _open(host: Host, name: str) -> int:
-    files.make_folder(host.path(name).parent)
-    return os.open(host.path(name), os.O_RDONLY | os.O_CREAT, 0o600)
+    return files.open_file(host.path(name), os.O_RDONLY | os.O_CREAT)
 
 
 def _take(descriptor: int, kind: int, timeout: float) -> bool:

@@ -77,10 +77,8 @@ def publish(host: Host, uuid_of: Mapping[str, str]) -> None:
     try:
         for path in folder.glob("*.env"):
             if path.stem not in uuid_of:
-                path.unlink()
+                files.remove(path)
         for name, uuid in uuid_of.items():
-            path, data = folder / f"{name}.env", f"CUDA_VISIBLE_DEVICES={uuid}\n".encode()
-            if not path.exists() or path.read_bytes() != data:
-                files.write(path, data, durable=False)
+            files.update(folder / f"{name}.env", f"CUDA_VISIBLE_DEVICES={uuid}\n".encode(), durable=False)
     except OSError as error:
         raise MigdError(f"cannot write the names in {folder}: {error.strerror}") from None

@@ -142,7 +142,7 @@ def _from_unit(host: Host, systemd: Systemd | None) -> Slurmd:
     environment = _variables(systemd.get(units[0], "Environment", "Service"))
     for path, _ in systemd.get(units[0], "EnvironmentFiles", "Service"):
         with suppress(ValueError):  # quotes that do not pair up
-            environment |= _variables(shlex.split(files.kernel_text(host.path(path)), comments=True))
+            environment |= _variables(shlex.split(files.text_if_any(host.path(path)), comments=True))
     program, argv, *_ = commands[0]
     arguments: list[str] = []
     for word in argv[1:]:
@@ -170,7 +170,9 @@ def _variables(assignments: Sequence[str]) -> dict[str, str]:
 
 def _read_conf(host: Host, path: str, depth: int = 0) -> list[slurm.Line]:
     found = []
-    for line in slurm.lines(files.kernel_text(host.path(path))):
+    # Any link will do here. slurmd follows it as root and runs what the file names, so its owner is root's equal.
+    real = Path(os.path.realpath(host.path(path)))
+    for line in slurm.lines(files.text_if_any(real) if real.is_file() else ""):
         found.append(line)
         if "include" in line and depth < MOST_INCLUDE_DEPTH:
             found += _read_conf(host, str(Path(path).parent / line["include"]), depth + 1)

@@ -169,7 +169,7 @@ def load(host: Host, kind: type[R]) -> R:
     """The stored record, or an empty one."""
     for path in map(host.path, reversed(kind.PATHS)):
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(files.content(path))
             if not _is_newer(path, data):
                 return _checked(kind, data)
         except (FileNotFoundError, NotADirectoryError):
@@ -189,13 +189,12 @@ def save(host: Host, record: Record) -> bool:
     for name in record.PATHS:
         path = host.path(name)
         try:
-            old = path.read_bytes() if path.exists() else None
+            old = files.content(path) if path.exists() else None
             with suppress(ValueError, RecursionError):
                 if old and _is_newer(path, json.loads(old)):
                     continue
             if wanted is None and old is not None:
-                path.unlink()
-                files.sync_folder(path.parent)
+                files.remove(path, durable=name.startswith(STATE))
             elif wanted is not None and wanted != old:
                 files.write(path, wanted, durable=name.startswith(STATE))
         except OSError as error:

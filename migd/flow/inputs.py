@@ -10,7 +10,7 @@ from migd.core.entries import Labels
 from migd.core.errors import BadInput, refuse
 from migd.core.hooks import Hooks
 from migd.core.settings import CONF, CONFIG_FILE, ENVIRONMENT, HOOKS_FILE, Settings
-from migd.edges import conf, files, kubestore, procfs, store
+from migd.edges import conf, files, kubestore, procfs, store, trust
 from migd.edges.host import Host
 from migd.flow import recall
 from migd.formats import config
@@ -65,13 +65,19 @@ def load_labels(host: Host, settings: Settings, file: str = "") -> Labels:
 
 
 def read_labels(names: Iterable[str]) -> Labels:
-    return config.parse(_read_files(names))
+    """Of files that are named on the command line."""
+    return config.parse(_read_files(names, named=True))
 
 
-def _read_files(names: Iterable[str]) -> list[tuple[str, bytes]]:
+def _read_files(names: Iterable[str], named: bool = False) -> list[tuple[str, bytes]]:
     """`-` is standard input, and a folder stands for the YAML files in it."""
-    found = [file for name in names for file in (conf.yaml_files(Path(name)) if os.path.isdir(name) else [name])]
-    return [("<stdin>" if file == "-" else str(file), files.read(file)) for file in found]
+    found = []
+    for name in names:
+        if os.path.isdir(name):
+            found += [(str(path), files.read(path)) for path in conf.yaml_files(Path(name))]
+        else:
+            found.append(("<stdin>" if name == "-" else name, files.read(name, named)))
+    return found
 
 
 def _configmap_files(host: Host, settings: Settings) -> list[tuple[str, bytes]]:
@@ -86,8 +92,8 @@ def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
         return {}
     if host.runs_hooks:
         if not file and settings.origins.get("hooks_file", ENVIRONMENT) != ENVIRONMENT:
-            files.require_trusted(host.path(CONF), "which names a hooks file")
-        files.require_trusted(path, "a hooks file")
+            trust.require(host.path(CONF), "which names a hooks file")
+        trust.require(path, "a hooks file")
     return hooks_format.parse(str(path), files.read(path))
 
 
@@ -135,7 +141,7 @@ def require_definition(host: Host, layout: labels.Layout) -> None:
     last = recall.last_good(host)
     if not (last.selected and last.from_file and last.label.lower() == layout.label):
         return
-    if os.path.exists(last.file) and read_labels([last.file]):
+    if os.path.exists(last.file) and config.parse(_read_files([last.file])):
         return  # the label was taken out of the file on purpose
     if config.parse([each for each in _configmap_files(host, daemon_settings(host)) if each[0] == last.file]):
         return  # or out of the ConfigMap

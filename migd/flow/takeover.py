@@ -13,7 +13,7 @@ from migd.core.hooks import Hook, Hooks
 from migd.core.model import Gpu
 from migd.core.planner import plan_node
 from migd.core.settings import RIVAL_FILES, RIVAL_FOLDER
-from migd.edges import conf, files, log, rival
+from migd.edges import conf, files, log, rival, trust
 from migd.edges.host import Host
 from migd.edges.systemd import RIVAL
 from migd.flow import inputs
@@ -109,7 +109,7 @@ def _site_hooks(host: Host, name: str) -> Hooks:
             log.warning(f"{path}, the old service's hooks file, is gone; importing no hooks")
         return {}
     if host.runs_hooks:
-        files.require_trusted(path, "a hooks file")
+        trust.require(path, "a hooks file")
     kept: Hooks = {}
     for point, listed in hooks_format.parse(str(path), files.read(path)).items():
         for hook in listed:

@@ -63,14 +63,14 @@ def _run(host: Host, options: Namespace) -> int:
         if gpu.uuid != offered.uuid:
             raise MigdError(f"{gpu} is no longer the card that you confirmed; nothing was changed")
         report = Report(gpu, driver.version(), host.simulated, calls)
-        files.write(options.report, b"")  # a report that cannot be written should fail now, not minutes from now
+        files.write(options.report, b"", named=True)  # if it cannot be written, fail now and not minutes from now
         files.write(host.path(CHECKPOINT), json.dumps(checkpoint.document([gpu])).encode())
         card = Card(host, driver, gpu, calls)
         try:
             _try_everything(card, report)
         finally:
             _restore(card, gpu, report)
-    files.write(options.report, render(report).encode())
+    files.write(options.report, render(report).encode(), named=True)
     log.info(f"{report.tally}; the report is in {options.report}")
     return 0 if report.passed else 1
 

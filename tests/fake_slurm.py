@@ -129,6 +129,7 @@ class FakeSlurm:
         for name, text in texts.items():
             self.bench.write(f"/draft/{name}", text)
         self.bench.host.path("/draft/exe").symlink_to("/usr/sbin/slurmd")
+        self.bench.host.path("/draft/root").symlink_to(self.bench.host.root)
         shutil.move(self.bench.host.path("/draft"), self.bench.host.path(f"/proc/{pid}"))
 
     def _new_node(self, value):

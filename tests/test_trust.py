@@ -1,9 +1,13 @@
 """Root believes only the host's root: not another's link or pipe, and not a process's name."""
 
 import os
+import struct
 
 import pytest
 from harness import SEVEN, config, entry
+from test_slurm import fake_slurmd
+
+from migd.edges import holders, procfs, slurmd
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root distrusts other users' files")
 NOBODY = 65534
@@ -87,3 +91,87 @@ def test_a_conf_that_root_linked_into_somebodys_folder_selects_but_chooses_no_pa
     assert bench.host.path("/etc/migd.conf").is_symlink()
     assert "MIGD_METRICS_FILE" in said
     assert not bench.has("/etc/bystander")
+
+
+def replace_in_proc(bench, process, name, content):
+    bench.host.path(f"/proc/{process.pid}/{name}").unlink(missing_ok=True)
+    bench.write(f"/proc/{process.pid}/{name}", content)
+
+
+def move_to_root(bench, process, inside):
+    bench.host.path(inside).mkdir(parents=True, exist_ok=True)
+    bench.host.path(f"/proc/{process.pid}/root").unlink()
+    bench.host.path(f"/proc/{process.pid}/root").symlink_to(bench.host.path(inside))
+
+
+DISGUISES = {
+    "a user's": lambda bench, it: replace_in_proc(bench, it, "status", "Uid:\t54321\n"),
+    "a user's sudo": lambda bench, it: replace_in_proc(bench, it, "auxv", struct.pack("4L", 11, 54321, 0, 0)),
+    "with its own pids": lambda bench, it: replace_in_proc(bench, it, "status", "Uid:\t0\nNSpid:\t99\t1\n"),
+    "with its own root": lambda bench, it: move_to_root(bench, it, "/var/image"),
+    "a pod's": lambda bench, it: replace_in_proc(bench, it, "cgroup", "0::/kubepods/pod1/1\n"),
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+@pytest.mark.parametrize("name", ["slurmd", "slurmstepd"])
+def test_a_process_that_only_has_slurms_name_blocks_nothing_and_has_nothing_run(node, name, disguise):
+    bench = node()
+    bench.program("scontrol", "touch ran; exit 1")
+    DISGUISES[disguise](bench, bench.holder(command=name))
+    assert "slurm" not in bench.ok("switch", "--rolling", "all-1g").said.lower()
+    assert not bench.has("/ran")
+
+
+def test_a_real_job_step_blocks_and_is_named_while_slurm_cannot_be_asked(node):
+    bench = node()
+    step = bench.holder(command="slurmstepd")
+    result = bench.migd("switch", "all-1g")
+    assert result.code == 3
+    assert f"PID {step.pid}, slurmstepd" in result.said
+
+
+@pytest.mark.parametrize("name", ["migd-nvml", "nv-fabricmanager", "nvidia-persistenced"])
+def test_a_users_holder_is_not_excused_by_its_name(node, name):
+    bench = node()
+    holder = bench.holder("/dev/nvidia0", command=name)
+    assert bench.ok("plan", "all-1g", "--json").json["blockers"] == []
+    DISGUISES["a user's"](bench, holder)
+    assert [blocker["pid"] for blocker in bench.ok("plan", "all-1g", "--json").json["blockers"]] == [holder.pid]
+    assert not holders.fabric_manager_runs(bench.host)
+
+
+def test_roots_processes_in_the_drivers_container_are_the_hosts_own(node):
+    bench = node()
+    manager = bench.holder(command="nv-fabricmanager", cgroup="/kubepods/pod1/1")
+    move_to_root(bench, manager, "/run/nvidia/driver")
+    assert not holders.fabric_manager_runs(bench.host)
+    bench.host.driver_root = "/run/nvidia/driver"
+    assert holders.fabric_manager_runs(bench.host)
+
+
+def test_a_cgroup_that_a_user_named_is_no_pod(node):
+    bench = node()
+    process = bench.holder(cgroup="/user.slice/user-1000.slice/user@1000.service/kubepods.slice/run.scope")
+    assert not procfs.is_in_a_pod(bench.host, process.pid)
+
+
+@needs_root
+def test_a_program_that_others_could_have_written_is_not_run(node):
+    bench = node()
+    fake_slurmd(bench, 0, "-N", "gpu07")
+    bench.program("scontrol", "touch ran")
+    os.chown(bench.host.path("/usr/bin/scontrol"), NOBODY, NOBODY)
+    result = bench.migd("switch", "all-1g")
+    assert result.code == 3
+    assert "writable by users other than root" in result.said
+    assert not bench.has("/ran")
+
+
+@needs_root
+def test_slurmd_lends_no_folder_of_libraries_that_others_could_write(node):
+    bench = node()
+    theirs = somebodys_folder(bench, "/home/ann/lib")
+    fake_slurmd(bench, 0, environment=f"LD_LIBRARY_PATH={theirs}::lib:{bench.host.root}\0")
+    (found,) = slurmd.running(bench.host)
+    assert found.client_environment(bench.host)["LD_LIBRARY_PATH"] == str(bench.host.root)

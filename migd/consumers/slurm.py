@@ -71,7 +71,7 @@ class Slurm(Consumer):
                 if not self._record().is_open:
                     raise
                 trouble = str(error)
-        return [f"Slurm, for all that migd can tell ({trouble})"]
+        return [slurmd.unanswered(self._host, trouble)]
 
     def publish(self, news: News) -> None:
         record, gpus = self._record(), store.load(self._host, store.Seen).gpus
@@ -177,7 +177,7 @@ class Slurm(Consumer):
 
     def _is_up(self) -> bool:
         """False at boot, when there are no jobs and the controller must not be waited for."""
-        return bool(slurmd.running(self._host)) or slurmd.steps_run(self._host)
+        return bool(slurmd.running(self._host) or slurmd.steps(self._host))
 
     def _controller(self) -> Controller:
         return Controller(self._host, slurmd.find(self._host, self._machine.systemd), self._settings.hook_timeout)

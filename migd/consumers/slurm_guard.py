@@ -41,4 +41,4 @@ class SlurmGuard(Consumer):
             yield Finding("slurm", Level.WARN, "slurmd runs here, and a change would leave its GPUs stale", ADVICE)
 
     def _slurm_runs(self) -> bool:
-        return procfs.any_runs(self._machine.host, "slurmd", "slurmstepd")
+        return bool(procfs.hosts_own(self._machine.host, "slurmd", "slurmstepd"))

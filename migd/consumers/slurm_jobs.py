@@ -9,23 +9,17 @@ from migd.edges.slurmctld import Controller
 def given_gpus(machine: Machine) -> list[str]:
     """Slurm knows a job's GPUs only as positions, which need not match today's lines, so none is named."""
     host = machine.host
-    daemons, has_steps = slurmd.running(host), slurmd.steps_run(host)
-    if not daemons and not has_steps:
+    daemons = slurmd.running(host)
+    if not daemons and not slurmd.steps(host):
         return []
     found = []
     for daemon in daemons or [slurmd.find(host, machine.systemd)]:
-        if (
-            not has_steps
-            and not host.find_program("scontrol")
-            and not host.path(f"{daemon.prefix}/bin/scontrol").exists()
-        ):
-            continue  # Slurm lives in a container, and runs nothing at the moment
         controller = Controller(host, daemon, machine.settings.hook_timeout)
         try:
             node = controller.node()
             jobs = controller.jobs() if node and node.gpus_in_use else []
         except MigdError as error:
-            return [f"Slurm, for all that migd can tell ({error})"]
+            return [slurmd.unanswered(host, str(error))]
         # A job that has the node to itself is given the GPUs without asking.
         found += [str(job) for job in [each for each in jobs if each.asked_for_gpus] or jobs]
     return found

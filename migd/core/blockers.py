@@ -159,7 +159,8 @@ def in_the_way(holder: Holder, changes: Iterable[Change], resets: Sequence[int])
 
 def is_persistenced(holder: Holder) -> bool:
     """It keeps every GPU open, but lets go when nvidia-smi asks."""
-    return not holder.job and (holder.command == _PERSISTENCED_COMMAND or holder.unit == PERSISTENCED)
+    by_name = holder.hosts_own and holder.command == _PERSISTENCED_COMMAND
+    return not holder.job and (by_name or holder.unit == PERSISTENCED)
 
 
 def once_each(holders: Iterable[Holder]) -> list[Holder]:

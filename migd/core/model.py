@@ -129,6 +129,7 @@ class Holder(NamedTuple):
     compute: int | None = None
     job: bool = False  # it has a context, as opposed to only watching
     device: str = ""
+    hosts_own: bool = False  # a process that only watches, and whose name can be believed
 
     @property
     def who(self) -> str:

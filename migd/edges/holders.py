@@ -17,6 +17,7 @@ NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change;
 
 _GPU_MAJOR = 195
 _FABRIC_MANAGER = "nv-fabricmanage"  # the kernel cuts names at 15 characters
+_FABRIC_MANAGER_UNIT = "nvidia-fabricmanager.service"
 _DRM_HOLDER = f"the kernel module {DRM}"
 _EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/.*)")
 # These answer stat() from memory. A network or FUSE file system asks its server, and may wait for ever.
@@ -34,15 +35,20 @@ def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
 
 def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Jobs first. Leaves out migd's own readers, which give way, and the fabric manager, which a reset needs."""
-    uses = [
-        use for use in _open_files(host, gpus) if procfs.command(host, use[0]) not in (WORKER_NAME, _FABRIC_MANAGER)
-    ]
-    others = _holders(host, gpus, uses, job=False)
-    return jobs(host, gpus) + [each for each in others if each.unit != "nvidia-fabricmanager.service"]
+    others = _holders(host, gpus, list(_open_files(host, gpus)), job=False)
+    return jobs(host, gpus) + [holder for holder in others if not _is_no_holder(holder)]
+
+
+def _is_no_holder(holder: Holder) -> bool:
+    by_name = holder.hosts_own and holder.command in (WORKER_NAME, _FABRIC_MANAGER)
+    return by_name or holder.unit == _FABRIC_MANAGER_UNIT
 
 
 def fabric_manager_runs(host: Host) -> bool:
-    return procfs.any_runs(host, _FABRIC_MANAGER)
+    """Its unit may run it as another user than root."""
+    named = [pid for pid in procfs.pids(host) if procfs.command(host, pid) == _FABRIC_MANAGER]
+    units = [procfs.unit_of(procfs.cgroup(host, pid)) for pid in named]
+    return _FABRIC_MANAGER_UNIT in units or any(procfs.is_hosts_own(host, pid) for pid in named)
 
 
 def drm_may_hold(host: Host) -> bool:
@@ -75,7 +81,8 @@ def _holders(host: Host, gpus: Sequence[Gpu], uses: Sequence[Use], job: bool) ->
         device = next((f"{each.profile.name} at slice {each.start}" for each in instances), "")
         command, group = procfs.command(host, pid) or "unknown", procfs.cgroup(host, pid)
         user, unit = _user_names.get(uids[pid], ""), procfs.unit_of(group)
-        found.append(Holder(index, command, pid, user, unit, group, instance_id, compute_id, job, device))
+        own = not job and procfs.is_hosts_own(host, pid)
+        found.append(Holder(index, command, pid, user, unit, group, instance_id, compute_id, job, device, own))
     return found
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from migd.core.errors import DriverError, MigdError, TimedOut
+from migd.core.errors import BadInput, DriverError, MigdError, TimedOut
 from migd.core.settings import ENVIRONMENT, Settings
-from migd.edges import process
+from migd.edges import process, trust
 from migd.edges.bus import Bus, SystemBus
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -106,14 +106,26 @@ class Host:
         return child.returncode, " ".join(output.decode(errors="replace").split())
 
     def ask(self, argv: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None) -> str:
-        """Run a program that does not touch the GPUs, and give its standard output. It must succeed in time."""
+        """Run a program that does not touch the GPUs, and give its standard output. It must succeed in time.
+
+        Such a program is often found through another process, so only one that is root's alone is run.
+        """
+        import shutil
         import subprocess
 
-        command = " ".join(argv)
+        command, variables = " ".join(argv), {"PATH": SYSTEM_PATH, **(environment or {})}
+        trusted_path = ":".join(filter(trust.is_trusted_folder, variables["PATH"].split(":"))) or SYSTEM_PATH
+        program = shutil.which(argv[0], path=trusted_path) or shutil.which(argv[0], path=variables["PATH"])
+        if not program:
+            raise MigdError(f"cannot run {argv[0]}: No such file or directory")
+        try:
+            trust.require(program, "a program")
+        except BadInput as refusal:
+            raise MigdError(str(refusal)) from None
         try:
             done = subprocess.run(
-                argv,
-                env={"PATH": SYSTEM_PATH, **(environment or {})},
+                [os.path.abspath(program), *argv[1:]],
+                env=variables | {"PATH": trusted_path},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -37,7 +37,6 @@ UNITS = tuple(
 _COMMANDS = ("kubelet", "k3s-server", "k3s-agent", "kubelite")
 _SOCKET, _CHECKPOINT = "pod-resources/kubelet.sock", "device-plugins/kubelet_internal_checkpoint"
 _POD_LOGS = "/var/log/pods"
-_POD_CGROUP = re.compile(r"kubepods|/k8s\.io/")
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Kubelet:
 
     def is_up(self) -> bool:
         """Whether it, or a pod that it started, may be running. At boot neither is."""
-        if self.pid or any(_POD_CGROUP.search(procfs.cgroup(self.host, pid)) for pid in procfs.pids(self.host)):
+        if self.pid or any(procfs.is_in_a_pod(self.host, pid) for pid in procfs.pids(self.host)):
             return True
         # Some other distribution's program may hold kubelet. The socket's file outlasts a reboot, its listener not.
         import socket
@@ -106,15 +105,8 @@ class Kubelet:
 
 
 def find(host: Host) -> Kubelet:
-    return Kubelet(host, next((pid for pid in procfs.pids(host) if _is_kubelet(host, pid)), None))
-
-
-def _is_kubelet(host: Host, pid: int) -> bool:
-    """Its flags say which credentials root uses, and any user or container can give a process that name."""
-    if procfs.command(host, pid) not in _COMMANDS or procfs.uid(host, pid) not in ("0", str(os.geteuid())):
-        return False
-    has_own_pids = re.search(r"(?m)^NSpid:\t\d+\t", procfs.text(host, pid, "status"))
-    return not has_own_pids and not _POD_CGROUP.search(procfs.cgroup(host, pid))
+    """Its flags say which credentials root uses."""
+    return Kubelet(host, next(iter(procfs.hosts_own(host, *_COMMANDS)), None))
 
 
 def is_up(host: Host) -> bool:

@@ -2,13 +2,18 @@
 
 import os
 import re
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from migd.core.text import printable
 from migd.edges.files import kernel_text
 from migd.edges.host import Host
+
+_POD_CGROUP = re.compile(r"kubepods|/k8s\.io/")
+_AT_UID = 11  # in the auxiliary vector
 
 
 class Mount(NamedTuple):
@@ -30,8 +35,43 @@ def command(host: Host, pid: int) -> str:
     return printable(text(host, pid, "comm"))
 
 
-def any_runs(host: Host, *commands: str) -> bool:
-    return any(command(host, pid) in commands for pid in pids(host))
+def hosts_own(host: Host, *commands: str) -> list[int]:
+    """The processes of these names that can be taken at their name."""
+    return [pid for pid in pids(host) if command(host, pid) in commands and is_hosts_own(host, pid)]
+
+
+def is_hosts_own(host: Host, pid: int) -> bool:
+    """Whether a process is root's, on the host itself or in the driver's container. Only then is its name believed."""
+    status = text(host, pid, "status")
+    trusted_users = (0, os.geteuid())
+    owner = re.search(r"(?m)^Uid:\s*(\d+)", status)
+    if not owner or int(owner[1]) not in trusted_users or _starter(host, pid) not in trusted_users:
+        return False
+    try:
+        its_root = os.stat(host.path(f"/proc/{pid}/root"))
+    except PermissionError:
+        its_root = os.stat(host.root)  # not knowing must not make a scheduler look absent
+    except OSError:
+        return False
+    with suppress(OSError):
+        if host.driver_root and os.path.samestat(its_root, os.stat(host.path(host.driver_root))):
+            return True
+    has_own_pids = re.search(r"(?m)^NSpid:\t\d+\t", status)
+    return os.path.samestat(its_root, os.stat(host.root)) and not has_own_pids and not is_in_a_pod(host, pid)
+
+
+def _starter(host: Host, pid: int) -> int:
+    """Who started its program. Anybody can run sudo through a link of any name, and sudo then makes itself root's."""
+    try:
+        facts = dict(struct.iter_unpack("LL", host.path(f"/proc/{pid}/auxv").read_bytes()))
+    except (OSError, struct.error):
+        return 0
+    return int(facts.get(_AT_UID, 0))
+
+
+def is_in_a_pod(host: Host, pid: int) -> bool:
+    group = cgroup(host, pid)
+    return bool(_POD_CGROUP.search(group)) and not group.startswith("/user.slice/")  # users name their own cgroups
 
 
 def uid(host: Host, pid: int) -> str:

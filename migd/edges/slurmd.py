@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from migd.edges import files, procfs
+from migd.edges import files, procfs, trust
 from migd.edges.host import SYSTEM_PATH, Host
 from migd.edges.systemd import Systemd
 from migd.formats import slurm
@@ -64,9 +64,10 @@ class Slurmd:
 
     def client_environment(self, host: Host) -> dict[str, str]:
         """What scontrol and squeue need to talk to the same cluster."""
+        libraries = self.environment.get("LD_LIBRARY_PATH", "").split(":")
         found = {
             "PATH": f"{self.prefix}/bin:{self.environment.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}",
-            "LD_LIBRARY_PATH": self.environment.get("LD_LIBRARY_PATH", ""),
+            "LD_LIBRARY_PATH": ":".join(filter(trust.is_trusted_folder, libraries)),
             "SLURM_CONF_SERVER": self.option("--conf-server") or self.environment.get("SLURM_CONF_SERVER", ""),
             "SLURM_TIME_FORMAT": "%s",
         }
@@ -86,17 +87,22 @@ class Slurmd:
 def running(host: Host) -> list[Slurmd]:
     """One for each node that this host serves. The order does not depend on which was restarted last."""
     found: dict[str, Slurmd] = {}
-    # Only root's. Anyone can name a process slurmd, and migd runs the programs that lie beside it.
-    pids = [pid for pid in procfs.pids(host) if procfs.command(host, pid) == "slurmd" and procfs.uid(host, pid) == "0"]
+    pids = procfs.hosts_own(host, "slurmd")
     for each in sorted(filter(None, (_from_process(host, pid) for pid in pids)), key=lambda each: each.started):
         found.setdefault(each.option("-N"), each)  # a younger one is a fork, or somebody's `slurmd -G`
     return sorted(found.values(), key=lambda each: (each.unit != UNIT, each.option("-N")))
 
 
-def steps_run(host: Host) -> bool:
+def steps(host: Host) -> list[int]:
     """Job steps outlive slurmd. The slurmstepd that only keeps their cgroup alive is none."""
-    steps = (pid for pid in procfs.pids(host) if procfs.command(host, pid) == "slurmstepd")
-    return any("infinity" not in procfs.text(host, pid, "cmdline") for pid in steps)
+    return [pid for pid in procfs.hosts_own(host, "slurmstepd") if "infinity" not in procfs.text(host, pid, "cmdline")]
+
+
+def unanswered(host: Host, trouble: str) -> str:
+    """The blocker that stands for Slurm's jobs while they cannot be listed. It names the process behind it."""
+    pids = steps(host) or procfs.hosts_own(host, "slurmd")
+    process = f" (PID {pids[0]}, {procfs.command(host, pids[0])})" if pids else ""
+    return f"Slurm{process}, for all that migd can tell ({trouble})"
 
 
 def find(host: Host, systemd: Systemd | None) -> Slurmd:

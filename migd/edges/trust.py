@@ -50,9 +50,10 @@ def weak_part(path: Path | str) -> str:
     return start if rest or found.st_uid != 0 or (found.st_mode & 0o022 and not is_null) else ""
 
 
-def is_trusted(path: Path | str) -> bool:
+def is_trusted_folder(folder: str) -> bool:
+    """For an item of a search path. One that is relative or missing could come to mean anything."""
     try:
-        return not weak_part(path)
+        return folder.startswith("/") and not weak_part(folder)
     except OSError:
         return False
 

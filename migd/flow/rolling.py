@@ -28,5 +28,5 @@ def for_the_daemon(host: Host, settings: Settings, asked: bool) -> bool:
 
 def under_slurm(host: Host, settings: Settings) -> bool:
     if settings.slurm is SlurmMode.ABSENT:
-        return procfs.any_runs(host, "slurmd", "slurmstepd")
+        return bool(procfs.hosts_own(host, "slurmd", "slurmstepd"))
     return settings.manages_slurm

@@ -38,6 +38,7 @@ class SimulatedHost(Host):
         folder.mkdir()
         for name in ("fd", "fdinfo", "mountinfo", "status"):
             (folder / name).symlink_to(f"/proc/{pid}/{name}")
+        (folder / "root").symlink_to(self.root)
         (folder / "comm").write_text(f"{command[:15]}\n")
         (folder / "cgroup").write_text(f"0::{cgroup}\n")
 

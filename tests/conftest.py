@@ -6,8 +6,8 @@ from harness import Bench, sleep_or_wait_at_gate
 
 from migd.consumers import units
 from migd.daemon import loop, schedule
-from migd.edges import driver, nvml
-from migd.flow import wait
+from migd.gpu import driver, nvml
+from migd.run import wait
 from migd.sim import rules
 
 os.umask(0o022)

@@ -16,19 +16,19 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import migd.cli.change
-import migd.consumers.kubernetes
-import migd.consumers.slurm
+import migd.consumers.kubernetes.consumer
+import migd.consumers.slurm.consumer
 import migd.daemon.loop
 import migd.daemon.passes
-import migd.edges.nvml
+import migd.gpu.nvml
 import migd.sim.libnvml  # noqa: F401  (imported before the forks, so that each run need not)
 from migd.cli.main import main
-from migd.edges import process
-from migd.edges.host import Host
 from migd.sim import node as nodes
 from migd.sim import rules
 from migd.sim.host import SimulatedHost
 from migd.sim.systemd import cgroup_of
+from migd.system import process
+from migd.system.host import Host
 
 SEVEN = {"1g.5gb": 7}
 THIRDS = {"2g.10gb": 3}

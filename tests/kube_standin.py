@@ -15,7 +15,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
-import migd.flow.follow  # noqa: F401  (imported before the forks, so that each run need not)
+import migd.daemon.cluster  # noqa: F401  (imported before the forks, so that each run need not)
 from migd.sim.rules import profile_of
 
 NODE = "gpu-1"

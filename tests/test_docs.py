@@ -15,7 +15,7 @@ from harness import entry
 
 from migd.cli.arguments import COMMANDS
 from migd.core import catalogue, settings
-from migd.core.state import State, Verdict
+from migd.core.verdict import State, Verdict
 from migd.formats import conf, config, metrics
 from migd.formats import hooks as hooks_format
 
@@ -87,24 +87,41 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (source, name)
 
 
-def test_imports_point_down_and_each_library_has_one_importer():
-    ranks = {
-        "core": 0,
-        "formats": 1,
-        "edges": 2,
-        "sim": 3,
-        "consumers": 3,
-        "flow": 4,
-        "qualify": 4,
-        "daemon": 5,
-        "cli": 6,
+# A room may import from those that come before it. One on a line with others may not import those.
+ROOMS = [
+    *(["core"], ["formats"], ["system"], ["state"], ["gpu"], ["consumers"]),
+    ["consumers.slurm", "consumers.kubernetes"],
+    *(["slices"], ["run"], ["edit"], ["daemon", "sim"], ["qualify"], ["cli"]),
+]
+
+
+def imports_of(path):
+    for statement in ast.walk(ast.parse(path.read_text())):
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
+
+
+def test_a_room_imports_only_from_the_rooms_before_it():
+    ranks = {room: rank for rank, rooms in enumerate(ROOMS) for room in rooms}
+    for path in ROOT.glob("migd/*/**/*.py"):
+        own = ".".join(path.parent.relative_to(ROOT / "migd").parts)
+        assert own in ranks, path
+        for name in imports_of(path):
+            other = max((room for room in ranks if f"{name}.".startswith(f"migd.{room}.")), key=len, default=own)
+            assert other == own or ranks[other] < ranks[own], (path, name)
+
+
+def test_each_library_has_one_importer():
+    importers = {"pynvml": set(), "dbus_next": set(), "sdnotify": set(), "lightkube": set(), "h2": set()}
+    for path in ROOT.glob("migd/**/*.py"):
+        for name in imports_of(path):
+            importers.get(name.partition(".")[0], set()).add(path.stem)
+    assert importers == {
+        "pynvml": {"nvml"},
+        "dbus_next": {"bus"},
+        "sdnotify": {"systemd"},
+        "lightkube": {"api"},
+        "h2": {"podresources"},
     }
-    importers = {"pynvml": set(), "dbus_next": set(), "sdnotify": set()}
-    for path in ROOT.glob("migd/*/*.py"):
-        for statement in ast.walk(ast.parse(path.read_text())):
-            if isinstance(statement, ast.Import | ast.ImportFrom):
-                top, layer, *_ = f"{getattr(statement, 'module', None) or statement.names[0].name}.".split(".")
-                importers.get(top, set()).add(path.name)
-                if top == "migd" and layer and layer != path.parent.name:
-                    assert ranks[layer] < ranks[path.parent.name], path
-    assert importers == {"pynvml": {"nvml.py"}, "dbus_next": {"bus.py"}, "sdnotify": {"systemd.py"}}

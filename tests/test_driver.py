@@ -7,12 +7,13 @@ from contextlib import contextmanager
 import pytest
 from harness import SEVEN, config, entry
 
-from migd.core import catalogue, labels, names
+from migd.core import catalogue, labels
 from migd.core.errors import DriverError
 from migd.core.model import Compute
 from migd.core.planner import Step
-from migd.edges import process, sysfs
-from migd.edges.driver import Driver
+from migd.core.profiles import parse_name
+from migd.gpu.driver import Driver
+from migd.system import process, sysfs
 
 UNKNOWN_CARD = 0x7FFF10DE
 PLACEMENT_CALLS = ("GpuInstanceGetComputeInstancePossiblePlacements", "GpuInstanceCreateComputeInstanceWithPlacement")
@@ -264,7 +265,7 @@ def test_a_gpu_with_no_memory_of_its_own_has_0gb_profiles(node, mode):
 
 
 def test_0gb_is_a_size_and_not_the_lack_of_one(node):
-    assert (str(names.parse("1g.0gb")), names.parse("1g.00gb")) == ("1g.0gb", None)
+    assert (str(parse_name("1g.0gb")), parse_name("1g.00gb")) == ("1g.0gb", None)
     assert node().apply(entry("all", {"1g.0gb": 1})).code == 2
 
 

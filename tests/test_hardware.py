@@ -202,8 +202,8 @@ def test_a_mode_that_needs_a_reboot_is_not_left_pending(node, start, mode):
 def test_the_report_drops_uuids_and_the_host_name_from_what_other_programs_said(node, monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "gpu17.example.org")
     said = f"{node().card()['uuid']} on gpu17.example.org (gpu17) failed"
-    finding = report.Finding("Resets work", report.Verdict.CONTRADICTED, said)
-    text = report.render(report.Report(report.Gpu(0, ""), "580", True, [], [finding], None, said, said))
+    finding = report.Observation("Resets work", report.Answer.CONTRADICTED, said)
+    text = report.render(report.HardwareReport(report.Gpu(0, ""), "580", True, [], [finding], None, said, said))
     assert text.count("GPU-(UUID) on (host) ((host)) failed") == 3
 
 

@@ -7,11 +7,12 @@ from harness import BALANCED, SEVEN, THIRDS, config, entry, eventually
 
 from migd.core.errors import Busy
 from migd.core.labels import Layout
-from migd.edges import history, kubestore
-from migd.flow import history as flow
-from migd.flow.change import Changer
-from migd.flow.goal import Goal, Kind, Request
-from migd.flow.inputs import Selection
+from migd.run import history
+from migd.run.change import Changer
+from migd.run.goal import Goal, Kind, Request
+from migd.run.inputs import Selection
+from migd.state import cluster as stored_cluster
+from migd.state import history as stored_history
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -69,8 +70,8 @@ def test_the_rest_of_a_roll_is_put_down_to_whoever_began_it(bench):
 
 
 def test_a_node_label_is_named_as_the_cause(bench):
-    selection = Selection("all-1g", f"{kubestore.LABEL_SOURCE} nvidia.com/mig.config", Layout("all-1g", None))
-    flow.begin(bench.host, Goal(Request(Kind.SELECTED), Kind.SELECTED, "all-1g", selection), [])
+    selection = Selection("all-1g", f"{stored_cluster.LABEL_SOURCE} nvidia.com/mig.config", Layout("all-1g", None))
+    history.draft_line(bench.host, Goal(Request(Kind.SELECTED), Kind.SELECTED, "all-1g", selection), [])
     assert changes(bench)[-1]["who"] == "node label"
 
 
@@ -118,7 +119,7 @@ def test_a_damaged_line_loses_no_other(bench, damage):
 
 
 def test_it_is_bounded_and_drops_the_oldest(bench, monkeypatch):
-    monkeypatch.setattr(history, "MOST_BYTES", 4000)
+    monkeypatch.setattr(stored_history, "MOST_BYTES", 4000)
     for label in ["all-1g", "all-2g"] * 4:
         bench.ok("switch", label)
         assert bench.host.path(FILE).stat().st_size <= 4000

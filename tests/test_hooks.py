@@ -5,8 +5,8 @@ import os
 import pytest
 from harness import BALANCED_AT, SEVEN, eventually
 
-from migd.edges import process
 from migd.formats import hooks as hooks_format
+from migd.system import process
 
 
 def logging_hooks(bench, **instead):

@@ -6,7 +6,7 @@ import pytest
 
 from migd.core.errors import Busy, Impossible, MigdError, ModePending
 from migd.core.model import Holder
-from migd.core.state import Facts, State, Verdict, judge
+from migd.core.verdict import Facts, State, Verdict, judge
 
 BUSY, PENDING, BROKE = Busy([Holder(0, "train")]), ModePending("needs a reboot"), MigdError("it broke")
 WAS_WELL = Verdict(State.IN_PLACE, in_place=True)

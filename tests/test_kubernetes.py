@@ -12,16 +12,18 @@ import pytest
 from harness import SEVEN, THIRDS, Bench, config, entry, eventually
 from kube_standin import DEPLOY, KUBEADM, NODE, SWITCH, Cluster, pod, protobuf
 
-from migd.consumers import kubernetes, kubernetes_return
-from migd.core.outage import Outage
-from migd.core.pods import PAUSED
+from migd.consumers.kubernetes import consumer, kubelet, resume
+from migd.consumers.kubernetes.api import Api
+from migd.consumers.kubernetes.node import Pause
+from migd.consumers.kubernetes.objects import PAUSED
+from migd.consumers.kubernetes.resume import KubernetesResume
+from migd.core.errors import ClusterOutage
 from migd.core.settings import Settings
+from migd.daemon import cluster as following
 from migd.daemon import schedule
-from migd.edges import kubelet, process, store
-from migd.edges.kubeapi import Api
-from migd.edges.kubestore import Pause
-from migd.edges.machine import Machine
-from migd.flow import follow, mirror
+from migd.gpu.machine import Machine
+from migd.state import store
+from migd.system import process
 
 LABEL = "nvidia.com/mig.config"
 STATE = f"{LABEL}.state"
@@ -34,16 +36,15 @@ WHOLE_CHANGE = ["cordon", "pause", "resume", "uncordon"]
 def joined(node, quick, monkeypatch):
     """Makes a node that has three 2g.10gb slices, and its cluster."""
     pauses = {
-        kubernetes: ("POLL", "SCHEDULER_LAG"),
-        kubernetes_return: ("POLL", "OUTAGE_POLL"),
+        consumer: ("POLL", "SCHEDULER_LAG"),
+        resume: ("POLL", "OUTAGE_POLL"),
         schedule: ("UNDRAIN_PROBE", "OUTAGE_PROBE"),
-        follow: ("TICK",),
-        mirror: ("RETRY",),
+        following: ("TICK", "RETRY"),
     }
     for module, names in pauses.items():
         for name in names:
             monkeypatch.setattr(module, name, 0.05)
-    monkeypatch.setattr(follow, "RECONNECT", (0.05,))
+    monkeypatch.setattr(following, "RECONNECT", (0.05,))
     made = []
 
     def make(*settings, label="all-2g.10gb", gpus=1, **how):
@@ -370,7 +371,7 @@ def test_a_pause_that_begins_while_another_is_being_ended_stays_on_record(joined
     newer = Pause(process.identity(bench.holder().pid), [SWITCH], plugin="paused")
     cluster.before_patch = lambda _: store.save(bench.host, newer)
     with Machine(bench.host, Settings) as machine:
-        kubernetes_return.Return(machine, lambda: Api(bench.host, Settings())).await_devices(0)
+        KubernetesResume(machine, lambda: Api(bench.host, Settings())).await_devices(0)
     assert store.load(bench.host, Pause) == newer
 
 
@@ -466,7 +467,7 @@ def test_the_conf_is_not_applied_before_the_label_has_been_read(joined, monkeypa
     bench, cluster = joined(LABELLED)
     cluster.label({LABEL: "all-2g.10gb"})
     bench.select("all-1g.5gb", LABELLED)
-    monkeypatch.setattr(follow, "follow", lambda *_: signal.pause())
+    monkeypatch.setattr(following, "follow", lambda *_: signal.pause())
     bench.daemon().says("has not yet read the node's present label")
     assert (bench.changes(), cluster.writes) == ([], [])
 
@@ -601,7 +602,7 @@ def test_an_exec_plugin_has_a_deadline(joined):
     bench, cluster = joined()
     bench.program("aws", "exec sleep 600")
     cluster.write_kubeconfig(KUBEADM, exec={"apiVersion": "v1", "command": "aws", "env": None})
-    with pytest.raises(Outage, match="did not finish"):
+    with pytest.raises(ClusterOutage, match="did not finish"):
         Api(bench.host, Settings(hook_timeout=0.1)).node()
 
 
@@ -610,7 +611,7 @@ def test_root_runs_no_plugin_from_a_file_that_others_can_write(joined, monkeypat
     bench.program("aws", "touch ran")
     cluster.write_kubeconfig(KUBEADM, exec={"apiVersion": "v1", "command": "aws"}).chmod(0o666)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    with pytest.raises(Outage, match="writable by users other than root"):
+    with pytest.raises(ClusterOutage, match="writable by users other than root"):
         Api(bench.host, Settings()).node()
     assert not bench.has("/ran")
 
@@ -619,7 +620,7 @@ def test_root_runs_no_plugin_from_a_file_that_others_can_write(joined, monkeypat
 def test_a_damaged_kubeconfig_is_named_and_not_quoted(joined, text):
     bench, _ = joined()
     bench.write(KUBEADM, text)
-    with pytest.raises(Outage, match=KUBEADM) as caught:
+    with pytest.raises(ClusterOutage, match=KUBEADM) as caught:
         Api(bench.host, Settings()).node()
     assert "secret" not in str(caught.value)
 

@@ -5,16 +5,17 @@ import json
 import pytest
 from kube_standin import SWITCH, pod, protobuf
 
-from migd.core import offers, outage
-from migd.core.nodestate import shown
-from migd.core.offers import Card
-from migd.core.state import State, Verdict
-from migd.formats import kubelet, kubeobjects
+from migd.consumers.kubernetes import offers, podresources
+from migd.consumers.kubernetes.objects import layout_files, parse_pod
+from migd.consumers.kubernetes.offers import OfferedGpu
+from migd.core.errors import KUBELET_AWAY
+from migd.core.verdict import State, Verdict
+from migd.daemon.cluster import shown
 
 WHOLE, PARTED, ONE, TWO, OLD = (
     f"{kind}-{number:08}-0000-0000-0000-000000000000" for number, kind in enumerate(["GPU", "GPU", "MIG", "MIG", "MIG"])
 )
-CARDS = [Card(WHOLE, None), Card(PARTED, frozenset([ONE, TWO]))]
+CARDS = [OfferedGpu(WHOLE, None), OfferedGpu(PARTED, frozenset([ONE, TWO]))]
 CHART = {"app.kubernetes.io/name": "nvidia-device-plugin"}
 MOUNTS = {"volumeMounts": [{"mountPath": "/var/lib/kubelet/device-plugins"}]}
 
@@ -67,13 +68,13 @@ def test_the_node_must_advertise_what_kubelet_lists(replicas, advertised, agrees
     ],
 )
 def test_only_nvidias_plugin_with_no_selector_may_be_deleted(made, plain):
-    assert kubeobjects.pod(made).is_plain_plugin == plain
+    assert parse_pod(made).is_plain_plugin == plain
 
 
 def test_the_plugins_flag_outranks_its_environment():
     main = {"env": [{"name": "MIG_STRATEGY", "value": "single"}]}
-    assert kubeobjects.pod(pod("p", main=main)).mig_strategy == "single"
-    assert kubeobjects.pod(pod("p", main=main | {"args": ["--mig-strategy=none"]})).mig_strategy == "none"
+    assert parse_pod(pod("p", main=main)).mig_strategy == "single"
+    assert parse_pod(pod("p", main=main | {"args": ["--mig-strategy=none"]})).mig_strategy == "none"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_the_plugins_flag_outranks_its_environment():
         (Verdict(State.IN_PLACE), True, "pending"),
         (Verdict(State.WAITING), True, "pending"),
         (Verdict(State.REBOOT_NEEDED), True, "rebooting"),
-        (Verdict(State.FAILED, f"{outage.KUBELET} at its socket"), False, "pending"),
+        (Verdict(State.FAILED, f"{KUBELET_AWAY} at its socket"), False, "pending"),
         (Verdict(State.FAILED, "the NVIDIA driver is not loaded"), False, "failed"),
         (Verdict(State.FALLBACK, "one\n" * 1000, in_place=True), False, "failed"),
         (Verdict(State.DRIFTED), False, "failed"),
@@ -98,24 +99,24 @@ def test_a_verdict_in_nvidias_words(verdict, drained, state):
 
 def test_a_device_on_two_numa_nodes_counts_once_and_unknown_fields_are_skipped():
     device = protobuf((1, "nvidia.com/gpu"), (2, ONE)) + b"\x20\x96\x01" + b"\x29" + bytes(8)
-    assert kubelet.parse_allocatable(protobuf((1, device), (1, device))) == {"nvidia.com/gpu": {ONE}}
+    assert podresources.parse_allocatable(protobuf((1, device), (1, device))) == {"nvidia.com/gpu": {ONE}}
 
 
 def test_a_message_that_is_cut_short_is_never_taken_for_one_with_no_pods():
     message = protobuf((1, protobuf((1, "job"), (2, "ns"), (3, protobuf((1, "main"), (2, protobuf((2, ONE))))))))
-    assert kubelet.parse_list(message).grants == [("ns/job", "main", "", {ONE})]
+    assert podresources.parse_list(message).grants == [("ns/job", "main", "", {ONE})]
     for size in range(1, len(message)):
         with pytest.raises(ValueError, match="cut short"):
-            kubelet.parse_list(message[:size])
+            podresources.parse_list(message[:size])
 
 
 @pytest.mark.parametrize("ids", [[ONE, TWO], {"0": [ONE], "1": [ONE, TWO]}])
 def test_both_forms_of_the_checkpoint_are_read(ids):
     given = {"PodUID": "uid", "ContainerName": "main", "ResourceName": "r", "DeviceIDs": ids}
-    assert kubelet.parse_checkpoint(json.dumps({"Data": {"PodDeviceEntries": [given]}}))[0].ids == {ONE, TWO}
+    assert podresources.parse_checkpoint(json.dumps({"Data": {"PodDeviceEntries": [given]}}))[0].ids == {ONE, TWO}
 
 
 def test_a_configmaps_layouts_are_nvidias_key_or_else_its_yaml_files():
     data = {"a.yaml": "a", "notes.txt": "b"}
-    assert kubeobjects.layout_files({"data": data}) == {"a.yaml": "a"}
-    assert kubeobjects.layout_files({"data": data | {"config.yaml": "c"}}) == {"config.yaml": "c"}
+    assert layout_files({"data": data}) == {"a.yaml": "a"}
+    assert layout_files({"data": data | {"config.yaml": "c"}}) == {"config.yaml": "c"}

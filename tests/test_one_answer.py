@@ -182,8 +182,8 @@ def test_a_config_that_the_daemons_sandbox_hides_is_not_called_well(bench):
 
 @pytest.mark.parametrize("crash", [lambda *_: 1 / 0, lambda *_: os._exit(9)], ids=["exception", "death"])
 def test_a_pass_that_crashes_leaves_a_verdict_and_is_tried_again(bench, monkeypatch, crash):
-    real = passes.keep
-    monkeypatch.setattr(passes, "keep", lambda *args: (real if bench.has("/mended") else crash)(*args))
+    real = passes._keep
+    monkeypatch.setattr(passes, "_keep", lambda *args: (real if bench.has("/mended") else crash)(*args))
     bench.select("all-1g", "MIGD_METRICS_FILE=/migd.prom")
     daemon = bench.daemon().ready()
     try:

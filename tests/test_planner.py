@@ -8,11 +8,12 @@ from itertools import combinations_with_replacement, product
 
 import pytest
 
-from migd.core import capacity, catalogue, names
+from migd.core import capacity, catalogue
 from migd.core.errors import Impossible
 from migd.core.model import Compute, Holder, Instance
 from migd.core.placement import place, sizes_of
 from migd.core.planner import Target, plan_gpu
+from migd.core.profiles import derive_name, match_name, parse_name
 
 
 def shape(model):
@@ -158,12 +159,12 @@ def test_media_engines_count_even_if_the_largest_profile_has_none():
     profiles = [
         each._replace(engines=(0, 0, 0, 0)) if each.plain else each for each in catalogue.models()["a30"].profiles
     ]
-    assert place({names.match(names.parse("1g+me"), profiles)[0]: (1,)}, profiles)
+    assert place({match_name(parse_name("1g+me"), profiles)[0]: (1,)}, profiles)
 
 
 def test_compute_instances_are_packed_into_the_fewest_instances():
     gpu = catalogue.imagine("a100-40gb")[0]
-    profile = names.match(names.parse("3g"), gpu.profiles)[0]
+    profile = match_name(parse_name("3g"), gpu.profiles)[0]
     assert [len(each.computes) for each in place({profile: (1, 1, 1)}, gpu.profiles)] == [3]
     assert len(place({profile: (1, 1, 1, 1)}, gpu.profiles)) == 2
 
@@ -178,7 +179,7 @@ def test_compute_instances_are_packed_into_the_fewest_instances():
 )
 def test_a_misfit_says_why_and_what_would_fit(asked, reason):
     gpu = catalogue.imagine("a100-40gb")[0]
-    counts = {names.match(names.parse(name), gpu.profiles)[0]: count for name, count in asked.items()}
+    counts = {match_name(parse_name(name), gpu.profiles)[0]: count for name, count in asked.items()}
     with pytest.raises(Impossible) as caught:
         plan_gpu(gpu, Target(True, capacity.whole(counts)))
     assert reason in str(caught.value)
@@ -187,6 +188,6 @@ def test_a_misfit_says_why_and_what_would_fit(asked, reason):
 @pytest.mark.parametrize("key", [key for key, model in catalogue.models().items() if model.profiles])
 def test_names_can_be_derived_where_the_driver_gives_none(key):
     model = catalogue.models()[key]
-    derived = [names.derive(each.enum, each.slices, each.memory_mib, model.memory_mib) for each in model.profiles]
+    derived = [derive_name(each.enum, each.slices, each.memory_mib, model.memory_mib) for each in model.profiles]
     for name, profile in zip(derived, model.profiles, strict=True):
-        assert names.match(names.parse(name), model.profiles)[0] == profile
+        assert match_name(parse_name(name), model.profiles)[0] == profile

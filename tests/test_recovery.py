@@ -7,7 +7,7 @@ import signal
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, entry, eventually
 
-from migd.edges import files
+from migd.system import files
 
 pytestmark = pytest.mark.usefixtures("quick")
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 import pytest
 from harness import BALANCED, SEVEN, entry, eventually
 
-from migd.edges import files, leases
-from migd.flow import lease
+from migd.slices import leases, pick
+from migd.system import files
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -30,7 +30,7 @@ def prepared(bench, *entries):
 @pytest.fixture
 def lab(node, monkeypatch):
     """A 2g.10gb at slice 0, a 1g.5gb called chat at 2, a 1g.5gb at 3 and a 3g.20gb at 4."""
-    monkeypatch.setattr(lease, "CHANGE_GRACE", 0)
+    monkeypatch.setattr(pick, "CHANGE_GRACE", 0)
     return prepared(node(), entry("all", BALANCED) | {"names": {"chat": "1g.5gb"}})
 
 

@@ -8,7 +8,7 @@ import signal
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, config, entry, eventually
 
-from migd.edges import worker
+from migd.gpu import worker
 
 DIVIDED = {0: ("3g.20gb", [(0, 0), (0, 2)]), 4: ("2g.10gb", []), 6: "1g.5gb+me"}
 TRANSITIONS = {

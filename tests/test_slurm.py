@@ -5,10 +5,10 @@ import os
 import pytest
 from harness import BALANCED_AT, entry
 
-from migd.edges import cpus, slurmd
-from migd.edges.systemd import Systemd
-from migd.formats import gres, slurm
-from migd.formats.slurm import Topology
+from migd.consumers.slurm import files as slurm_files
+from migd.consumers.slurm import gres, slurmd
+from migd.consumers.slurm.parse import Topology, declared_topology, parse_conf
+from migd.system.systemd import Systemd
 
 LONG = {"nvidia_a100_1g.5gb": 6, "nvidia_a100_1g.5gb+me": 1}
 
@@ -69,7 +69,7 @@ def test_the_lines_are_left_alone_while_a_selected_gpu_is_lost(node):
     ],
 )
 def test_the_declared_topology_is_read_as_slurm_reads_it(text, topology):
-    assert slurm.declared_topology(slurm.lines(text), "gpu07") == topology
+    assert declared_topology(parse_conf(text), "gpu07") == topology
 
 
 def two_sockets(bench):
@@ -86,10 +86,13 @@ def test_cores_are_whole_sockets_in_slurms_numbering_or_left_out(node):
     bench = node("2xa100-40gb")
     two_sockets(bench)
     addresses = [bench.card(gpu)["address"] for gpu in range(2)]
-    assert [cpus.slurm_cores(bench.host, each, Topology(2, 2)) for each in addresses] == ["0-1", "2-3"]
-    assert [cpus.slurm_cores(bench.host, addresses[0], each) for each in (Topology(1, 1), Topology(8, 1))] == ["", ""]
+    assert [slurm_files.slurm_cores(bench.host, each, Topology(2, 2)) for each in addresses] == ["0-1", "2-3"]
+    assert [slurm_files.slurm_cores(bench.host, addresses[0], each) for each in (Topology(1, 1), Topology(8, 1))] == [
+        "",
+        "",
+    ]
     bench.write(f"/sys/bus/pci/devices/{addresses[0]}/numa_node", "-1")
-    assert cpus.slurm_cores(bench.host, addresses[0], Topology(2, 2)) == ""
+    assert slurm_files.slurm_cores(bench.host, addresses[0], Topology(2, 2)) == ""
 
 
 def test_cores_are_added_on_request_at_boot_and_never_to_the_export(node):

@@ -7,7 +7,7 @@ import pytest
 from fake_slurm import TOO_LOW, FakeSlurm
 from harness import entry, eventually
 
-from migd.consumers import slurm_return
+from migd.consumers.slurm import resume
 from migd.daemon import schedule
 
 SEVEN, THREE = "gpu:nvidia_a100_1g.5gb:7", "gpu:nvidia_a100_2g.10gb:3"
@@ -18,7 +18,7 @@ RECORD, LINES = "/var/lib/migd/slurm.json", "/var/lib/migd/gres.conf"
 @pytest.fixture
 def cluster(node, monkeypatch, quick):
     """Makes a node that is in service with seven slices on each GPU."""
-    monkeypatch.setattr(slurm_return, "PATIENCE", 0.3)
+    monkeypatch.setattr(resume, "PATIENCE", 0.3)
     monkeypatch.setattr(schedule, "UNDRAIN_PROBE", 0.1)
 
     def make(drop_in=None, gpus=1):

@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, entry, eventually
 
-from migd.edges import process
+from migd.system import process
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -177,7 +177,7 @@ def test_the_metrics_do_not_go_on_saying_in_place(node, event):
 def test_the_bus_library_imports_without_the_decorator_that_python_3_15_removed():
     script = (
         "import typing; vars(typing).pop('no_type_check_decorator', None)\n"
-        "from migd.edges import bus; print(bus.import_library()[0].__name__)"
+        "from migd.system import bus; print(bus.import_library()[0].__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "Message\n"
 

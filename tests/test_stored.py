@@ -8,8 +8,8 @@ import pytest
 from harness import THIRDS, entry, eventually
 
 from migd.core import labels
-from migd.edges import sysfs
 from migd.formats import config
+from migd.system import sysfs
 
 STORED = Path(__file__).with_name("stored") / "v1"
 MINE = {"3g.20gb": 1, "1g.5gb": 3}

@@ -7,7 +7,9 @@ import pytest
 from harness import SEVEN, config, entry
 from test_slurm import fake_slurmd
 
-from migd.edges import holders, procfs, slurmd
+from migd.consumers.slurm import slurmd
+from migd.gpu import holders
+from migd.system import procfs
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root distrusts other users' files")
 NOBODY = 65534

@@ -7,7 +7,7 @@ import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, eventually
 
 from migd.consumers.units import Units
-from migd.edges import holders
+from migd.gpu import holders
 
 pytestmark = pytest.mark.usefixtures("quick")
 

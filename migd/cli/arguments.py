@@ -203,7 +203,7 @@ COMMANDS = {
         "migd import --write",
         (Flag("--write", "write the files, instead of showing them"),),
     ),
-    "refresh-cdi": Command("containers:refresh_cdi", "write the CDI devices of named slices again", "migd refresh-cdi"),
+    "refresh-cdi": Command("change:refresh_cdi", "write the CDI devices of named slices again", "migd refresh-cdi"),
     "daemon": Command("change:daemon", "keep the selection in place; migd.service runs this", "migd daemon"),
 }
 

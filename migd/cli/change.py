@@ -8,25 +8,26 @@ from functools import partial
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core.errors import BadInput, MigdError, RebootNeeded, quote
+from migd.core.errors import BadInput, MigdError, RebootNeeded, printable, quote
 from migd.core.model import Gpu, name_gpus
-from migd.core.results import Ending
 from migd.core.settings import CONF, ENVIRONMENT, OWN_LABELS
-from migd.core.text import printable
-from migd.edges import conf, files, inventory, log, process, systemd
-from migd.edges.machine import Machine
-from migd.flow import inputs, recall, waypoint
-from migd.flow.goal import Kind, Proposer, Request
-from migd.flow.outcome import Outcome
-from migd.flow.wait import run_when_free
 from migd.formats import checkpoint
+from migd.gpu import inventory
+from migd.gpu.machine import Machine
+from migd.run import history, inputs
+from migd.run.goal import Kind, Proposer, Request
+from migd.run.outcome import Ending, Outcome
+from migd.run.wait import run_when_free
+from migd.slices import cdi
+from migd.state.node import manual_layout, running_daemon
+from migd.system import files, log, process, systemd
 
 
 def daemon(context: Context) -> None:
     from migd.daemon.loop import Daemon
 
     context.host.require_root("run the daemon")
-    if recall.daemon(context.host):
+    if running_daemon(context.host):
         raise MigdError("another migd daemon is running")
     Daemon(context.host).run()
 
@@ -39,7 +40,7 @@ def apply(context: Context) -> int:
     with context.machine() as machine:
         goal = context.goal(machine, replace(request, command="apply", user=_user()))
         if options.driverless:
-            from migd.flow import driverless
+            from migd.run import driverless
 
             with machine.locked():
                 outcome = driverless.apply(machine, goal)
@@ -76,18 +77,18 @@ def switch(context: Context) -> int:
 
 
 def set_gpus(context: Context) -> int:
-    from migd.flow import setting
+    from migd.edit.set import parse_wish, propose_set
 
-    wish = setting.parse(context.options.devices, context.options.profiles)
-    return _switch_to_proposal(context, lambda gpus: partial(setting.propose, context.host, gpus, wish))
+    wish = parse_wish(context.options.devices, context.options.profiles)
+    return _switch_to_proposal(context, lambda gpus: partial(propose_set, context.host, gpus, wish))
 
 
 def undo(context: Context) -> int:
-    from migd.flow import undo
+    from migd.edit.undo import propose_undo
 
     host = context.host
-    asked = waypoint.current(host, inputs.load_selection(host, inputs.daemon_settings(host)))
-    return _switch_to_proposal(context, lambda gpus: partial(undo.propose, host, gpus, asked))
+    asked = history.undo_point(host, inputs.load_selection(host, inputs.daemon_settings(host)))
+    return _switch_to_proposal(context, lambda gpus: partial(propose_undo, host, gpus, asked))
 
 
 def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Proposer]) -> int:
@@ -116,16 +117,16 @@ def _switch(context: Context, request: Request) -> int:
         own_labels = context.goal(machine, request).own_labels
         host.require_root("change GPUs")
         for file in [CONF, OWN_LABELS] if own_labels else [CONF]:
-            conf.require_writable(host, file)
-        if systemd.rival_enabled(host):
-            log.warning(f"{systemd.RIVAL} is enabled and will decide the layout at boot; see `migd import`")
+            inputs.require_writable(host, file)
+        if systemd.mig_manager_enabled(host):
+            log.warning(f"{systemd.MIG_MANAGER} is enabled and will decide the layout at boot; see `migd import`")
         outcome = _run(context, machine, request)
 
     goal = outcome.goal
     if outcome.exit_code == RebootNeeded.exit_code:
         log.info(f"{goal.label} is saved in {host.path(CONF)}; the next boot finishes the change")
     elif outcome.blocked and goal.saved:
-        who = "the daemon" if recall.daemon(host) else "no daemon runs, so only the next boot or switch"
+        who = "the daemon" if running_daemon(host) else "no daemon runs, so only the next boot or switch"
         log.info(f"{goal.label} is saved in {host.path(CONF)}; {who} changes the GPUs that are left")
     elif outcome.exit_code and outcome.reached and goal.is_selection:
         log.info(f"{goal.label} is saved in {host.path(CONF)} all the same")
@@ -157,7 +158,7 @@ def _user() -> str:
 
 def _warn_if_not_saved(context: Context, outcome: Outcome) -> None:
     goal, selection = outcome.goal, outcome.goal.selection
-    if not (outcome.reached or outcome.changed) or not recall.manual(context.host, selection.fingerprint):
+    if not (outcome.reached or outcome.changed) or not manual_layout(context.host, selection.fingerprint):
         return
     if selection.label:
         log.warning(f"not saved: {selection.source} selects {quote(selection.label)}, which returns at the next boot")
@@ -215,3 +216,8 @@ def _summary(outcome: Outcome, created: int, destroyed: int) -> str:
     if outcome.blocked and not outcome.goal.request.waits and not outcome.goal.saved:
         parts.append("--wait waits for the GPUs")
     return "; ".join(parts)
+
+
+def refresh_cdi(context: Context) -> None:
+    context.host.require_root("write the CDI spec")
+    cdi.refresh_names(context.host, context.settings)

@@ -9,12 +9,12 @@ from migd.core import catalogue, labels
 from migd.core.errors import BadInput, quote, refuse
 from migd.core.model import Gpu
 from migd.core.settings import CONF, ENVIRONMENT, Settings
-from migd.edges import log
-from migd.edges.conf import load_settings
-from migd.edges.host import Host
-from migd.edges.machine import Machine
-from migd.flow import inputs
-from migd.flow.goal import Goal, Kind, Request, resolve
+from migd.gpu.machine import Machine
+from migd.run import inputs
+from migd.run.goal import Goal, Kind, Request, resolve
+from migd.run.inputs import load_settings
+from migd.system import log
+from migd.system.host import Host
 
 
 @dataclass

@@ -9,17 +9,20 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.cli.listing import profile_facts
-from migd.consumers import group
+from migd.consumers import unitgraph
+from migd.consumers.protocol import Finding, Level
 from migd.core import blockers, catalogue
 from migd.core.errors import DriverError, MigdError, RebootNeeded
-from migd.core.findings import Finding, Level
 from migd.core.model import Gpu, devices, losses, name_gpus
-from migd.edges import cards, files, holders, inventory, locks, sysfs, systemd, unitgraph
-from migd.edges.holders import DRM
-from migd.edges.host import search_path
-from migd.edges.machine import Machine
-from migd.flow import facts, inputs
-from migd.flow.rolling import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.gpu import cards, holders, inventory
+from migd.gpu.holders import DRM
+from migd.gpu.machine import Machine
+from migd.run import inputs
+from migd.run.consumers import guards, managed
+from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.run.status import absent_cards, plan_of
+from migd.system import files, locks, sysfs, systemd
+from migd.system.host import search_path
 
 CONSUMERS = ("slurmd", "kubelet", "k3s", "rke2-agent", "rke2-server", "docker", "containerd", "crio", "nvidia-dcgm")
 MOST_HOLDERS_SHOWN = 10
@@ -74,7 +77,7 @@ def _show(findings: Sequence[Finding]) -> None:
 
 
 def _schedulers(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    for consumer in (*group.managed(machine), *group.guards(machine)):
+    for consumer in (*managed(machine), *guards(machine)):
         try:
             yield from consumer.diagnose(gpus)
         except MigdError as error:
@@ -119,7 +122,7 @@ def _remedy_for(error: MigdError) -> str:
 
 def _cards(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host = machine.host
-    gone = facts.absent_cards(host, gpus or None)
+    gone = absent_cards(host, gpus or None)
     for gpu in gone:
         if not gpu.ignored:
             remedy = f"see `dmesg` and `lspci`; if the card is retired, set MIGD_IGNORE_GPUS={gpu.address}"
@@ -222,7 +225,7 @@ def _config(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         inputs.load_labels(host, settings)  # a selection has read these already
         inputs.load_hooks(host, settings)
         yield Finding("config", Level.WARN, "nothing is selected", "`migd list`, then `migd switch LABEL`")
-    elif plan := facts.plan_of(host, selection, gpus or None):
+    elif plan := plan_of(host, selection, gpus or None):
         yield from (Finding("config", Level.WARN, each, "check that this is meant") for each in plan.warnings)
         if plan.changes:
             yield Finding(
@@ -262,10 +265,10 @@ def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 
 def _rival(machine: Machine) -> Finding:
-    if systemd.rival_enabled(machine.host):
+    if systemd.mig_manager_enabled(machine.host):
         remedy = "`migd import --write`, then `systemctl disable` and `systemctl mask` that service"
-        return Finding("rival", Level.FAIL, f"{systemd.RIVAL} is enabled, so the daemon changes nothing", remedy)
-    return Finding("rival", Level.OK, f"{systemd.RIVAL} is not enabled")
+        return Finding("rival", Level.FAIL, f"{systemd.MIG_MANAGER} is enabled, so the daemon changes nothing", remedy)
+    return Finding("rival", Level.OK, f"{systemd.MIG_MANAGER} is not enabled")
 
 
 def _report(gpu: Gpu) -> dict[str, Any]:

@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 
 from migd.cli.context import Context
-from migd.core.errors import BadInput, MigdError, quote
+from migd.consumers.slurm import gres
+from migd.core.errors import BadInput, MigdError, printable, quote
 from migd.core.model import losses
-from migd.core.text import printable
-from migd.edges import files, inventory, log, namebook
 from migd.formats import checkpoint as checkpoints
 from migd.formats import export as configs
-from migd.formats import gres
+from migd.gpu import inventory
+from migd.state import names as stored_names
+from migd.system import files, log
 
 
 def export(context: Context) -> int:
@@ -27,7 +28,7 @@ def export(context: Context) -> int:
         text = gres.render(inventory.node(context.host, gpus), short_types)
     else:
         notes = configs.inexpressible(gpus, pins)
-        if named := namebook.uuids(context.host):
+        if named := stored_names.uuids(context.host):
             # Without them, mig-parted can read the output too.
             notes.append(f"the names {', '.join(named)} are left out; applying this config as it is would remove them")
         text = configs.render(configs.document({label: configs.current(gpus, pins)}), output_format)

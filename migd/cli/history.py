@@ -6,16 +6,16 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.model import name_gpus, summarise
-from migd.core.results import Ending
-from migd.edges import history as stored
-from migd.edges import log
-from migd.flow import history as flow
+from migd.run.history import recorded_changes
+from migd.run.outcome import Ending
+from migd.state import history as stored_history
+from migd.system import log
 
 
 def history(context: Context) -> None:
-    changes, unreadable = flow.changes(context.host)
+    changes, unreadable = recorded_changes(context.host)
     if unreadable:
-        file = context.host.path(stored.PATH)
+        file = context.host.path(stored_history.PATH)
         log.warning(f"{file}: left out {output.plural(unreadable, 'line')} that this migd cannot read")
     if context.options.json:
         output.emit(context.host, {"changes": changes})
@@ -28,7 +28,7 @@ def history(context: Context) -> None:
         output.say("No change has been recorded.")
 
 
-def _show(change: stored.Change) -> None:
+def _show(change: stored_history.HistoryLine) -> None:
     ending = change["state"].replace("in-place", "done").replace("-", " ")
     output.say(f"{change['label']}: {ending}", f"{_local(change['time'])}  ", "bold")
     output.say(change["who"], "  by: ")

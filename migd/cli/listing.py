@@ -9,8 +9,8 @@ from migd.cli.verify import fit
 from migd.core import capacity, catalogue, labels
 from migd.core.errors import MigdError
 from migd.core.model import Gpu, Profile, name_gpus, summarise
-from migd.edges import log, sysfs
-from migd.flow import inputs
+from migd.run import inputs
+from migd.system import log, sysfs
 
 
 def list_things(context: Context) -> None:

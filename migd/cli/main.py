@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from migd.cli import arguments
 from migd.core.errors import MigdError
-from migd.edges import log
-from migd.edges.host import Host
+from migd.system import log
+from migd.system.host import Host
 
 
 def main(argv: list[str], host: Host | None = None) -> int:

@@ -6,8 +6,8 @@ import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from migd.core.text import printable
-from migd.edges.host import Host
+from migd.core.errors import printable
+from migd.system.host import Host
 
 JSON_VERSION = 1
 WIDTH = 80

@@ -4,15 +4,16 @@ from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core import blockers, capacity, names
+from migd.core import blockers, capacity
 from migd.core.errors import Busy
 from migd.core.model import Instance, devices, losses, name_gpus, summarise
 from migd.core.planner import Change
-from migd.edges import holders, inventory
-from migd.edges.machine import Machine
-from migd.flow.goal import Goal
-from migd.flow.session import Session
-from migd.flow.survey import Survey
+from migd.core.profiles import parse_name
+from migd.gpu import holders, inventory
+from migd.gpu.machine import Machine
+from migd.run.goal import Goal
+from migd.run.steps import Session
+from migd.run.survey import Survey
 
 BAR = 72  # columns for the whole GPU: nine to each of eight slices
 _COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green", "busy": "yellow"}
@@ -170,5 +171,5 @@ def _draw(title: str, side: dict[str, Any], slices: int | None) -> None:
 
 def _fitted(profile: str, room: int) -> str:
     """The size-free name where the whole one is too long."""
-    name = names.parse(profile)
+    name = parse_name(profile)
     return profile if len(profile) <= room or not name else str(name._replace(gb=None))[:room]

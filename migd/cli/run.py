@@ -6,16 +6,16 @@ from argparse import Namespace
 from pathlib import Path
 
 from migd.core.errors import quote
-from migd.edges import files, log
-from migd.edges.host import Host
-from migd.flow import lease
+from migd.slices import pick
+from migd.system import files, log
+from migd.system.host import Host
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127  # as in the shell
 
 
 def run(options: Namespace, host: Host) -> int:
     """Become the command, so that its streams, signals and exit status need no passing on. Returns only if it fails."""
-    uuid = lease.take(host, options.slice, options.wait or 0)
+    uuid = pick.take(host, options.slice, options.wait or 0)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the command would inherit that
     program = options.program

@@ -8,8 +8,8 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.settings import CONF
-from migd.core.state import State
-from migd.flow.status import Status, assess, with_users
+from migd.core.verdict import State
+from migd.run.status import Status, assess, with_users
 
 POLL = 1.0
 _NOT_LIVE = "the GPUs are shown as migd last saw them, and who uses them now is unknown"

@@ -5,9 +5,9 @@ from functools import cache
 
 from migd.cli import output
 from migd.cli.context import Context
+from migd.core.errors import printable
 from migd.core.settings import CONF
-from migd.core.text import printable
-from migd.flow import handover, takeover
+from migd.edit import takeover
 from migd.formats.text import decode
 
 
@@ -21,14 +21,14 @@ def take_over(context: Context) -> None:
     for path, data in found.files.items():
         _show(f"{verb} {path}:", decode(str(path), data).rstrip().split("\n"))
     _show(f"{verb} this line to {host.path(CONF)}:", [f"MIGD_SELECTED_CONFIG={shlex.quote(found.label)}"])
-    if changes := handover.unit_changes(host):
+    if changes := takeover.unit_changes(host):
         _show("These units are tied to the old service. Change them before you mask it:", changes)
 
     if not write:
         output.say("migd import --write", "Next: ")
     if found.from_rival:
         why = "A unit that depends on the old service starts it even while it is disabled, so mask it too:"
-        _show(f"{'Next' if write else 'Then'}: turn the old service off. {why}", handover.last_commands(host))
+        _show(f"{'Next' if write else 'Then'}: turn the old service off. {why}", takeover.last_commands(host))
     else:
         what = "turn off whatever made this layout at boot, such as a script of nvidia-smi commands; migd makes it now"
         output.say(what, "Next: " if write else "Then: ")

@@ -10,8 +10,8 @@ from migd.core.entries import Entry
 from migd.core.errors import BadInput, Impossible, MigdError
 from migd.core.model import Gpu, devices, losses, summarise
 from migd.core.planner import Change, grouped, plan_node
-from migd.edges import log, sysfs
-from migd.flow import inputs
+from migd.run import inputs
+from migd.system import log, sysfs
 
 
 def assert_applied(context: Context) -> None:

@@ -1,12 +1,26 @@
-"""What a run tells its consumers, and when."""
+"""What a consumer of the GPUs has to do around a change, and what it tells `migd doctor`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
 from migd.core.blockers import Impact, Inspection
-from migd.core.findings import Finding
 from migd.core.model import Gpu
 from migd.core.planner import Plan, Selected, Target
+
+
+class Level(Enum):
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+class Finding(NamedTuple):
+    check: str
+    level: Level
+    text: str
+    remedy: str = ""
 
 
 @dataclass(frozen=True)

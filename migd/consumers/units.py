@@ -4,18 +4,23 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from migd.consumers import unitgraph
 from migd.consumers.protocol import Consumer
-from migd.core import blockers, slicenames
-from migd.core.blockers import Cause, Impact, Inspection, Stop
+from migd.core import blockers
+from migd.core.blockers import Impact, Inspection, Stop, StopCause
 from migd.core.errors import MigdError, UnitsDown, errors_of
 from migd.core.model import Holder
 from migd.core.settings import PERSISTENCED
-from migd.edges import holders, namebook, process, store, sysfs, unitgraph
-from migd.edges.bus import Refused
-from migd.edges.holders import DRM
-from migd.edges.journal import Journal
-from migd.edges.machine import Machine
-from migd.edges.systemd import Systemd, Unit
+from migd.core.slices import name_of_unit
+from migd.gpu import holders
+from migd.gpu.holders import DRM
+from migd.gpu.machine import Machine
+from migd.state import names as stored_names
+from migd.state import store
+from migd.state.journal import Journal
+from migd.system import process, sysfs
+from migd.system.bus import Refused
+from migd.system.systemd import Systemd, Unit
 
 POLL = 0.05
 SETTLE = 0.3  # a service that dies at once is `active` for a moment
@@ -44,7 +49,7 @@ class Units(Consumer):
     def _holding_a_reset(self, impact: Impact) -> list[str]:
         in_reset = [each for each in impact.holders if each.gpu in impact.resets and not blockers.is_persistenced(each)]
         candidates = self.going_down(self._machine.settings.reset_stop_units) if in_reset else ()
-        return [unit.name for unit in candidates if unit.cause is Cause.LISTED and any(map(unit.excuses, in_reset))]
+        return [unit.name for unit in candidates if unit.cause is StopCause.LISTED and any(map(unit.excuses, in_reset))]
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
         self.stop(found.stops)
@@ -63,7 +68,9 @@ class Units(Consumer):
             yield
         stops = self.going_down([PERSISTENCED]) if PERSISTENCED in settings.reset_stop_units else ()
         harmful = [
-            unit for unit in stops if unit.cause is not Cause.LISTED and (unit.transient or any(map(unit.ends, jobs)))
+            unit
+            for unit in stops
+            if unit.cause is not StopCause.LISTED and (unit.transient or any(map(unit.ends, jobs)))
         ]
         if stops and not harmful:
             self.stop(stops)
@@ -74,9 +81,9 @@ class Units(Consumer):
         host, systemd = self._machine.host, self._machine.systemd
         if not systemd:
             return
-        parked = store.load(host, namebook.Parked).units
+        parked = store.load(host, stored_names.Parked).units
         owed = list(dict.fromkeys([*self.journal.start, *parked, *unitgraph.waiting_for(systemd, slices)]))
-        if not parked and not any(map(slicenames.of_unit, owed)):
+        if not parked and not any(map(name_of_unit, owed)):
             return
         removed = [unit.name for unit in systemd.units(parked) if unit.load != "loaded"]
         owed = [name for name in owed if name not in removed]
@@ -85,7 +92,7 @@ class Units(Consumer):
             self._machine.report(f"leaving {', '.join(newly)} stopped, for lack of a named slice")
         # Each unit is in one of the two records at every moment, so that a crash forgets none.
         self.journal.owe_units(owed)
-        store.save(host, namebook.Parked(lacking))
+        store.save(host, stored_names.Parked(lacking))
         self.journal.start = [name for name in owed if name not in lacking]
 
     def give_back(self) -> None:
@@ -132,7 +139,7 @@ class Units(Consumer):
         self._machine.report(f"stopping {', '.join(names)}")
 
         # Triggers go first, or a client of a socket would bring its service back.
-        triggers = [unit.name for unit in stops if unit.cause is Cause.TRIGGER]
+        triggers = [unit.name for unit in stops if unit.cause is StopCause.TRIGGER]
         deadline = time.monotonic() + timeout
         for group in (triggers, [name for name in names if name not in triggers]):
             for name in group:

@@ -1,1 +1,0 @@
-"""Values and decisions. Nothing here touches the machine."""

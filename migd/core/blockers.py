@@ -53,7 +53,7 @@ class Allocation(NamedTuple):
     devices: frozenset[str] | None = None  # UUIDs; None if the scheduler does not say, so that any change waits
 
 
-class Cause(Enum):
+class StopCause(Enum):
     LISTED = "listed"  # the site named it, or bound it to a named slice, and so allows its processes to be ended
     TRIGGER = "trigger"  # a socket, timer or path that would start a stopped unit again
     DEPENDENT = "dependent"  # systemd stops it along with another
@@ -63,7 +63,7 @@ class Stop(NamedTuple):
     """A running unit that will be down during the change."""
 
     name: str
-    cause: Cause
+    cause: StopCause
     cgroup: str = ""
     main_pid: int = 0
     ends_all: bool = False  # stopping it ends every process in it, not only the main one
@@ -80,7 +80,7 @@ class Stop(NamedTuple):
         if self.name == "docker.service":
             return "docker" in holder.cgroup  # dockerd stops its containers as it goes
         # Nothing ties a container to the unit that ran it. The site has answered for the units that it listed.
-        return self.runs_container and self.cause is not Cause.LISTED and _in_container(holder)
+        return self.runs_container and self.cause is not StopCause.LISTED and _in_container(holder)
 
     def excuses(self, holder: Holder) -> bool:
         """Whether that process is no blocker, because it may end with this unit."""
@@ -90,7 +90,7 @@ class Stop(NamedTuple):
             return False
         if self.name.removesuffix(".service") in _LAUNCHERS and holder.pid != self.main_pid:
             return False
-        return self.cause is Cause.LISTED or not holder.job
+        return self.cause is StopCause.LISTED or not holder.job
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def find(impact: Impact, inspection: Inspection) -> list[Holder]:
         return in_the_way(holder, impact.changes, impact.resets)
 
     found = once_each(filter(blocks, staying(impact, inspection)))
-    lost_for_good = [unit for unit in inspection.stops if unit.transient and unit.cause is not Cause.LISTED]
+    lost_for_good = [unit for unit in inspection.stops if unit.transient and unit.cause is not StopCause.LISTED]
     lost_for_good += [unit for unit in inspection.bounced if unit.name.endswith(".scope")]
     for unit in lost_for_good:
         if not any(map(unit.ends, found)):

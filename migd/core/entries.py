@@ -1,21 +1,26 @@
-"""The entries of a label: which GPUs each selects, and what it asks of them."""
+"""The entries of a label, and the lists of GPUs by which entries, settings and commands select cards."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core.kinds import Kind, ProfileId
 from migd.core.model import Gpu
-from migd.core.slicenames import SliceName
+from migd.core.profiles import ProfileId, ProfileKind
+from migd.core.slices import SliceName
 
 _ADDRESS = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 
 Device = range | str  # indexes, a PCI address or a UUID in lower case
 
+_INDEXES = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
+_UUID = re.compile(r"gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
 
 class Pin(NamedTuple):
     """Some of an entry's devices, which have to be in the GPU instance that begins at this memory slice."""
 
-    profile: Kind
+    profile: ProfileKind
     start: int
     devices: int
 
@@ -31,7 +36,7 @@ class Entry(NamedTuple):
     devices: tuple[Device, ...] | None  # None: all
     filters: tuple[tuple[int, int | None], ...]
     enabled: bool
-    counts: tuple[tuple[Kind, int], ...]
+    counts: tuple[tuple[ProfileKind, int], ...]
     origin: str = ""  # the file and line
     pins: tuple[Pin, ...] = ()  # `counts` includes their devices
     slice_names: tuple[SliceName, ...] = ()
@@ -62,7 +67,7 @@ def spell_out(entry: Entry) -> str:
     return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin=''{''.join(sorted(extras))})"
 
 
-def _spell_kind(kind: Kind) -> str:
+def _spell_kind(kind: ProfileKind) -> str:
     if isinstance(kind, ProfileId):
         return f"Id({kind.id})"
     return f"Name(compute={kind.compute}, slices={kind.slices}, gb={kind.gb}, suffix={kind.suffix!a})"
@@ -76,3 +81,57 @@ def pci_address(text: str) -> str | None:
     """An address as sysfs writes it."""
     match = _ADDRESS.fullmatch(text.lower())
     return match and f"{int(match[1] or '0', 16):04x}:{match[2]}"
+
+
+def parse_devices(text: str) -> tuple[Device, ...]:
+    """A list such as `0,4-7 0000:3b:00.0`, as a setting or a command gives it."""
+    return tuple(map(_parse_device, re.sub(r"\s*-\s*", "-", text.lower()).replace(",", " ").split()))
+
+
+def _parse_device(word: str) -> Device:
+    span = _INDEXES.fullmatch(word)
+    if span and (indexes := range(int(span[1]), int(span[2] or span[1]) + 1)):
+        return indexes
+    if address := pci_address(word):
+        return address
+    if _UUID.fullmatch(word):
+        return word
+    raise ValueError("must be indexes, ranges such as 4-7, PCI addresses or GPU UUIDs")
+
+
+def spell_device(device: Device) -> str:
+    if isinstance(device, range):
+        return str(device.start) if len(device) == 1 else f"{device[0]}-{device[-1]}"
+    return device.replace("gpu-", "GPU-")
+
+
+def departed_cards(known: Sequence[Gpu], present: Sequence[Gpu]) -> list[Gpu]:
+    """The known cards that are not among the present ones."""
+    if len(present) >= len(known):
+        return []  # they were replaced or moved, as happens to a cloud's VM or a cloned disk
+    addresses, uuids = {gpu.address for gpu in present}, {gpu.uuid for gpu in present if gpu.uuid}
+    return [gpu for gpu in known if gpu.address not in addresses and gpu.uuid not in uuids]
+
+
+def numbered_cards(present: Sequence[Gpu], gone: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
+    """Both kinds, with the indexes that they had while all were here.
+
+    An index in MIGD_IGNORE_GPUS must go on meaning the dead card, and not the healthy one that has moved up.
+    """
+    if not gone:
+        return list(present), []
+    order = sorted((gpu.address for gpu in (*present, *gone)), key=lambda address: (len(address), address))
+
+    def renumbered(gpus: Sequence[Gpu]) -> list[Gpu]:
+        return [replace(gpu, index=order.index(gpu.address)) for gpu in gpus]
+
+    return renumbered(present), renumbered(gone)
+
+
+def is_counted_on(gpu: Gpu, devices: Sequence[Device]) -> bool:
+    """Whether the list names this card, or has an index that would mean another card without it."""
+    return is_listed(gpu, devices) or any(isinstance(each, range) and gpu.index < each.stop for each in devices)
+
+
+def is_listed(gpu: Gpu, devices: Sequence[Device]) -> bool:
+    return any(is_device(gpu, device) for device in devices)

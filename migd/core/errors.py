@@ -6,6 +6,10 @@ from migd.core.model import Holder
 
 MOST_PROBLEMS_SHOWN = 50
 
+API_AWAY = "cannot reach the Kubernetes API"
+KUBELET_AWAY = "kubelet does not answer"
+WATCH_BEHIND = "the daemon has not yet read the node's present label"
+
 
 class MigdError(Exception):
     exit_code = 1
@@ -120,3 +124,19 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     text = word[:80].lower()
     close = [each for each in choices if each.startswith(f"{text}-")] or get_close_matches(text, choices, n=1)
     return f"; did you mean {quote(choices[close[0]])}?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name cannot forge a log line or drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class ClusterOutage(MigdError):
+    """Its message holds one of the three phrases above."""
+
+    is_outage = True
+
+
+def is_told_in(reason: str) -> bool:
+    """For a stored verdict, which keeps only the text of its errors."""
+    return any(phrase in reason for phrase in (API_AWAY, KUBELET_AWAY, WATCH_BEHIND))

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core import capacity, catalogue, kinds, names, slicenames
+from migd.core import capacity, catalogue
 from migd.core.entries import Device, Entry, Labels, is_device, spell_out
 from migd.core.errors import MOST_PROBLEMS_SHOWN, BadInput, Impossible, nearest, quote, refuse
 from migd.core.model import Gpu, Profile, name_gpus
 from migd.core.placement import Pins, Sizes, Wanted, budget
 from migd.core.planner import Selected, Target, grouped
-from migd.core.slicenames import SliceName
+from migd.core.profiles import Name, guess_name, match_name, parse_name, resolve_kind
+from migd.core.slices import SliceName, repeated_names
 
 _FIXED = ("all-disabled", "all-enabled", "all-balanced")
 _DISPLAY_MODE = (
@@ -90,7 +91,7 @@ def find(label: str, labels: Labels, origin: str = "") -> Layout:
         return Layout(alike[0], labels[alike[0]], unusable(labels))
     if not alike and is_builtin(label):
         return Layout(label.lower().replace("+", "."), None, unusable(labels))
-    meant = names.guess(label[4:]) if label.lower().startswith("all") else None
+    meant = guess_name(label[4:]) if label.lower().startswith("all") else None
     guess = (
         nearest(label, [*labels, *_FIXED, *([_builtin_label(str(meant))] if meant else [])])
         or "; `migd list` shows the labels"
@@ -112,8 +113,8 @@ def _builtin_label(profile: str) -> str:
     return f"all-{profile.replace('+', '.')}"
 
 
-def _builtin_name(label: str) -> names.Name | None:
-    return names.parse(re.sub(r"\.(me|gfx)", r"+\1", label[4:])) if label.startswith("all-") else None
+def _builtin_name(label: str) -> Name | None:
+    return parse_name(re.sub(r"\.(me|gfx)", r"+\1", label[4:])) if label.startswith("all-") else None
 
 
 def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
@@ -155,7 +156,7 @@ def _would_suit(label: str, gpu: Gpu) -> bool:
     name, model = _builtin_name(label), catalogue.by_pci_id(gpu.pci_id)
     if name and model:
         try:
-            names.match(name, model.profiles)
+            match_name(name, model.profiles)
         except Impossible:
             return False
     return True
@@ -163,11 +164,11 @@ def _would_suit(label: str, gpu: Gpu) -> bool:
 
 def _builtin_devices(label: str, profiles: Sequence[Profile]) -> tuple[dict[Profile, Sizes], str]:
     if name := _builtin_name(label):
-        profile, loose = names.match(name, profiles)
+        profile, loose = match_name(name, profiles)
         count = capacity.most(profile, profiles, name.compute)
         return {profile: (name.compute,) * count}, f"taking {name} to mean {profile.name}" if loose else ""
     counts = _balanced(budget(profiles)[0])
-    plain = {names.match(names.Name(g, g, None, ""), profiles)[0]: count for g, count in counts.items()}
+    plain = {match_name(Name(g, g, None, ""), profiles)[0]: count for g, count in counts.items()}
     return capacity.whole(plain), ""
 
 
@@ -214,7 +215,7 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
     bad_filters = _bad_filters(entries)
     if not targets and not problems and not bad_filters:
         warnings.append(f"label {quote(label)} selects no GPU on this node")
-    repeated = slicenames.repeats((index, each) for index, target in targets.items() for each in target.names or ())
+    repeated = repeated_names((index, each) for index, target in targets.items() for each in target.names or ())
     return Selected(targets, warnings + grouped(notes), bad_filters + grouped(problems) + repeated)
 
 
@@ -223,7 +224,7 @@ def _misnamed(named: Sequence[SliceName], wanted: Wanted, pins: Pins, gpu: Gpu) 
     given: Counter[tuple[Profile, int, int | None]] = Counter()
     for each in named:
         try:
-            profile, _ = names.match(each.profile, gpu.profiles)
+            profile, _ = match_name(each.profile, gpu.profiles)
         except Impossible as error:
             yield each.origin, str(error)
             continue
@@ -255,7 +256,7 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     notes, problems = [], []
     for kind, count in entry.counts:
         try:
-            profile, compute, loose = kinds.resolve(kind, gpu.profiles)
+            profile, compute, loose = resolve_kind(kind, gpu.profiles)
         except Impossible as error:
             problems.append(str(error))
             continue
@@ -264,6 +265,6 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
             notes.append(f"taking {kind} to mean {profile.device_name(compute)}")
     pins: dict[tuple[Profile, int], Sizes] = {}
     for pin in () if problems else entry.pins:
-        profile, compute, _ = kinds.resolve(pin.profile, gpu.profiles)
+        profile, compute, _ = resolve_kind(pin.profile, gpu.profiles)
         pins[profile, pin.start] = pins.get((profile, pin.start), ()) + (compute,) * pin.devices
     return Target(entry.enabled, wanted, origin=entry.origin, pins=pins, names=named), notes, problems

@@ -11,7 +11,7 @@ from migd.core import capacity
 from migd.core.errors import Impossible, refuse
 from migd.core.model import Compute, Gpu, Holder, Instance, name_gpus
 from migd.core.placement import InUse, Pins, Wanted, place, satisfies
-from migd.core.slicenames import SliceName
+from migd.core.slices import SliceName
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from migd.core.entries import Device
-from migd.core.roster import parse_devices
+from migd.core.entries import Device, parse_devices
 
 CONF = "/etc/migd.conf"
 CONFIG_FILE = "/etc/migd/config.yaml"
@@ -17,9 +16,10 @@ HOOKS_FILE = "/etc/migd/hooks.yaml"
 ENVIRONMENT = "the environment"
 
 # nvidia-mig-manager's login script exports these to every shell. Its hooks would fight migd's own work.
-RIVAL_FOLDER = "/etc/nvidia-mig-manager"
-RIVAL_FILES = tuple(
-    f"{RIVAL_FOLDER}/{name}.yaml" for name in ("config", "config-default", "hooks", "hooks-default", "hooks-minimal")
+MIG_MANAGER_FOLDER = "/etc/nvidia-mig-manager"
+MIG_MANAGER_FILES = tuple(
+    f"{MIG_MANAGER_FOLDER}/{name}.yaml"
+    for name in ("config", "config-default", "hooks", "hooks-default", "hooks-minimal")
 )
 
 PERSISTENCED = "nvidia-persistenced.service"

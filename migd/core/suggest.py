@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from migd.core import capacity, names, slicenames
+from migd.core import capacity
 from migd.core.errors import quote, refuse
 from migd.core.model import Profile
 from migd.core.placement import budget, place
+from migd.core.profiles import parse_name
+from migd.core.slices import GPU_INDEX, name_fault
 
 SHARE_TOLERANCE = 1.5  # percentage points, so that 57% means four sevenths
 MOST_NEEDS = 7
@@ -26,7 +28,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Grant:
+class Allotment:
     need: Need
     profile: Profile
     count: int
@@ -35,11 +37,11 @@ class Grant:
 
     @property
     def gb(self) -> int:
-        name = names.parse(self.profile.name)
+        name = parse_name(self.profile.name)
         return name.gb or 0 if name else 0
 
 
-Offer = tuple[Grant, ...]
+Offer = tuple[Allotment, ...]
 
 
 def parse(words: Sequence[str]) -> list[Need]:
@@ -75,10 +77,10 @@ def slice_names(offer: Offer, many_gpus: bool) -> dict[str, str]:
         if not grant.need.named:
             continue
         stem = grant.need.name
-        if many_gpus and slicenames.INDEX not in stem:
-            stem += f"-{slicenames.INDEX}"
+        if many_gpus and GPU_INDEX not in stem:
+            stem += f"-{GPU_INDEX}"
         for name in [stem] if grant.need.count == 1 else [f"{stem}-{n}" for n in range(1, grant.count + 1)]:
-            if fault := slicenames.fault(grant.need.name) or slicenames.fault(name):
+            if fault := name_fault(grant.need.name) or name_fault(name):
                 problems.append(fault)
             elif name.lower() in map(str.lower, found):
                 problems.append(f"the name {quote(name)} is given twice")
@@ -110,7 +112,10 @@ def _offers(needs: Sequence[Need], profiles: tuple[Profile, ...], so_far: Offer)
     need, slices, width = needs[0], budget(profiles)[0], capacity.width(profiles)
     for profile in filter(lambda each: each.plain, profiles):
         for count in range(1, (need.count or slices) + 1):
-            offer = (*so_far, Grant(need, profile, count, 100 * profile.slices / slices, 100 * profile.size / width))
+            offer = (
+                *so_far,
+                Allotment(need, profile, count, 100 * profile.slices / slices, 100 * profile.size / width),
+            )
             if not _fits(tuple(counts(offer).items()), profiles):
                 break
             yield from _offers(needs[1:], profiles, offer)
@@ -131,7 +136,7 @@ def _meets(offer: Offer) -> bool:
 
 
 def _miss(offer: Offer) -> float:
-    def miss(grant: Grant) -> float:
+    def miss(grant: Allotment) -> float:
         need = grant.need
         short = 1 - grant.count / (need.count or grant.count)
         if need.share:

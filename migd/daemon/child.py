@@ -1,4 +1,7 @@
-"""A pass in a process of its own, which the daemon can abandon and whose memory it does not keep."""
+"""The daemon's child processes: a pass, and the watch of the cluster.
+
+The daemon can abandon either, does not keep their memory, and never waits for the driver or the network itself.
+"""
 
 import os
 import pickle
@@ -6,13 +9,18 @@ import signal
 import time
 from typing import NoReturn
 
-from migd.daemon.messages import Crashed, Finished, Job, Message
-from migd.edges import log, process
-from migd.edges.host import Host
+from migd.core.settings import Settings
+from migd.daemon.messages import Crashed, Errand, Finished, Message
+from migd.state import cluster as stored_cluster
+from migd.state import store
+from migd.system import log, process
+from migd.system.host import Host
+
+RESTART = 5.0  # between two starts, should it keep dying
 
 
 class Child:
-    def __init__(self, host: Host, job: Job) -> None:
+    def __init__(self, host: Host, job: Errand) -> None:
         self.job = job
         self.heard = time.monotonic()
         self.pipe, writing = os.pipe()
@@ -51,7 +59,7 @@ class Child:
         os.kill(self._pid, number)
 
 
-def _run(host: Host, job: Job, parent: int, pipe: int) -> NoReturn:
+def _run(host: Host, job: Errand, parent: int, pipe: int) -> NoReturn:
     def send(message: Message) -> None:
         try:
             with open(pipe, "w", closefd=False) as stream:
@@ -67,7 +75,7 @@ def _run(host: Host, job: Job, parent: int, pipe: int) -> NoReturn:
         log.forget_warnings(except_for=list(job.warned))
         from migd.daemon import passes
 
-        result = passes.run(host, job, send)
+        result = passes.make_pass(host, job, send)
         send(Finished(result, tuple(log.warnings_given())))
     except BaseException as error:
         import traceback
@@ -76,3 +84,59 @@ def _run(host: Host, job: Job, parent: int, pipe: int) -> NoReturn:
         send(Crashed(repr(error)))
     finally:
         os._exit(0)
+
+
+class Follower:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._pid = 0
+        self._following: tuple[str, ...] = ()
+        self._not_before = 0.0
+
+    def tend(self, settings: Settings) -> None:
+        """Have one running if these settings call for it, and with these settings."""
+        subjects = (stored_cluster.followed_label(settings), stored_cluster.followed_configmap(settings))
+        wanted = (*subjects, settings.kubeconfig) if any(subjects) else ()
+        if wanted != self._following:
+            self.end()
+            self._following, self._not_before = wanted, 0.0
+        if self._pid and os.waitpid(self._pid, os.WNOHANG)[0]:
+            log.error("the watch of the cluster has ended; starting it again")
+            self._pid = 0
+        if wanted and not self._pid and time.monotonic() >= self._not_before:
+            self._not_before = time.monotonic() + RESTART
+            self._start(settings)
+
+    def end(self) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)  # it replaces each of its files whole, so it has nothing to finish
+            os.waitpid(self._pid, 0)
+            self._pid = 0
+            store.save(self._host, stored_cluster.WatchTrouble())
+
+    def _start(self, settings: Settings) -> None:
+        parent = os.getpid()
+        try:
+            self._pid = os.fork()
+        except OSError as error:
+            log.error(f"cannot start the watch of the cluster: {error.strerror}")
+            return
+        if self._pid == 0:
+            _follow(self._host, settings, parent)
+
+
+def _follow(host: Host, settings: Settings, parent: int) -> NoReturn:
+    try:
+        signal.set_wakeup_fd(-1)  # or its signals would reach the daemon's loop
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        process.end_with(parent)
+        process.rename("migd-watch")
+        from migd.daemon.cluster import follow
+
+        follow(host, settings)
+    except BaseException:
+        import traceback
+
+        log.error(traceback.format_exc())
+    finally:
+        os._exit(1)

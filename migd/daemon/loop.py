@@ -6,19 +6,18 @@ import signal
 import time
 from contextlib import suppress
 
-from migd.core.state import State
-from migd.daemon.child import Child
-from migd.daemon.follower import Follower
-from migd.daemon.messages import Crashed, Finished, Job, Message, Result, Settled, Step
+from migd.core.verdict import State
+from migd.daemon.child import Child, Follower
+from migd.daemon.messages import Crashed, Errand, Finished, Message, Occasion, PassResult, Retry, Settled, StepTaken
+from migd.daemon.other_runs import OtherRuns
 from migd.daemon.schedule import Schedule
-from migd.daemon.watch import OtherRuns
-from migd.edges import conf, log, process, sysfs
-from migd.edges.host import Host
-from migd.edges.systemd import Notifier
-from migd.flow import drain, ledger
-from migd.flow.goal import Kind, Request
-from migd.flow.retry import Occasion, Retry
 from migd.formats.conf import relevant
+from migd.run import drain, inputs
+from migd.run.goal import Kind, Request
+from migd.run.record import record_crash, record_daemon
+from migd.system import log, process, sysfs
+from migd.system.host import Host
+from migd.system.systemd import Notifier
 
 TICK = 1.0
 QUIET = 1.0  # an editor may save in several writes
@@ -49,7 +48,7 @@ class Daemon:
         self._stopping = self._reload = False
         self._child: Child | None = None
         self._ending: Finished | Crashed | None = None  # what the running pass has said of its end
-        self._last = Result(None)
+        self._last = PassResult(None)
         self._shown = ""
         self._warned: tuple[str, ...] = ()
         self._next_drift = self._next_watchdog = 0.0
@@ -67,7 +66,7 @@ class Daemon:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
-        ledger.record_daemon(self._host, relevant(os.environ))
+        record_daemon(self._host, relevant(os.environ))
         while not self._stopping:
             self._notice_changes()
             self._start_if_due()
@@ -87,15 +86,15 @@ class Daemon:
             self._afresh(0)
 
     def _read_settings(self) -> None:
-        self._settings = conf.load_settings(self._host, os.environ)
-        self._stamps = conf.stamps(self._host, self._settings)
+        self._settings = inputs.load_settings(self._host, os.environ)
+        self._stamps = inputs.file_stamps(self._host, self._settings)
 
     def _afresh(self, quiet: float) -> None:
         self._schedule.afresh(quiet)
         self._warned = ()
 
     def _notice_changes(self) -> None:
-        if conf.stamps(self._host, self._settings) != self._stamps:
+        if inputs.file_stamps(self._host, self._settings) != self._stamps:
             self._read_settings()
             age = time.time() - max((each.changed_ns for each in self._stamps if each), default=0) / 1e9
             self._afresh(QUIET - age if 0 <= age <= TICK else QUIET)  # another clock, as on NFS, earns no credit
@@ -138,7 +137,7 @@ class Daemon:
         return (last.in_place or last.state is State.DRIFTED) and time.monotonic() >= self._next_drift
 
     def _start(self, occasion: Occasion) -> None:
-        self._settings = conf.load_settings(self._host, os.environ)  # in case it was half saved when first read
+        self._settings = inputs.load_settings(self._host, os.environ)  # in case it was half saved when first read
         request = Request(
             Kind.SELECTED,
             owner=process.own_identity(),
@@ -150,7 +149,7 @@ class Daemon:
         self._schedule.clear()
         self._ending, self._reload = None, False
         try:
-            self._child = Child(self._host, Job(occasion, request, self._warned))
+            self._child = Child(self._host, Errand(occasion, request, self._warned))
         except OSError as error:
             self._conclude(request, self._crash(f"cannot start a pass: {error.strerror}"))
 
@@ -159,7 +158,7 @@ class Daemon:
         request = Request(Kind.SELECTED, owner=process.own_identity())
         self._ending = None
         with suppress(OSError):
-            self._child = Child(self._host, Job(Occasion.UNDRAIN, request, self._warned, only_undrain=True))
+            self._child = Child(self._host, Errand(Occasion.UNDRAIN, request, self._warned, only_undrain=True))
 
     def _listen(self, others: list[int], timeout: float) -> None:
         child = self._child
@@ -182,7 +181,7 @@ class Daemon:
                 self._conclude(child.job.request, result)
 
     def _on_message(self, child: Child, message: Message) -> None:
-        if isinstance(message, Step):
+        if isinstance(message, StepTaken):
             if message.shown:
                 self._note_progress()
                 self._notifier.send(STATUS=message.text)
@@ -195,9 +194,9 @@ class Daemon:
             if isinstance(message, Finished):
                 self._warned = message.warned[:200] if self._schedule.empty else ()
 
-    def _crash(self, reason: str) -> Result:
-        verdict = ledger.record_crash(self._host, self._settings, reason)
-        return Result(verdict, Retry.BACK_OFF, self._settings.selected_config, disturbed=True)
+    def _crash(self, reason: str) -> PassResult:
+        verdict = record_crash(self._host, self._settings, reason)
+        return PassResult(verdict, Retry.BACK_OFF, self._settings.selected_config, disturbed=True)
 
     def _note_progress(self) -> None:
         self._progressed = time.monotonic()
@@ -207,7 +206,7 @@ class Daemon:
     def _extend_timeout(self) -> None:
         self._notifier.send(EXTEND_TIMEOUT_USEC=int((STALL + 30) * 1e6))
 
-    def _holds_boot(self, result: Result) -> bool:
+    def _holds_boot(self, result: PassResult) -> bool:
         if self._ready or not result.worth_holding_the_boot:
             return False
         if result.retry in _AWAITED_PARTS:
@@ -217,7 +216,7 @@ class Daemon:
             patience = BOOT_PATIENCE if result.retry is Retry.WHEN_FREE else STALL
         return time.monotonic() - self._started < patience
 
-    def _conclude(self, request: Request, result: Result) -> None:
+    def _conclude(self, request: Request, result: PassResult) -> None:
         holds = self._holds_boot(result)
         if holds and result.retry in _AWAITED_PARTS:
             self._note_progress()  # this wait has a deadline of its own
@@ -234,7 +233,7 @@ class Daemon:
         else:
             self._schedule.after(result, holds)
 
-    def _show(self, result: Result) -> None:
+    def _show(self, result: PassResult) -> None:
         if result.verdict:
             self._last = result
             self._say(result.text, result.verdict.state)
@@ -286,4 +285,4 @@ class Daemon:
             while self._child and time.monotonic() < deadline:
                 self._listen([], TICK)
         self._follower.end()
-        ledger.record_daemon(self._host, None)
+        record_daemon(self._host, None)

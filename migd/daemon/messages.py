@@ -1,14 +1,59 @@
-"""What the daemon and its passes tell each other."""
+"""What the daemon and its passes tell each other: why a pass starts, how it went, and when to try again."""
 
 from dataclasses import dataclass
+from enum import Enum
 
-from migd.core.state import State, Verdict
-from migd.flow.goal import Request
-from migd.flow.retry import Occasion, Retry
+from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, UnitsDown
+from migd.core.verdict import State, Verdict
+from migd.run.goal import Kind, Request
+from migd.run.outcome import Outcome
+from migd.system import sysfs
+from migd.system.host import Host
+
+
+class Occasion(Enum):
+    """Why the daemon starts a pass."""
+
+    APPLY = "apply"  # its start, an edit, a reload, a driver load, a retry, or a run that left debts
+    BUSY = "busy"  # to see whether what it waits for is over
+    DRIFT = "drift"  # MIGD_DRIFT_INTERVAL has passed
+    CATCH_UP = "catch up"  # after a command or an upgrade, neither of which is a reason to repair drift
+    UNDRAIN = "undrain"  # to ask a scheduler again
+    DRIVER_GONE = "driver gone"
+    STOP = "stop"
+
+
+class Retry(Enum):
+    NEVER = "never"  # until an edit, a reload or a driver load
+    WHEN_QUIET = "when quiet"  # the files were being edited
+    WHEN_DRIVER_COMES = "when the driver comes"
+    WHEN_LIBRARY_COMES = "when the library comes"
+    WHEN_FREE = "when free"  # a GPU is busy
+    UNDRAIN = "undrain"  # only a scheduler is not ready yet
+    BACK_OFF = "back off"
+
+
+def retry_after(host: Host, outcome: Outcome) -> Retry:
+    codes = {error.code for error in outcome.errors if isinstance(error, DriverError)}
+    if outcome.outage and any(isinstance(error, NotReady) for error in outcome.errors) and "DRIVER_NOT_LOADED" in codes:
+        return Retry.UNDRAIN  # a scheduler has yet to hear that the driver is gone
+    if codes & {"DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND"} and _driver_may_come(host):
+        return Retry.WHEN_DRIVER_COMES if "DRIVER_NOT_LOADED" in codes else Retry.WHEN_LIBRARY_COMES
+    if outcome.blocked:
+        return Retry.BACK_OFF if outcome.goal.kind is Kind.FALLBACK else Retry.WHEN_FREE
+    hopeless = BadInput | RebootNeeded | UnitsDown | NotReady
+    if outcome.half_done or not all(isinstance(error, hopeless) for error in outcome.errors):
+        return Retry.BACK_OFF
+    return Retry.UNDRAIN if any(isinstance(error, NotReady) for error in outcome.errors) else Retry.NEVER
+
+
+def _driver_may_come(host: Host) -> bool:
+    """It is not worth holding the boot for cards that another driver has."""
+    return any(gpu.driver in ("", "nvidia") for gpu in sysfs.gpus(host))
 
 
 @dataclass(frozen=True)
-class Job:
+class Errand:
     occasion: Occasion
     request: Request
     warned: tuple[str, ...] = ()  # warnings that earlier passes gave, and that this one need not repeat
@@ -16,7 +61,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Result:
+class PassResult:
     verdict: Verdict | None  # None: the pass ended before it had anything to say
     retry: Retry = Retry.NEVER
     label: str = ""
@@ -42,7 +87,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepTaken:
     text: str
     shown: bool  # the steps of a mere look only show that the pass lives
 
@@ -51,12 +96,12 @@ class Step:
 class Settled:
     """The work on the GPUs is over. The pass goes on only to see consumers come up."""
 
-    result: Result
+    result: PassResult
 
 
 @dataclass(frozen=True)
 class Finished:
-    result: Result
+    result: PassResult
     warned: tuple[str, ...]
 
 
@@ -65,4 +110,4 @@ class Crashed:
     cause: str
 
 
-Message = Step | Settled | Finished | Crashed
+Message = StepTaken | Settled | Finished | Crashed

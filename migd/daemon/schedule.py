@@ -3,10 +3,10 @@
 import math
 import time
 
-from migd.daemon.messages import Result
-from migd.edges import holders, sysfs
-from migd.edges.host import Host
-from migd.flow.retry import Occasion, Retry
+from migd.daemon.messages import Occasion, PassResult, Retry
+from migd.gpu import holders
+from migd.system import sysfs
+from migd.system.host import Host
 
 PROBE = 3.0  # between looks at a busy GPU
 BOOT_PROBE = 1.0  # the same while the boot waits
@@ -54,10 +54,10 @@ class Schedule:
         """The next try of a failed change may be hours away, and the node must not stay drained until then."""
         return time.monotonic() >= self._undrain_due
 
-    def after_undrain(self, result: Result) -> None:
+    def after_undrain(self, result: PassResult) -> None:
         self._undrain_due = time.monotonic() + UNDRAIN_PROBE if result.undrain_owed else math.inf
 
-    def after(self, result: Result, holds_boot: bool) -> None:
+    def after(self, result: PassResult, holds_boot: bool) -> None:
         """Plan the retry that a result calls for."""
         if result.retry is Retry.NEVER:
             self._failures = self._disturbances = 0
@@ -76,7 +76,7 @@ class Schedule:
             if result.retry is Retry.BACK_OFF:
                 self.after_undrain(result)
 
-    def _back_off(self, result: Result) -> None:
+    def _back_off(self, result: PassResult) -> None:
         self._failures += 1
         if result.disturbed:
             self._disturbances += 1

@@ -1,1 +1,0 @@
-"""Parsers and writers: bytes and text in, values out, and back. Nothing here touches the machine."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from migd.core.errors import MOST_PROBLEMS_SHOWN, nearest, quote
-from migd.core.settings import ENVIRONMENT, KEYS, PARSERS, RIVAL_FILES, Settings, unit_names
+from migd.core.settings import ENVIRONMENT, KEYS, MIG_MANAGER_FILES, PARSERS, Settings, unit_names
 from migd.formats.text import LINE_END, decode, decode_as_saved, encode, plain_spaces
 
 _LINE = re.compile(r"\s*(?:export\s+)?([A-Za-z_][A-Za-z0-9_-]*)\s*=(.*)", re.IGNORECASE)
@@ -48,7 +48,7 @@ def parse(data: bytes, file: str, *environments: Mapping[str, str]) -> Settings:
                 warnings.append(f"{key} in the environment is not a setting{nearest(key, _VARIABLES)}")
         for key in NAMES:
             value = environment.get(key, "").strip()
-            if key in _ALIASES and value in RIVAL_FILES:
+            if key in _ALIASES and value in MIG_MANAGER_FILES:
                 warnings.append(f"ignoring {key}={value}: it names a stock file of nvidia-mig-manager")
             elif value:
                 given.append(_Given(key, value, ENVIRONMENT))

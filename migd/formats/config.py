@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from migd.core import kinds, names, slicenames
 from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, pci_address, spell_out
 from migd.core.errors import BadInput, nearest, quote, refuse
-from migd.core.slicenames import SliceName
-from migd.formats import leftovers, unwrap
-from migd.formats.text import decode, plain_spaces
+from migd.core.profiles import Name, ProfileId, ProfileKind, most_at_one_pin, name_advice, parse_kind, parse_pinned
+from migd.core.slices import SliceName, name_fault, repeated_names
+from migd.formats import unwrap
+from migd.formats.text import decode, leftover_in_value, plain_spaces
 from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
 
 MOST_COUNT = 64  # far beyond any GPU, so that a layout which merely does not fit is told why
@@ -26,7 +26,7 @@ _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
 _NVIDIA = 0x10DE
 _MOST_BAD_FILTERS = 8  # of one entry; more would only be noise
 
-Counts = tuple[tuple[kinds.Kind, int], ...]
+Counts = tuple[tuple[ProfileKind, int], ...]
 Filters = tuple[tuple[int, int | None], ...]
 
 
@@ -71,7 +71,7 @@ def _certain_names(entries: Sequence[Entry]) -> Iterator[tuple[int, SliceName]]:
 
 
 def _leftover(node: Node) -> str:
-    return leftovers.in_value(node.text) if isinstance(node, Scalar) else ""
+    return leftover_in_value(node.text) if isinstance(node, Scalar) else ""
 
 
 class _ConfigReader(Reader):
@@ -112,15 +112,15 @@ class _ConfigReader(Reader):
             if not isinstance(item, Map):
                 self.problem(item, f"an entry must be a mapping with 'devices' and 'mig-enabled', not {show(item)}")
         entries = tuple(self._entry(item) for item in node.items if isinstance(item, Map))
-        self.problems += slicenames.repeats(_certain_names(entries))
+        self.problems += repeated_names(_certain_names(entries))
         return entries
 
     def _entry(self, node: Map) -> Entry:
         before = len(self.problems)
-        stray = [key for key, _ in node.pairs if kinds.parse(key.text)]
+        stray = [key for key, _ in node.pairs if parse_kind(key.text)]
         for key in stray:
             self.problem(key, f"a level is missing: indent {quote(key.text)} under 'mig-devices'")
-        own = Map(node.line, [pair for pair in node.pairs if not kinds.parse(pair[0].text)])
+        own = Map(node.line, [pair for pair in node.pairs if not parse_kind(pair[0].text)])
         fields = self.fields(own, _ENTRY_KEYS, required=("devices", "mig-enabled"))
         well_keyed = len(self.problems) == before
 
@@ -146,14 +146,14 @@ class _ConfigReader(Reader):
         if not isinstance(node, Map):
             self.problem(node, f"'mig-devices' must map profiles to counts, as in {{1g.10gb: 7}}, not {show(node)}")
             return (), ()
-        counts: dict[kinds.Kind, int] = {}
+        counts: dict[ProfileKind, int] = {}
         pins = []
         spellings = set()
         for key, value in node.pairs:
-            name, start = kinds.parse(key.text) or (None, None)
+            name, start = parse_kind(key.text) or (None, None)
             spelling = "".join(word(key).split()).removeprefix("mig")
             if name is None:
-                self.problem(key, f"{quote(key.text)} is not a profile{names.advice(key.text)}")
+                self.problem(key, f"{quote(key.text)} is not a profile{name_advice(key.text)}")
             elif spelling in spellings:
                 self.problem(key, f"{quote(key.text)} is given twice")
             spellings.add(spelling)
@@ -165,7 +165,7 @@ class _ConfigReader(Reader):
                 if start is None:
                     continue
                 pins.append(Pin(name, start, count))
-                if count > (most := kinds.most_at_one_pin(name)):
+                if count > (most := most_at_one_pin(name)):
                     self.problem(value, f"{quote(key.text)} is one placement, so its count can be at most {most}")
         return tuple(sorted(counts.items(), key=lambda pair: str(pair[0]))), tuple(pins)
 
@@ -177,24 +177,24 @@ class _ConfigReader(Reader):
             return ()
         found: dict[str, SliceName] = {}
         for key, value in node.pairs:
-            profile = names.parse_pinned(word(value))
-            if fault := slicenames.fault(key.text.strip()):
+            profile = parse_pinned(word(value))
+            if fault := name_fault(key.text.strip()):
                 self.problem(key, fault)
             elif word(key) in found:
                 self.problem(key, f"the name {quote(key.text)} is given twice; first at {found[word(key)].origin}")
-            elif not profile and kinds.parse(word(value)):
+            elif not profile and parse_kind(word(value)):
                 self.problem(value, f"{show(value)} is a profile id; 'names' takes a profile's name, such as 1g.10gb")
             elif not profile:
-                self.problem(value, f"{show(value)} is not a profile{names.advice(word(value))}")
+                self.problem(value, f"{show(value)} is not a profile{name_advice(word(value))}")
             else:
                 found[word(key)] = SliceName(key.text.strip(), *profile, self.at(key))
         return tuple(found.values())
 
     def _check_enough_slices(self, named: Sequence[SliceName], counts: Counts) -> None:
         """Sizes are left out of it, since only a GPU can tell whether `3g` and `3g.40gb` are the same."""
-        left: Counter[names.Name] = Counter()
+        left: Counter[Name] = Counter()
         for profile, count in counts:
-            if isinstance(profile, kinds.ProfileId):
+            if isinstance(profile, ProfileId):
                 return  # likewise, only a GPU can tell what an id stands for
             left[profile._replace(gb=None)] += count
         for each in named:

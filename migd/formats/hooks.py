@@ -1,9 +1,34 @@
-"""Hooks, read from mig-parted's v1 format."""
+"""A site's hooks in mig-parted's v1 format, and the points in a run at which they are called."""
+
+from enum import Enum
+from typing import NamedTuple
 
 from migd.core.errors import quote, refuse
-from migd.core.hooks import Hook, HookPoint, Hooks
 from migd.formats.text import decode, plain_spaces
 from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show
+
+
+class HookPoint(Enum):
+    """In the order in which they run. mig-parted lacks drain, inspect, post-apply and undrain."""
+
+    APPLY_START = "apply-start"
+    DRAIN = "drain"
+    INSPECT = "inspect"
+    PRE_APPLY_MODE = "pre-apply-mode"
+    PRE_APPLY_CONFIG = "pre-apply-config"
+    POST_APPLY = "post-apply"
+    APPLY_EXIT = "apply-exit"
+    UNDRAIN = "undrain"
+
+
+class Hook(NamedTuple):
+    command: str
+    args: tuple[str, ...] = ()
+    envs: tuple[tuple[str, str], ...] = ()
+    workdir: str = ""
+
+
+Hooks = dict[HookPoint, list[Hook]]
 
 NAMES = tuple(point.value for point in HookPoint)
 

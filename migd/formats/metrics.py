@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from migd.core.state import State, Verdict
+from migd.core.verdict import State, Verdict
 
 
 def render(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from migd.core.errors import BadInput, nearest, quote
-from migd.formats import leftovers
+from migd.formats.text import leftover_in_text
 from migd.formats.yamltree import Items, Map, Node, NotYaml, Reader, Scalar, word
 
 KEY = "mig-configs"
@@ -110,5 +110,5 @@ def _explain_absence(reader: Reader, first: Node, text: str) -> None:
         return
     advice = "if these are Helm values that name a ConfigMap, give migd that ConfigMap"
     reader.problems.append(f"{reader.at(first)}: this file has no layouts, as there is no '{KEY}' in it; {advice}")
-    if leftover := leftovers.in_text(text):
+    if leftover := leftover_in_text(text):
         reader.problems.append(f"{reader.file}:{1 + leftover[0]}: {leftover[1]}")

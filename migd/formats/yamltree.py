@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from migd.core.errors import MOST_PROBLEMS_SHOWN, BadInput, nearest, quote
-from migd.formats import leftovers
+from migd.formats.text import leftover_in_text, leftover_in_value
 
 MOST_DEPTH = 32
 MOST_NODES = 1_000_000  # with aliases expanded; a 4 MiB config without any has about half as many
@@ -164,7 +164,7 @@ class Reader:
         if "\t" in lines[row]:
             tabs = [n for n, line in enumerate(lines) if n == row or re.match(r" *\t[ \t]*[^\s#]", line)]
             findings = dict.fromkeys(tabs[:MOST_PROBLEMS_SHOWN], "a tab where YAML needs spaces; indent with spaces")
-        if leftover := leftovers.in_text(text, row):
+        if leftover := leftover_in_text(text, row):
             findings[leftover[0]] = leftover[1]
         return "\n".join(f"{self.file}:{self._line(n)}: {findings[n]}" for n in sorted(findings))
 
@@ -207,7 +207,7 @@ class Reader:
     def _refuse_key(self, key: Node) -> NoReturn:
         """To YAML, `{{ count }}` is a mapping whose key is a mapping."""
         source = "".join(text for row, text in enumerate(self._text.split("\n")) if self._line(row) == key.line)
-        why = leftovers.in_value(source) if "{{" in source else f"a key must be text, not {show(key)}"
+        why = leftover_in_value(source) if "{{" in source else f"a key must be text, not {show(key)}"
         raise NotYaml(f"{self.at(key)}: {why}")
 
     def _map(self, line: int, children: list[Node]) -> Map:

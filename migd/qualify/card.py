@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from migd.core.errors import Busy, DriverError, ModePending
 from migd.core.model import DriverCall, Gpu, Instance
 from migd.core.planner import Step, Target, plan_gpu
-from migd.edges import holders, process
-from migd.edges.driver import Driver
-from migd.edges.host import Host
+from migd.gpu import holders
+from migd.gpu.driver import Driver
+from migd.system import process
+from migd.system.host import Host
 
 RESET = "nvidia-smi -r"
 

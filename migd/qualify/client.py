@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 
 from migd.core.errors import MigdError
 from migd.core.model import Instance
-from migd.edges import process
 from migd.qualify.card import Card
+from migd.system import process
 
 START_TIMEOUT = 60.0  # CUDA may take tens of seconds to start on a node with persistence off
 END_TIMEOUT = 30.0

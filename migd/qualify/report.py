@@ -16,25 +16,25 @@ from migd.core.model import DriverCall, Gpu
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-class Verdict(Enum):
+class Answer(Enum):
     CONFIRMED = "confirmed"
     CONTRADICTED = "contradicted"
     NOT_CHECKED = "not checked"
 
 
-class Finding(NamedTuple):
+class Observation(NamedTuple):
     assumption: str
-    verdict: Verdict
+    verdict: Answer
     seen: str
 
 
 @dataclass
-class Report:
+class HardwareReport:
     gpu: Gpu
     driver_version: str
     simulated: bool
     calls: Sequence[DriverCall]
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Observation] = field(default_factory=list)
     differences: list[tuple[str, str, object, object]] | None = None  # None: the run did not get that far
     stopped: str = ""  # why the run ended early
     not_restored: str = ""  # why the GPU is not as it was
@@ -42,16 +42,16 @@ class Report:
     @property
     def tally(self) -> str:
         counts = Counter(each.verdict for each in self.findings)
-        return ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict)
+        return ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Answer)
 
     @property
     def passed(self) -> bool:
         """A run that could check nothing has not passed."""
-        verdicts = {each.verdict for each in self.findings} - {Verdict.NOT_CHECKED}
-        return verdicts == {Verdict.CONFIRMED} and not (self.stopped or self.not_restored)
+        verdicts = {each.verdict for each in self.findings} - {Answer.NOT_CHECKED}
+        return verdicts == {Answer.CONFIRMED} and not (self.stopped or self.not_restored)
 
 
-def render(report: Report) -> str:
+def render(report: HardwareReport) -> str:
     findings = [(each.assumption, each.verdict.value, _anonymous(each.seen)) for each in report.findings]
     sections = [
         "# migd hardware report",
@@ -66,7 +66,7 @@ def render(report: Report) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _facts(report: Report) -> list[tuple[str, str]]:
+def _facts(report: HardwareReport) -> list[tuple[str, str]]:
     gpu, model = report.gpu, catalogue.by_pci_id(report.gpu.pci_id)
     return [
         ("migd", migd.__version__),
@@ -90,7 +90,7 @@ def _times(calls: Sequence[DriverCall]) -> list[tuple[object, ...]]:
     return [(*key, len(times), f"{median(times):.2f}", f"{max(times):.2f}") for key, times in sorted(groups.items())]
 
 
-def _differences(report: Report) -> str:
+def _differences(report: HardwareReport) -> str:
     if report.differences is None:
         return "The profiles were not compared."
     if not report.differences:

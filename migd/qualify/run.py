@@ -11,14 +11,15 @@ from pathlib import Path
 from migd.core.errors import BadInput, Busy, DriverError, MigdError, ModePending
 from migd.core.model import DriverCall, Gpu, devices, summarise
 from migd.core.planner import snapshot
-from migd.edges import files, holders, locks, log, process
-from migd.edges.conf import load_settings
-from migd.edges.driver import Driver
-from migd.edges.host import Host
 from migd.formats import checkpoint
+from migd.gpu import holders
+from migd.gpu.driver import Driver
 from migd.qualify import checks, client
 from migd.qualify.card import Card
-from migd.qualify.report import Finding, Report, Verdict, render
+from migd.qualify.report import Answer, HardwareReport, Observation, render
+from migd.run.inputs import load_settings
+from migd.system import files, locks, log, process
+from migd.system.host import Host
 
 CHECKPOINT = "/var/lib/migd/test-hardware-checkpoint.json"
 _PERSISTENCED = "nvidia-persiste"  # the kernel cuts names at 15 characters
@@ -62,7 +63,7 @@ def _run(host: Host, options: Namespace) -> int:
         gpu = _spare_gpu(host, driver, options.gpu)
         if gpu.uuid != offered.uuid:
             raise MigdError(f"{gpu} is no longer the card that you confirmed; nothing was changed")
-        report = Report(gpu, driver.version(), host.simulated, calls)
+        report = HardwareReport(gpu, driver.version(), host.simulated, calls)
         files.write(options.report, b"", named=True)  # if it cannot be written, fail now and not minutes from now
         files.write(host.path(CHECKPOINT), json.dumps(checkpoint.document([gpu])).encode())
         card = Card(host, driver, gpu, calls)
@@ -114,7 +115,7 @@ def _confirm(gpu: Gpu) -> None:
         raise BadInput("that was not the confirmation; nothing was changed")
 
 
-def _try_everything(card: Card, report: Report) -> None:
+def _try_everything(card: Card, report: HardwareReport) -> None:
     try:
         for assumption in checks.CHECKS:
             finding = _try(card, assumption)
@@ -128,19 +129,19 @@ def _try_everything(card: Card, report: Report) -> None:
         # The message of Busy names a user and a command, which the report must not.
         report.stopped = "another process began to use the GPU" if isinstance(error, Busy) else str(error)
         remaining = list(checks.CHECKS)[len(report.findings) :]
-        report.findings += [Finding(each, Verdict.NOT_CHECKED, "the run ended first") for each in remaining]
+        report.findings += [Observation(each, Answer.NOT_CHECKED, "the run ended first") for each in remaining]
 
 
-def _try(card: Card, assumption: str) -> Finding:
+def _try(card: Card, assumption: str) -> Observation:
     try:
-        return Finding(assumption, Verdict.CONFIRMED, checks.CHECKS[assumption](card))
+        return Observation(assumption, Answer.CONFIRMED, checks.CHECKS[assumption](card))
     except (checks.Inapplicable, client.NoClient, ModePending) as error:
-        return Finding(assumption, Verdict.NOT_CHECKED, str(error))
+        return Observation(assumption, Answer.NOT_CHECKED, str(error))
     except (checks.Contradicted, DriverError) as error:
-        return Finding(assumption, Verdict.CONTRADICTED, str(error))
+        return Observation(assumption, Answer.CONTRADICTED, str(error))
 
 
-def _restore(card: Card, before: Gpu, report: Report) -> None:
+def _restore(card: Card, before: Gpu, report: HardwareReport) -> None:
     log.info(f"{before}: putting the old layout back")
     try:
         card.restore(snapshot(before))

@@ -1,1 +1,0 @@
-"""A simulated GPU node, below pynvml. It shares no logic with the planner."""

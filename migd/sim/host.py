@@ -8,11 +8,11 @@ from pathlib import Path
 
 from migd.core import catalogue
 from migd.core.errors import MigdError
-from migd.edges.bus import Bus
-from migd.edges.host import Host
 from migd.sim import rules
 from migd.sim.node import Node
 from migd.sim.systemd import Manager
+from migd.system.bus import Bus
+from migd.system.host import Host
 
 
 class SimulatedHost(Host):

@@ -7,11 +7,11 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from migd.edges import process
 from migd.sim import node as nodes
 from migd.sim import rules
 from migd.sim.node import Card, Node, State
 from migd.sim.rules import Part, Refusal, require
+from migd.system import process
 
 STATUS = {
     "SUCCESS": 0,

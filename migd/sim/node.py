@@ -29,7 +29,7 @@ from typing import Any
 
 from migd.core import catalogue
 from migd.core.errors import MigdError
-from migd.edges import files, process
+from migd.system import files, process
 
 VERSION = 1
 QUIRKS = {

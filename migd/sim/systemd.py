@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from migd.core.errors import MigdError
-from migd.edges import files
-from migd.edges.bus import Refused
 from migd.sim.node import Node
+from migd.system import files
+from migd.system.bus import Refused
 
 State = dict[str, Any]
 

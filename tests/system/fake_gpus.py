@@ -47,7 +47,7 @@ def boot(node):
 
 def attach(node, gpu=None, start=None):
     """Become a monitor of every GPU; or a job on one, or on its instance at a slice."""
-    from migd.edges import process
+    from migd.system import process
 
     with node.edit() as state:
         for card in state["cards"] if gpu is None else [state["cards"][int(gpu)]]:

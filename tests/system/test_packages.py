@@ -134,7 +134,7 @@ def test_the_packages_suit_every_architecture_and_the_oldest_python(deb, tmp_pat
     python, private = oldest / "bin/python", tmp_path / "root/usr/share/migd"
     subprocess.run([python, "-m", "compileall", "-q", private], check=True)
     # httpx imports its transport only when a client is made.
-    script = "import migd.flow.follow, migd.edges.grpc, httpx, anyio; httpx.Client(); print(httpx.__file__)"
+    script = "import migd.daemon.cluster, h2.connection, httpx, anyio; httpx.Client(); print(httpx.__file__)"
     assert subprocess.check_output([python, "-Esc", script], cwd=private, text=True).startswith(str(private))
 
 

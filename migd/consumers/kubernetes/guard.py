@@ -1,0 +1,34 @@
+"""Kubernetes while MIGD_KUBERNETES is absent: allocated devices are busy, and the API is never called."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from migd.consumers.kubernetes import kubelet
+from migd.consumers.protocol import Consumer, Finding, Level
+from migd.core.blockers import Impact, Inspection
+from migd.core.model import Gpu
+from migd.core.planner import Plan
+from migd.gpu.machine import Machine
+
+_RISK = "kubelet runs here, and its device plugin would go on offering the old devices after a change"
+_REMEDY = "set MIGD_KUBERNETES=yes to have migd cordon the node and restart the plugin, or no to ignore Kubernetes"
+
+
+class KubernetesGuard(Consumer):
+    name = "kubernetes"
+
+    def __init__(self, machine: Machine) -> None:
+        self._host = machine.host
+
+    def advise(self, plan: Plan) -> Iterable[str]:
+        return [f"{_RISK}; {_REMEDY}"] if kubelet.is_up(self._host) else []
+
+    def inspect(self, impact: Impact, found: Inspection) -> Inspection:
+        if not kubelet.is_up(self._host):
+            return found
+        from migd.consumers.kubernetes.allocations import given_devices_without_api
+
+        return replace(found, allocations=found.allocations + given_devices_without_api(self._host))
+
+    def diagnose(self, gpus: Sequence[Gpu]) -> Iterable[Finding]:
+        return [Finding(self.name, Level.WARN, _RISK, _REMEDY)] if kubelet.is_up(self._host) else []

@@ -1,0 +1,109 @@
+"""The kubelet of this machine: whether it runs, where its files are, and what it says of devices."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from migd.consumers.kubernetes import podresources
+from migd.consumers.kubernetes.offers import Offers
+from migd.consumers.kubernetes.podresources import Grant, Listing
+from migd.core.errors import KUBELET_AWAY, ClusterOutage, MigdError
+from migd.state.cluster import KUBELET_ROOTS, has_kubelet
+from migd.system import files, procfs
+from migd.system.host import Host
+
+T = TypeVar("T")
+
+TIMEOUT = 5.0  # it answers in milliseconds
+KUBECONFIGS = (
+    "/etc/kubernetes/kubelet.conf",  # kubeadm
+    "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
+    "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",
+    "/var/snap/microk8s/current/credentials/kubelet.config",
+    "/var/lib/kubelet/kubeconfig",  # EKS
+)
+UNITS = tuple(
+    f"{name}.service"
+    for name in ("kubelet", "k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite")
+)
+
+# k3s and MicroK8s run kubelet inside a larger program.
+_COMMANDS = ("kubelet", "k3s-server", "k3s-agent", "kubelite")
+_SOCKET, _CHECKPOINT = "pod-resources/kubelet.sock", "device-plugins/kubelet_internal_checkpoint"
+_POD_LOGS = "/var/log/pods"
+
+
+@dataclass(frozen=True)
+class Kubelet:
+    host: Host
+    pid: int | None  # None if no such process was found
+
+    def flag(self, name: str) -> str:
+        """The value of one of its flags. k3s takes them as --kubelet-arg=NAME=VALUE."""
+        words = procfs.text(self.host, self.pid, "cmdline") if self.pid else ""
+        found = re.search(rf"(?:--|--kubelet-arg[=\0]){name}[=\0]([^\0]+)", words)
+        return found[1] if found else ""
+
+    def is_up(self) -> bool:
+        """Whether it, or a pod that it started, may be running. At boot neither is."""
+        if self.pid or any(procfs.is_in_a_pod(self.host, pid) for pid in procfs.pids(self.host)):
+            return True
+        # Some other distribution's program may hold kubelet. The socket's file outlasts a reboot, its listener not.
+        import socket
+
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(TIMEOUT)
+            probe.connect(str(self._file(_SOCKET)))
+            return True
+        return False
+
+    def kubeconfig(self) -> Path | None:
+        """Its own flag comes first, since another distribution may have left a file behind."""
+        paths = (self.host.path(name) for name in (self.flag("kubeconfig"), *KUBECONFIGS) if name)
+        return next((path for path in paths if os.path.isfile(path)), None)
+
+    def listing(self) -> Listing:
+        return self._ask("List", podresources.parse_list)
+
+    def offers(self) -> Offers:
+        return self._ask("GetAllocatableResources", podresources.parse_allocatable)
+
+    def checkpoint(self) -> list[Grant]:
+        """By pod UID. kubelet leaves deleted pods in the file, so only those that still have a folder count."""
+        path = self._file(_CHECKPOINT)
+        try:
+            grants = podresources.parse_checkpoint(files.content(path))
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError) as error:
+            raise MigdError(f"cannot tell which devices pods have: {path}: {error}") from None
+        return [each for each in grants if os.path.exists(self._file(f"pods/{each.pod}"))]
+
+    def pod_names(self) -> dict[str, str]:
+        """namespace/name by UID, with no question to the API. A pod is missing until it has had a sandbox."""
+        folders = (path.name.split("_") for path in self.host.path(_POD_LOGS).glob("*_*_*"))
+        return {uid: f"{namespace}/{name}" for namespace, name, uid, *_ in folders}
+
+    def _file(self, name: str) -> Path:
+        paths = [self.host.path(f"{root}/{name}") for root in (self.flag("root-dir"), *KUBELET_ROOTS) if root]
+        return next((path for path in paths if os.path.exists(path)), paths[0])
+
+    def _ask(self, method: str, parse: Callable[[bytes], T]) -> T:
+        path = self._file(_SOCKET)
+        try:
+            return parse(podresources.call(path, f"/v1.PodResourcesLister/{method}", TIMEOUT))
+        except (OSError, ValueError) as error:
+            raise ClusterOutage(f"{KUBELET_AWAY} at {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def find(host: Host) -> Kubelet:
+    """Its flags say which credentials root uses."""
+    return Kubelet(host, next(iter(procfs.hosts_own(host, *_COMMANDS)), None))
+
+
+def is_up(host: Host) -> bool:
+    return has_kubelet(host) and find(host).is_up()

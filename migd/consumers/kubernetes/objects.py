@@ -1,0 +1,160 @@
+"""The Kubernetes API's objects as far as migd reads them, and which pods are NVIDIA's own. Pure."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+DEPLOY = "nvidia.com/gpu.deploy."
+PLUGIN_SWITCH = f"{DEPLOY}device-plugin"
+# Those that NVIDIA's MIG manager pauses, and the DRA driver, which also lists devices only at its start.
+_OPERANDS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm", "nvsm", "client", "dra-driver")
+SWITCHES = tuple(DEPLOY + name for name in _OPERANDS)
+PAUSED = "paused-for-mig-change"
+
+_PLUGIN_LABELS = (("app", "nvidia-device-plugin-daemonset"), ("name", "nvidia-device-plugin-ds"))
+_CHART_LABEL = ("app.kubernetes.io/name", "nvidia-device-plugin")
+_MIG_MANAGER_LABEL = ("app", "nvidia-mig-manager")
+
+Json = dict[str, Any]
+
+MANAGER = "migd"  # the name under which the API server records the fields that migd sets
+_MIRRORED_UID = "kubernetes.io/config.mirror"
+
+
+@dataclass(frozen=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    selector: Mapping[str, str] = field(default_factory=dict)  # its nodeSelector
+    of_daemon_set: bool = False
+    finished: bool = False
+    terminating: bool = False
+    admitted: bool = True  # kubelet has taken it up, and so has given it its devices
+    wants_gpu: bool = False
+    mounts_plugin_folder: bool = False
+    mig_strategy: str = ""  # as its flags or its environment say
+    container_ids: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def is_rival(self) -> bool:
+        return _MIG_MANAGER_LABEL in self.labels.items()
+
+    @property
+    def is_plugin(self) -> bool:
+        """A name proves nothing, since anyone may choose it."""
+        if not self.of_daemon_set or self.wants_gpu:
+            return False
+        if any(label in self.labels.items() for label in _PLUGIN_LABELS):
+            return True
+        # The chart's feature discovery and MPS pods have its label too. Only the plugin registers with kubelet.
+        return self.mounts_plugin_folder and (_CHART_LABEL in self.labels.items() or PLUGIN_SWITCH in self.selector)
+
+    @property
+    def is_plain_plugin(self) -> bool:
+        """A plugin that no label can pause, so that only deleting its pod restarts it."""
+        return self.is_plugin and not self.ends_with(SWITCHES)
+
+    def ends_with(self, switches: Collection[str]) -> bool:
+        """Whether its DaemonSet takes it off the node once these labels are no longer `true`."""
+        return self.of_daemon_set and any(self.selector.get(key) == "true" for key in switches)
+
+
+def is_gpu_resource(name: str) -> bool:
+    """NVIDIA's network cards have resources under nvidia.com too."""
+    return name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
+
+
+def to_pause(labels: Mapping[str, str]) -> list[str]:
+    """Only `true` is paused. Any other value is somebody else's decision, and an absent label stays absent."""
+    return [key for key in SWITCHES if labels.get(key) == "true"]
+
+
+def resumed(labels: Mapping[str, str], paused: Iterable[str]) -> dict[str, str]:
+    """New values for those of migd's pauses that still stand.
+
+    NVIDIA's driver manager adds its own mark to a pause with `_`, and later removes only that mark. So does migd.
+    """
+    changes = {}
+    for key in paused:
+        marks = labels.get(key, "").split("_")
+        if PAUSED in marks:
+            changes[key] = "_".join(mark for mark in marks if mark != PAUSED) or "true"
+    return changes
+
+
+class KubeNode(NamedTuple):
+    name: str
+    uid: str
+    version: str
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    cordoned: bool
+    cordoned_by: frozenset[str]  # as far as the API server has recorded that
+    allocatable: Mapping[str, str]
+    conditions: Mapping[str, Json]  # by type
+
+
+def parse_node(data: Json) -> KubeNode:
+    about, status = data["metadata"], data.get("status", {})
+    cordoners = [each for each in about.get("managedFields", ()) if _has_set_cordon(each)]
+    return KubeNode(
+        name=about["name"],
+        uid=about["uid"],
+        version=about["resourceVersion"],
+        labels=about.get("labels", {}),
+        annotations=about.get("annotations", {}),
+        cordoned=data.get("spec", {}).get("unschedulable", False),
+        cordoned_by=frozenset(each.get("manager", "") for each in cordoners),
+        allocatable=status.get("allocatable", {}),
+        conditions={each["type"]: each for each in status.get("conditions", ())},
+    )
+
+
+def _has_set_cordon(entry: Json) -> bool:
+    return "f:unschedulable" in entry.get("fieldsV1", {}).get("f:spec", {})
+
+
+def parse_pod(data: Json) -> Pod:
+    about, spec, status = data["metadata"], data["spec"], data.get("status", {})
+    containers = [*spec.get("initContainers", ()), *spec["containers"]]
+    started = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    limits = [name for each in containers for name in each.get("resources", {}).get("limits", ())]
+    mounts = [mount["mountPath"] for each in containers for mount in each.get("volumeMounts", ())]
+    return Pod(
+        namespace=about["namespace"],
+        name=about["name"],
+        # kubelet knows a static pod by another UID than the API does.
+        uid=about.get("annotations", {}).get(_MIRRORED_UID, about["uid"]),
+        labels=about.get("labels", {}),
+        selector=spec.get("nodeSelector", {}),
+        of_daemon_set=any(owner["kind"] == "DaemonSet" for owner in about.get("ownerReferences", ())),
+        finished=status.get("phase") in ("Succeeded", "Failed"),
+        terminating="deletionTimestamp" in about,
+        admitted="startTime" in status,
+        wants_gpu=any(map(is_gpu_resource, limits)),
+        mounts_plugin_folder=any(path.rstrip("/").endswith("/kubelet/device-plugins") for path in mounts),
+        mig_strategy=_mig_strategy(containers),
+        container_ids=tuple(each["containerID"].rpartition("/")[2] for each in started if each.get("containerID")),
+    )
+
+
+def _mig_strategy(containers: Sequence[Json]) -> str:
+    words = " ".join(word for each in containers for word in (*each.get("command", ()), *each.get("args", ())))
+    if flag := re.search(r"--mig-strategy[= ](\w+)", words):
+        return flag[1]
+    variables = {variable["name"]: variable.get("value", "") for each in containers for variable in each.get("env", ())}
+    return str(variables.get("MIG_STRATEGY", ""))
+
+
+def layout_files(configmap: Json) -> dict[str, str]:
+    """NVIDIA's key, as its manager reads no other. Without that key, each YAML file in the ConfigMap."""
+    data: dict[str, str] = configmap.get("data", {})
+    if "config.yaml" in data:
+        return {"config.yaml": data["config.yaml"]}
+    return {key: text for key, text in data.items() if key.endswith((".yaml", ".yml"))}

@@ -1,0 +1,105 @@
+"""A node's GPUs as Slurm's gres.conf lists them, and as the Gres= of slurm.conf counts them."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from migd.core.errors import MigdError
+from migd.core.planner import Plan
+
+Gpus = Sequence[Mapping[str, Any]]  # as in `migd status --json`
+Counts = dict[str, int]  # by type, in the order of the lines, which is the order in which Slurm numbers devices
+
+
+class GresLine(NamedTuple):
+    """One thing that a job can be given."""
+
+    type: str
+    files: list[str]
+    address: str  # of its GPU
+
+
+def type_of(model: str, profile: str | None, short: bool) -> str:
+    """The long type is what Slurm detects. The short one is a part of it, so it serves under AutoDetect too."""
+    name = re.sub(r"[^a-z0-9_.+-]", "_", model.lower())
+    if profile:
+        return profile if short else f"{name.partition('-')[0]}_{profile}"
+    # The words up to the first that has a digit: h100, or rtx_pro_6000.
+    family = re.match(r"(?:nvidia_|tesla_)?([a-z_]*[0-9][a-z0-9]*)", name)
+    return family[1] if short and family else name
+
+
+def records(gpus: Gpus, short: bool = False) -> list[GresLine]:
+    found = []
+    for gpu in gpus:
+        if gpu["lost"]:
+            continue
+        parent, slices = f"/dev/nvidia{gpu['minor']}", [each for each in gpu["slices"] if each["uuid"]]
+        if gpu["minor"] is None or any(len(each["files"]) != 2 for each in slices):
+            raise MigdError(f"the driver does not tell the device files of GPU {gpu['index']}")
+        if not gpu["mig"]:
+            found.append(GresLine(type_of(gpu["name"], None, short), [parent], gpu["address"]))
+        for each in slices:
+            found.append(
+                GresLine(type_of(gpu["name"], each["profile"], short), [parent, *each["files"]], gpu["address"])
+            )
+    return found
+
+
+def counts(gpus: Gpus, short: bool = False) -> Counts:
+    return dict(Counter(each.type for each in records(gpus, short)))
+
+
+def counts_after(plan: Plan, short: bool = False) -> Counts:
+    """What `counts` will give once the plan has been carried out."""
+    changes = {change.gpu.index: change for change in plan.selected}
+    types = []
+    for gpu in (each for each in plan.gpus if not each.lost):
+        change = changes.get(gpu.index)
+        enabled, instances = (change.target.enabled, change.after) if change else (gpu.mode, gpu.instances)
+        if not enabled:
+            types.append(type_of(gpu.name, None, short))
+        for instance in sorted(instances, key=lambda each: each.start):
+            types += [type_of(gpu.name, instance.profile.device_name(c.slices), short) for c in instance.computes]
+    return dict(Counter(types))
+
+
+def summary(counted: Counts) -> str:
+    """The value of `Gres=`."""
+    return ",".join(f"gpu:{kind}:{count}" for kind, count in counted.items())
+
+
+def render(gpus: Gpus, short: bool = False, cores: Mapping[str, str] | None = None) -> str:
+    """`cores` has the value of Cores= by the address of a GPU."""
+    lines = [f"# In slurm.conf: Gres={summary(counts(gpus, short))}"]
+    for kind, files, address in records(gpus, short):
+        line = f"Name=gpu Type={kind} {'MultipleFiles' if len(files) > 1 else 'File'}={','.join(files)}"
+        lines.append(f"{line} Cores={cores[address]}" if cores and address in cores else line)
+    return "\n".join(lines) + "\n"
+
+
+def parse(text: str) -> Counts:
+    """The GPUs in a string such as `gpu:a:2(S:0),shard:8` or `gpu:3`. An untyped count has the type ""."""
+    found: Counts = {}
+    for entry in re.sub(r"\([^)]*\)", "", text).lower().split(","):
+        if match := re.fullmatch(r"gpu(?::(?![0-9]+$)([^:]+))?(?::([0-9]+))?", entry.strip()):
+            kind = match[1] or ""
+            found[kind] = found.get(kind, 0) + int(match[2] or 1)  # slurm.conf may leave a count of one out
+    return {kind: count for kind, count in found.items() if count}
+
+
+def agrees(configured: Counts, actual: Counts, detected: Counts | None = None) -> bool:
+    """Whether Slurm would offer every device, and no other. `detected` is given where slurmd asks NVML itself.
+
+    A lower count disagrees although Slurm takes it, since the devices beyond it would lie idle unnoticed.
+    """
+    if configured in (actual, {"": sum(actual.values())}):
+        return True
+    if detected is None:
+        return False
+    matched: Counter[str] = Counter()
+    for kind, count in detected.items():
+        # The longest, or 1g.10gb would claim the devices of 1g.10gb+me too.
+        matched[max((each for each in configured if each in kind), key=len, default=kind)] += count
+    return matched == configured

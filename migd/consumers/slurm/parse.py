@@ -1,0 +1,141 @@
+"""What migd needs of Slurm's files and of what scontrol prints."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from migd.consumers.slurm import gres
+
+Line = dict[str, str]  # the Key=value pairs of one line of a conf, with the keys in lower case
+
+_PAIR = re.compile(r"""([A-Za-z]\w*)\s*=\s*("[^"]*"|\S*)""")
+_RANGES = re.compile(r"\[([0-9,-]+)\]")
+_GRES_REASON = re.compile(r"Invalid GRES|gres/\S+ (count (too low|reported lower|changed)|GRES (core|autodetected))")
+
+
+class Topology(NamedTuple):
+    sockets: int
+    cores_per_socket: int
+
+
+class SlurmNode(NamedTuple):
+    """A node as the controller has it."""
+
+    flags: frozenset[str]  # such as IDLE and DRAIN
+    reason: str
+    gpus: gres.Counts
+    gpus_in_use: int  # shards and MPS shares count too
+    slurmd_started: int  # as of its last registration; 0 if there has been none
+    topology: Topology
+
+    @property
+    def out_of_service(self) -> bool:
+        return not self.flags.isdisjoint(("DRAIN", "DOWN", "FAIL"))
+
+    @property
+    def rejected(self) -> bool:
+        return "INVALID_REG" in self.flags
+
+    @property
+    def has_slurms_own_reason(self) -> bool:
+        """From 23.02.7 on, a registration with other GPUs than configured puts this over any reason."""
+        return _GRES_REASON.match(self.reason) is not None
+
+    @property
+    def is_only_away(self) -> bool:
+        """Slurm takes a silent or rebooting node out of service, and mostly lets it in again when it registers."""
+        return "REBOOT_ISSUED" in self.flags or ("DRAIN" not in self.flags and self.reason == "Not responding")
+
+    @property
+    def is_dynamic(self) -> bool:
+        return "DYNAMIC_NORM" in self.flags
+
+
+def parse_node(shown: str) -> SlurmNode:
+    """From `scontrol -d show node`, with times in seconds since the epoch."""
+
+    def rest_of_line(key: str) -> str:
+        found = re.search(rf"(?m)^ +{key}=(.*)", shown)
+        return found[1].strip() if found else ""
+
+    def number(key: str) -> int:
+        found = re.search(rf"\b{key}=([0-9]+)(?!\S)", shown)
+        return int(found[1]) if found else 0
+
+    in_use = re.sub(r"\([^)]*\)", "", rest_of_line("GresUsed"))
+    used = re.findall(r"\b(?:gpu|shard|mps)(?::[^:,]*)?:([0-9]+)(?=,|$)", in_use)
+    return SlurmNode(
+        flags=frozenset(re.findall(r"[A-Z_]+", rest_of_line("State").partition(" ")[0])),
+        reason=re.sub(r" ?\[[^\[\]]*@[^\[\]]*\]$", "", rest_of_line("Reason")),  # who set it, and when
+        gpus=gres.parse(rest_of_line("Gres")),
+        gpus_in_use=sum(map(int, used)),
+        slurmd_started=number("SlurmdStartTime"),
+        topology=Topology(number("Sockets"), number("CoresPerSocket")),
+    )
+
+
+def parse_conf(text: str) -> list[Line]:
+    """`Include FILE` comes as the pair include=FILE."""
+    found = []
+    for line in re.sub(r"(?m)(?<!\\)#.*", "", text).replace("\\\n", " ").split("\n"):
+        if include := re.fullmatch(r"(?i)\s*include\s+(\S+)\s*", line):
+            found.append({"include": include[1]})
+        elif pairs := _PAIR.findall(line):
+            found.append({key.lower(): value.strip('"') for key, value in pairs})
+    return found
+
+
+def conf_setting(conf: Iterable[Line], key: str, name: str) -> str:
+    """The last value of a key, among the lines that are for every node or for this one."""
+    value = ""
+    for line in conf:
+        if key in line and ("nodename" not in line or is_listed(name, line["nodename"])):
+            value = line[key]
+    return value
+
+
+def node_line(conf: Iterable[Line], name: str) -> Line | None:
+    """What slurm.conf declares for this node, with the defaults that precede its line."""
+    values: Line = {}
+    for line in conf:
+        if line.get("nodename", "").upper() == "DEFAULT":
+            values |= line
+        elif "nodename" in line and is_listed(name, line["nodename"]):
+            return values | line
+    return None
+
+
+def declared_topology(conf: Iterable[Line], name: str) -> Topology | None:
+    """None if slurm.conf has no line for this node, or one whose numbers Slurm would not take."""
+    line = node_line(conf, name)
+    try:
+        return _topology(line) if line else None
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def _topology(line: Line) -> Topology:
+    cores, threads = int(line.get("corespersocket", 1)), int(line.get("threadspercore", 1))
+    if "socketsperboard" in line:
+        return Topology(int(line.get("boards", 1)) * int(line["socketsperboard"]), cores)
+    cpus = int(line.get("cpus", line.get("procs", cores * threads)))
+    return Topology(int(line.get("sockets", cpus // (cores * threads))), cores)
+
+
+def is_listed(name: str, hostlist: str) -> bool:
+    """Whether a list such as `login,gpu[01-04,07]` has this name. A range may be huge, so it is not written out."""
+    return any(_matches(name, _RANGES.split(each)) for each in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist))
+
+
+def _matches(name: str, parts: Sequence[str]) -> bool:
+    """`parts` has plain text and ranges in turn."""
+    found = re.fullmatch("([0-9]+)".join(map(re.escape, parts[::2])), name)
+    return found is not None and all(map(_in_ranges, found.groups(), parts[1::2]))
+
+
+def _in_ranges(digits: str, ranges: str) -> bool:
+    for each in ranges.split(","):
+        low, _, high = each.partition("-")
+        if low and digits == str(int(digits)).zfill(len(low)) and int(low) <= int(digits) <= int(high or low):
+            return True
+    return False

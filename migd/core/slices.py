@@ -1,0 +1,171 @@
+"""What a slice may be called, and which slice gets which name."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from migd.core.errors import Impossible, quote
+from migd.core.model import Gpu, Instance
+from migd.core.profiles import Name, match_name
+
+GPU_INDEX = "%i"
+MOST_CHARACTERS = 64
+
+# What a unit instance, a file name and a CDI device all allow with no escaping.
+_VALID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]*[A-Za-z0-9])?")
+_SIZE = re.compile(r"([0-9]{1,4}(?:\.[0-9]{1,3})?)gi?b", re.IGNORECASE)
+_UNIT = re.compile(r"migd-slice@(.+)\.service")
+
+
+class SliceName(NamedTuple):
+    """One item of an entry's `names`."""
+
+    name: str
+    profile: Name
+    start: int | None = None  # the pin of the slice that is meant, if it matters which
+    origin: str = ""  # the file and line
+
+    def on_gpu(self, index: int) -> "SliceName":
+        return self._replace(name=self.name.replace(GPU_INDEX, str(index)))
+
+
+def name_fault(name: str) -> str:
+    """Why this cannot be a name, or nothing. It may still hold `%i`."""
+    filled = name.replace(GPU_INDEX, "00")
+    if len(filled) > MOST_CHARACTERS:
+        return f"the name {quote(name)} is longer than {MOST_CHARACTERS} characters"
+    if not _VALID.fullmatch(filled):
+        return (
+            f"{quote(name)} is not a valid name; use letters, digits and {GPU_INDEX}, with '-', '_' or '.' between them"
+        )
+    if size_in_gb(filled) is not None:
+        return f"{quote(name)} is not a valid name, because `migd run` would take it for a size"
+    return ""
+
+
+def repeated_names(names: Iterable[tuple[int, SliceName]]) -> list[str]:
+    """A problem for each name that two slices would get. Each name comes with its GPU's index, already filled in."""
+    first: dict[str, tuple[int, SliceName]] = {}
+    problems: dict[str, str] = {}
+    for index, each in names:
+        key = each.name.lower()
+        if key not in first:
+            first[key] = index, each
+            continue
+        first_index, earlier = first[key]
+        if earlier.origin == each.origin and first_index != index:
+            how = f"would be on GPU {first_index} and on GPU {index}; put {GPU_INDEX} in it, which is the GPU's index"
+        else:
+            how = f"is given twice; first at {earlier.origin}"
+        problems.setdefault(key, f"{each.origin}: the name {quote(each.name)} {how}")
+    return list(problems.values())
+
+
+def size_in_gb(text: str) -> float | None:
+    match = _SIZE.fullmatch(text)
+    return float(match[1]) if match else None
+
+
+def slice_unit(name: str) -> str:
+    return f"migd-slice@{name}.service"
+
+
+def name_of_unit(unit_name: str) -> str:
+    """The name that a unit stands for, or nothing if it is some other unit."""
+    match = _UNIT.fullmatch(unit_name)
+    return match[1] if match else ""
+
+
+class Spot(NamedTuple):
+    """Where a slice lies. Unlike its UUID, this is known beforehand, and outlasts a rollback or a reboot."""
+
+    gpu: str  # the card's UUID
+    profile: str  # as the MIG device is called, such as 1c.3g.40gb
+    start: int
+    compute_start: int
+
+
+class Claim(NamedTuple):
+    """A name that wants a slice of one kind."""
+
+    name: str
+    profile: str
+    start: int | None = None
+
+    def accepts(self, spot: Spot) -> bool:
+        return spot.profile == self.profile and self.start in (None, spot.start)
+
+
+NamedSlices = Mapping[str, Spot]  # by name
+
+
+def spots_of(gpu: Gpu, instances: Iterable[Instance] | None = None) -> dict[Spot, str]:
+    """The slices of a GPU, or of a layout that is planned for it, with their UUIDs."""
+    return {
+        Spot(gpu.uuid, instance.profile.device_name(compute.slices), instance.start, compute.start): compute.uuid
+        for instance in (gpu.instances if instances is None else instances)
+        for compute in instance.computes
+    }
+
+
+def uuids_by_name(homes: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The UUID of each name whose slice exists."""
+    present = {spot: uuid for gpu in gpus for spot, uuid in spots_of(gpu).items()}
+    return {name: present[spot] for name, spot in homes.items() if spot in present}
+
+
+def claims_of(wanted: Iterable[SliceName], gpu: Gpu) -> list[Claim]:
+    """A config's names, in this GPU's own words for the profiles."""
+    found = []
+    for each in wanted:
+        try:
+            profile, _ = match_name(each.profile, gpu.profiles)
+        except Impossible:
+            continue  # the driver hides the profiles while MIG is off; any other misfit was refused before
+        found.append(Claim(each.name, profile.device_name(each.profile.compute), each.start))
+    return found
+
+
+def assign_spots(
+    wanted: Sequence[Claim],
+    slices: Iterable[Spot],
+    now: NamedSlices,
+    earlier: NamedSlices,
+    in_use: Collection[Spot] = (),
+) -> dict[str, Spot]:
+    """Give each name a slice of one GPU: the one that it has now, else the one that it had earlier, else a free one."""
+    free = sorted(slices)
+    given: dict[str, Spot] = {}
+
+    def give(claim: Claim, spot: Spot | None) -> None:
+        if claim.name not in given and spot is not None and spot in free and claim.accepts(spot):
+            given[claim.name] = spot
+            free.remove(spot)
+
+    spoken_for = {now.get(claim.name) for claim in wanted}
+    # Pinned names have the least choice, so they go first.
+    pinned = [claim for claim in wanted if claim.start is not None]
+    for group in (pinned, wanted):
+        for homes in (now, earlier):
+            for claim in group:
+                give(claim, homes.get(claim.name))
+        for claim in group:
+            suitable = filter(claim.accepts, free)
+            give(claim, min(suitable, key=lambda spot: (spot in spoken_for, spot in in_use), default=None))
+    return given
+
+
+def names_on_gpu(homes: NamedSlices, gpu: Gpu) -> dict[str, Spot]:
+    return {name: spot for name, spot in homes.items() if spot.gpu == gpu.uuid}
+
+
+def names_are_given(wanted: Iterable[SliceName], gpu: Gpu, homes: NamedSlices) -> bool:
+    """Whether this GPU has exactly these names, each on a slice of its kind."""
+    here, asked = names_on_gpu(homes, gpu), claims_of(wanted, gpu)
+    return here.keys() == {each.name for each in asked} and all(each.accepts(here[each.name]) for each in asked)
+
+
+def replacing_names(homes: NamedSlices, by_gpu: Mapping[str, NamedSlices]) -> dict[str, Spot]:
+    """With new names for some cards. A name that one of them takes is gone from any other."""
+    kept = {name: spot for name, spot in homes.items() if spot.gpu not in by_gpu}
+    return kept | {name: spot for new in by_gpu.values() for name, spot in new.items()}

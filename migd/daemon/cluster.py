@@ -1,0 +1,228 @@
+"""Following the cluster: store the node's label and the ConfigMap, and show on the Node how the selection stands.
+
+This runs in a process of its own. The daemon's loop only sees the stored files change, as it sees the conf change.
+"""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from enum import Enum
+from typing import NamedTuple, NoReturn
+
+from migd.consumers.kubernetes.api import Api, Conflict, timestamp
+from migd.consumers.kubernetes.objects import Json, KubeNode, layout_files, parse_node
+from migd.core.errors import MigdError, is_told_in
+from migd.core.settings import ENVIRONMENT, Settings
+from migd.core.verdict import State, Verdict, judge
+from migd.run import drain, inputs
+from migd.run.status import facts_at_a_look
+from migd.state import cluster as stored_cluster
+from migd.state import store
+from migd.state.journal import Drained, Unready
+from migd.state.node import Applied, StoredVerdict
+from migd.system import files, log, sysfs
+from migd.system.host import Host
+
+CONDITION = "MIGLayoutReady"
+MOST_CHARACTERS = 1000  # of a message; the API refuses a longer one in some kinds of event
+
+RETRY = 5.0  # after the API has refused a write, and between looks for NVIDIA's MIG manager
+_RECORDS = (StoredVerdict, Drained, Unready, Applied, stored_cluster.WatchTrouble)
+
+TICK = 0.5  # between looks at the stored verdict
+RECONNECT = (1.0, 2.0, 3.0, 5.0)  # few requests even from a large cluster, and still prompt after an outage
+
+
+class Shown(NamedTuple):
+    state: str | None  # None: no state label, since nothing is selected
+    reason: str
+    message: str
+
+    @property
+    def condition(self) -> dict[str, str]:
+        status = "True" if self.state in ("success", None) else "False"
+        return {"type": CONDITION, "status": status, "reason": self.reason, "message": self.message}
+
+
+def shown(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> Shown:
+    """Scripts give up at `failed` and send pods at `success`, so all that passes with no help is `pending`."""
+    state, why = verdict.state, verdict.reason
+    if state is State.UNSELECTED:
+        return Shown(None, "Unselected", "no layout is selected")
+    if state.well and drained:
+        word, state, why = "pending", State.APPLYING, "the node is drained for a change"
+    elif state.well:
+        word, why = "success", why or "in place"
+    elif state is State.REBOOT_NEEDED:
+        word = "rebooting"
+    elif state.passing:
+        word = "pending"
+    elif state is State.FAILED and (is_told_in(why) or (awaits_driver and "NVIDIA driver" in why)):
+        word, state = "pending", State.WAITING
+    else:
+        word = "failed"
+    message = ": ".join(filter(None, [label, why.replace("\n", "; ")]))
+    return Shown(word, state.value.title().replace("-", ""), message[:MOST_CHARACTERS])
+
+
+class Mirror:
+    def __init__(self, host: Host, api: Api, key: str, environment: Mapping[str, str]) -> None:
+        self._host, self._api, self._state_key, self._environment = host, api, f"{key}.state", environment
+        self._settings = inputs.load_settings(host, environment)
+        self._node: KubeNode | None = None
+        self._stamps: inputs.Stamps | None = None
+        self._wanted: Shown | None = None
+        self._not_before = 0.0
+
+    def see(self, node: KubeNode | None) -> None:
+        """The Node as the watch has it, or None while that is out of reach."""
+        self._node = node
+
+    def update(self) -> None:
+        """Costs a few stat calls unless something has changed. What others remove or overwrite is put back."""
+        node = self._node
+        if not node or time.monotonic() < self._not_before:
+            return
+        wanted = self._how_it_stands()
+        old = node.conditions.get(CONDITION, {})
+        is_news = any(old.get(field) != value for field, value in wanted.condition.items())
+        if not is_news and node.labels.get(self._state_key) == wanted.state:
+            return
+        try:
+            if not is_news and any(pod.is_rival and not pod.finished for pod in self._api.pods()):
+                # It writes the same label. Putting ours back at once would hide from scripts what it is doing.
+                self._not_before = time.monotonic() + RETRY
+                return
+            # For this very version of the Node, so that `success` is never written beside a label not yet seen.
+            self._node = self._api.patch_status(node, self._patch(wanted, old))
+            if is_news:
+                self._api.send_event(node, wanted.reason, wanted.message, warning=wanted.state == "failed")
+        except Conflict:
+            self._node = None  # the watch is about to bring the newer one
+        except MigdError as error:
+            log.warning(f"cannot show the state on the node: {error}")
+            self._not_before = time.monotonic() + RETRY
+
+    def _patch(self, wanted: Shown, old: Json) -> Json:
+        now = timestamp()
+        since = old.get("lastTransitionTime") if old.get("status") == wanted.condition["status"] else now
+        condition = {**wanted.condition, "lastHeartbeatTime": now, "lastTransitionTime": since}
+        return {"metadata": {"labels": {self._state_key: wanted.state}}, "status": {"conditions": [condition]}}
+
+    def _how_it_stands(self) -> Shown:
+        host = self._host
+        stored = (files.stamp(host.path(path)) for record in _RECORDS for path in record.PATHS)
+        stamps = (*inputs.file_stamps(host, self._settings), *stored)
+        if not self._wanted or stamps != self._stamps:
+            self._stamps, self._settings = stamps, inputs.load_settings(host, self._environment)
+            selection = inputs.load_selection(host, self._settings)
+            # A run stores its verdict while the node is still drained, so the drain is read on both sides.
+            drained = drain.is_open(host)
+            verdict = judge(facts_at_a_look(host, selection, None))
+            drained = drained or drain.is_open(host)
+            asked = stored_cluster.node_label(host, self._settings).value
+            if asked and asked != selection.label:  # `success` would tell a script that its layout is there
+                verdict = Verdict(State.FAILED, f"it is selected by {ENVIRONMENT} of the daemon, so {asked} is not")
+            self._wanted = shown(selection.label, verdict, drained, self._awaits_driver() and not selection.problem)
+        return self._wanted
+
+    def _awaits_driver(self) -> bool:
+        root = self._settings.driver_root
+        return bool(root) and not (self._host.container_library(root) and sysfs.driver_identity(self._host))
+
+
+class Subject(Enum):
+    NODE = "node"
+    CONFIGMAP = "configmap"
+
+
+class Sighting(NamedTuple):
+    subject: Subject
+    data: Json | None = None  # None: there is no such object
+    trouble: str = ""  # why it cannot be seen, which means "keep"
+
+
+def follow(host: Host, settings: Settings) -> NoReturn:
+    """One thread waits on each watch. This one does all the writing, so a label is stored before it is answered."""
+    sightings: queue.SimpleQueue[Sighting] = queue.SimpleQueue()
+    key, configmap = stored_cluster.followed_label(settings), stored_cluster.followed_configmap(settings)
+    namespace, _, name = configmap.partition("/")
+    watches: dict[Subject, Callable[[Api], Iterator[Json | None]]] = {}
+    if key:
+        watches[Subject.NODE] = lambda api: api.watch("nodes", api.node_name)
+    if configmap:
+        watches[Subject.CONFIGMAP] = lambda api: api.watch(f"namespaces/{namespace}/configmaps", name)
+    threads = [
+        threading.Thread(target=_watch, args=(Api(host, settings), *each, sightings.put), daemon=True)
+        for each in watches.items()
+    ]
+    store.save(host, stored_cluster.WatchTrouble())
+    for thread in threads:
+        thread.start()
+
+    mirror, unheard = Mirror(host, Api(host, settings), key, os.environ), set(watches)
+    while all(thread.is_alive() for thread in threads):
+        try:
+            sighting = sightings.get(timeout=TICK)
+        except queue.Empty:
+            pass
+        else:
+            unheard.discard(sighting.subject)
+            _take_in(host, settings, sighting, mirror)
+        # Until the ConfigMap has been heard of, a label that it defines would be reported as unknown.
+        if not unheard and sightings.empty():
+            mirror.update()
+    raise MigdError("a watch of the cluster has ended unexpectedly")
+
+
+def _watch(
+    api: Api, subject: Subject, watch: Callable[[Api], Iterator[Json | None]], tell: Callable[[Sighting], None]
+) -> NoReturn:
+    failures = 0
+    while True:
+        began = time.monotonic()
+        try:
+            for data in watch(api):
+                tell(Sighting(subject, data))
+            failures = 0
+        except MigdError as error:
+            tell(Sighting(subject, trouble=str(error)))
+            failures += 1
+        api.close()
+        # Even a watch that ends cleanly must not be repeated at full speed, should it end at once.
+        time.sleep(max(0.0, began + RECONNECT[min(failures, len(RECONNECT) - 1)] - time.monotonic()))
+
+
+def _take_in(host: Host, settings: Settings, sighting: Sighting, mirror: Mirror) -> None:
+    data, trouble = sighting.data, sighting.trouble
+    if sighting.subject is Subject.NODE:
+        # A Node that is deleted, to be registered again, has not lost its label on purpose.
+        node = parse_node(data) if data else None
+        if node:
+            value = node.labels.get(settings.node_label, "")
+            store.save(host, stored_cluster.NodeLabel(settings.node_label, value, node.name))
+        else:
+            trouble = f"the node label {settings.node_label} is not followed: {trouble or 'the node is not registered'}"
+        mirror.see(node)
+    elif trouble:
+        trouble = f"the ConfigMap {settings.configmap} is not followed: {trouble}"
+    else:
+        store.save(host, stored_cluster.ConfigMap(settings.configmap, layout_files(data) if data else {}))
+        trouble = "" if data else f"the ConfigMap {settings.configmap} does not exist"
+    _note_trouble(host, sighting.subject, trouble)
+
+
+def _note_trouble(host: Host, subject: Subject, trouble: str) -> None:
+    old = store.load(host, stored_cluster.WatchTrouble)
+    new = replace(old, node=trouble) if subject is Subject.NODE else replace(old, configmap=trouble)
+    if new == old:
+        return
+    store.save(host, new)
+    log.forget_warnings(except_for=[])
+    if trouble:
+        log.warning(trouble)
+    else:
+        log.info(f"following the {subject.value} again")

@@ -1,1 +1,0 @@
-"""The machine: driver, kernel files, systemd, hooks and stored state."""

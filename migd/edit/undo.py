@@ -1,0 +1,101 @@
+"""`migd undo`: the selection and the placements before the last change."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from migd.core import labels, saved
+from migd.core.errors import BadInput, Impossible, MigdError
+from migd.core.model import Gpu
+from migd.core.planner import Selected, Target, plan_gpu
+from migd.core.saved import Saved
+from migd.core.settings import Settings
+from migd.edit import own_labels
+from migd.edit.own_labels import Share, by_index, compose
+from migd.formats import checkpoint
+from migd.run import history, inputs
+from migd.run.goal import Proposal
+from migd.run.inputs import Selection
+from migd.state import history as stored_history
+from migd.state.history import UndoPoint
+from migd.state.node import load_last_placements
+from migd.system import log
+from migd.system.host import Host
+
+
+def propose_undo(
+    host: Host, gpus: Sequence[Gpu], asked: UndoPoint, settings: Settings, selection: Selection
+) -> Proposal:
+    """`asked` is the record as it was when the command began."""
+    record = history.undo_point(host, selection)
+    if (record.label, record.devices) != (asked.label, asked.devices):
+        raise MigdError("the layout was changed while this undo waited, so it gives way")
+    present = {gpu.uuid: saved.save(gpu) for gpu in gpus if gpu.mode is not None and not (gpu.lost or gpu.ignored)}
+
+    if record.now_label and record.now_fingerprint != selection.fingerprint:
+        # The last change is an edit that no GPU has followed yet, so the GPUs stay as they are.
+        label, placements, names = record.now_label, present, stored_history.names_now(host)
+    elif record.label or record.devices:
+        label, placements, names = record.label, checkpoint.load(record.devices), record.names
+    else:
+        raise MigdError("there is no change to undo")
+
+    base, selected = _earlier_label(host, settings, label, gpus)
+    if not base:
+        # The new label is all that will keep the selection's other GPUs over a reboot. The rest are not migd's.
+        kept = load_last_placements(host)
+        placements = {uuid: layout for uuid, layout in present.items() if uuid in kept} | placements
+    exact: Saved = {}
+    changed = {}
+    for gpu in gpus:
+        if gpu.uuid not in placements or gpu.ignored:
+            continue
+        exact[gpu.uuid] = placements[gpu.uuid]
+        if gpu.lost:
+            continue
+        before, target = saved.target(placements[gpu.uuid], gpu), selected.targets.get(gpu.index)
+        if not base or (target and not _describes(target, before, gpu)):
+            exact[gpu.uuid] = _without_empty_instances(placements[gpu.uuid], gpu)
+            changed[gpu.index] = Share(by_index(gpu), _pinned(before, gpu, names))
+    if not base and not changed:
+        raise Impossible("none of the GPUs of the last change is here now")
+    return compose(host, settings, base, gpus, changed, "undo")._replace(exact=exact)
+
+
+def _earlier_label(
+    host: Host, settings: Settings, label: str, gpus: Sequence[Gpu]
+) -> tuple[labels.Layout | None, Selected]:
+    """As the files define it now. It may have been removed since, or edited until it does not fit."""
+    known = inputs.load_labels(host, settings)
+    with suppress(BadInput):
+        layout = labels.find(label, known)
+        selected = layout.select(gpus)
+        if not selected.problems:
+            return layout, selected.modes_only() if settings.mode_only else selected
+    return None, Selected({})
+
+
+def _describes(target: Target, before: Target, gpu: Gpu) -> bool:
+    """Whether the GPU as it was would count as in place, or the daemon would call it drift."""
+    if before.layout is None:
+        return target.enabled == before.enabled  # the driver hides the profiles until MIG is on again
+    as_it_was = replace(gpu, mode=before.enabled, pending=before.enabled, instances=before.layout)
+    try:
+        return not plan_gpu(as_it_was, target).needed
+    except Impossible:
+        return False
+
+
+def _pinned(before: Target, gpu: Gpu, names: dict[str, str]) -> own_labels.Body:
+    if not before.enabled:
+        return own_labels.entry_body(None)
+    if before.layout is None:
+        raise Impossible(f"{gpu}: the driver hides its profiles while MIG is off; run `migd set {gpu.index} on` first")
+    return own_labels.pinned_body(before.layout, stored_history.names_on(gpu, names, before.layout))
+
+
+def _without_empty_instances(layout: saved.SavedGpu, gpu: Gpu) -> saved.SavedGpu:
+    filled = tuple(each for each in layout.instances if each.computes)
+    if filled != layout.instances:
+        log.warning(f"{gpu} had a GPU instance with no compute instance, which no label can keep; it is left out")
+    return layout._replace(instances=filled)

@@ -1,0 +1,67 @@
+"""The cards that the node had at its last good layout, set beside those that it has now."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from migd.core.entries import Device, departed_cards, is_listed, numbered_cards, spell_device
+from migd.core.model import Gpu
+from migd.state import store
+from migd.state.node import Cards
+from migd.system import sysfs
+from migd.system.host import Host
+
+
+def absent(host: Host, gpus: Sequence[Gpu] | None) -> list[Gpu]:
+    """Those that have left the bus, with the indexes that they had. `gpus` is None if the driver was not asked."""
+    if all(is_on_the_bus(host, gpu) for gpu in _known(host)):
+        return []
+    if gpus is None:
+        gpus = [Gpu(0, card.address) for card in sysfs.gpus(host) if card.driver in ("", "nvidia")]
+    return [gpu for gpu in departed(host, gpus) if not is_on_the_bus(host, gpu)]
+
+
+def departed(host: Host, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Those that the driver no longer has: they are absent, excluded from it, or bound to another."""
+    return _roll_call(host, gpus)[1]
+
+
+def is_on_the_bus(host: Host, gpu: Gpu) -> bool:
+    return sysfs.device_folder(host, gpu.address).exists()
+
+
+def mark_ignored(host: Host, gpus: tuple[Gpu, ...], ignored: Sequence[Device]) -> tuple[Gpu, ...]:
+    if not ignored:
+        return gpus
+    present, _ = _roll_call(host, gpus)
+    return tuple(
+        replace(gpu, ignored=is_listed(as_known, ignored)) for gpu, as_known in zip(gpus, present, strict=True)
+    )
+
+
+def unmatched(host: Host, gpus: Sequence[Gpu], ignored: Sequence[Device]) -> list[str]:
+    """A warning for each item of MIGD_IGNORE_GPUS that means no card, which is most likely a slip of the finger."""
+    present, gone = _roll_call(host, gpus) if ignored else ([], [])
+    return [
+        f"MIGD_IGNORE_GPUS lists {spell_device(device)}, and this node has no such GPU"
+        for device in ignored
+        if not any(is_listed(gpu, [device]) for gpu in (*present, *gone))
+    ]
+
+
+def describe_absence(gpu: Gpu) -> str:
+    return (
+        f"the GPU at {gpu.address} ({gpu.uuid or 'UUID unknown'}) was here at the last good layout, "
+        "and is absent from the bus"
+    )
+
+
+def _known(host: Host) -> list[Gpu]:
+    return [Gpu(0, address, uuid=uuid) for address, uuid in store.load(host, Cards).uuids.items()]
+
+
+def _roll_call(host: Host, gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
+    """These GPUs and the departed ones, each with the index and the UUID that it had while all were well."""
+    known = _known(host)
+    uuid_at = {gpu.address: gpu.uuid for gpu in known}
+    present = [replace(gpu, uuid=gpu.uuid or uuid_at.get(gpu.address, "")) for gpu in gpus]  # a dead card may not tell
+    return numbered_cards(present, departed_cards(known, present))

@@ -1,0 +1,146 @@
+"""Who uses the GPUs: jobs from NVML's lists, and everyone else from open device files."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+
+from migd.core.errors import MigdError, TimedOut
+from migd.core.model import Gpu, Holder
+from migd.gpu import caps
+from migd.system import process, procfs, sysfs
+from migd.system.files import kernel_text
+from migd.system.host import Host
+
+WORKER_NAME = "migd-nvml"
+DRM = "nvidia_drm"
+NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change; the user's number will do
+
+_GPU_MAJOR = 195
+_FABRIC_MANAGER = "nv-fabricmanage"  # the kernel cuts names at 15 characters
+_FABRIC_MANAGER_UNIT = "nvidia-fabricmanager.service"
+_DRM_HOLDER = f"the kernel module {DRM}"
+_EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/.*)")
+# These answer stat() from memory. A network or FUSE file system asks its server, and may wait for ever.
+_LOCAL_FILE_SYSTEMS = ("devtmpfs", "tmpfs", "ramfs", "rootfs", "ext4", "xfs", "btrfs", "zfs")
+
+Use = tuple[int, int, int | None, int | None]  # pid, GPU index, instance id, compute id
+
+_user_names: dict[str, str] = {}
+
+
+def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    uses = [(each.pid, gpu.index, each.instance, each.compute) for gpu in gpus for each in gpu.processes]
+    return _holders(host, gpus, uses, job=True)
+
+
+def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    """Jobs first. Leaves out migd's own readers, which give way, and the fabric manager, which a reset needs."""
+    others = _holders(host, gpus, list(_open_files(host, gpus)), job=False)
+    return jobs(host, gpus) + [holder for holder in others if not _is_no_holder(holder)]
+
+
+def _is_no_holder(holder: Holder) -> bool:
+    by_name = holder.hosts_own and holder.command in (WORKER_NAME, _FABRIC_MANAGER)
+    return by_name or holder.unit == _FABRIC_MANAGER_UNIT
+
+
+def fabric_manager_runs(host: Host) -> bool:
+    """Its unit may run it as another user than root."""
+    named = [pid for pid in procfs.pids(host) if procfs.command(host, pid) == _FABRIC_MANAGER]
+    units = [procfs.unit_of(procfs.cgroup(host, pid)) for pid in named]
+    return _FABRIC_MANAGER_UNIT in units or any(procfs.is_hosts_own(host, pid) for pid in named)
+
+
+def drm_may_hold(host: Host) -> bool:
+    """Without modeset the module never opens a GPU. With it, whether it is in the way depends on the driver."""
+    loaded = sysfs.module_users(host, DRM) is not None
+    return loaded and kernel_text(host.path(f"/sys/module/{DRM}/parameters/modeset")) != "N"
+
+
+def drm_holder(remedy: str) -> Holder:
+    return Holder(None, f"{_DRM_HOLDER}; {remedy}")
+
+
+def traces(holders: Sequence[Holder]) -> tuple[str, ...]:
+    """Names by which `remains` can tell, with no driver call, whether these processes and modules are gone."""
+    processes = [process.identity(each.pid) for each in holders if each.pid]
+    modules = [DRM for each in holders if each.command.startswith(_DRM_HOLDER)]
+    return (*processes, *modules)
+
+
+def remains(host: Host, trace: str) -> bool:
+    return drm_may_hold(host) if trace == DRM else process.alive(trace)
+
+
+def _holders(host: Host, gpus: Sequence[Gpu], uses: Sequence[Use], job: bool) -> list[Holder]:
+    uids = {pid: procfs.uid(host, pid) for pid, *_ in uses}
+    _look_up_users(host, set(uids.values()))
+    found = []
+    for pid, index, instance_id, compute_id in dict.fromkeys(uses):
+        instances = (each for gpu in gpus if gpu.index == index for each in gpu.instances if each.id == instance_id)
+        device = next((f"{each.profile.name} at slice {each.start}" for each in instances), "")
+        command, group = procfs.command(host, pid) or "unknown", procfs.cgroup(host, pid)
+        user, unit = _user_names.get(uids[pid], ""), procfs.unit_of(group)
+        own = not job and procfs.is_hosts_own(host, pid)
+        found.append(Holder(index, command, pid, user, unit, group, instance_id, compute_id, job, device, own))
+    return found
+
+
+def _look_up_users(host: Host, uids: set[str]) -> None:
+    """Through getent, since a look-up inside this process could not be given a deadline."""
+    new = sorted(uids - _user_names.keys() - {""})
+    _user_names.update({uid: uid for uid in new})
+    for uid in new:
+        try:
+            _user_names[uid] = host.ask(["getent", "passwd", uid], NAME_TIMEOUT).partition(":")[0]
+        except TimedOut:
+            return  # the others would wait as long
+        except MigdError:
+            continue  # a container's user often has no name here
+
+
+def _open_files(host: Host, gpus: Sequence[Gpu]) -> Iterator[Use]:
+    indexes = {gpu.minor: gpu.index for gpu in gpus}
+    capabilities: dict[int, caps.Key] = {}
+    for pid, is_capability, minor in _open_devices(host):
+        if is_capability and not capabilities:
+            capabilities = {number: key for key, number in caps.minors(host).items()}
+        key = capabilities.get(minor) if is_capability else (minor, None, None)
+        if key and key[0] in indexes:
+            yield pid, indexes[key[0]], key[1], key[2]
+
+
+def _open_devices(host: Host) -> Iterator[tuple[int, bool, int]]:
+    """Each open GPU device: by whom, whether it is a capability, and its minor."""
+    by_name = re.compile(re.escape(str(host.path("/dev"))) + r"/nvidia(-caps/nvidia-cap)?(\d+)( \(deleted\))?")
+    majors = (_GPU_MAJOR, caps.major(host))
+    for pid in procfs.pids(host):
+        for target, device in _open_below_dev(host, pid):
+            # The number outranks the name, since a container may know the device by another name.
+            if device and os.major(device) in majors:
+                yield pid, os.major(device) != _GPU_MAJOR, os.minor(device)
+            elif named := by_name.fullmatch(target):
+                yield pid, bool(named[1]), int(named[2])
+
+
+def _open_below_dev(host: Host, pid: int) -> Iterator[tuple[str, int | None]]:
+    """The path of each file that a process has open below some /dev, and its device number if it has one."""
+    folder = host.path(f"/proc/{pid}/fd")
+    try:
+        descriptors = os.listdir(folder)
+    except OSError:
+        return
+    mounts = None
+    for descriptor in descriptors:
+        try:
+            target = os.readlink(f"{folder}/{descriptor}")
+            if "/dev/" not in target or _EVERYDAY_DEVICE.fullmatch(target):
+                continue
+            mounts = mounts or procfs.mounts(host, pid)
+            mount_id = re.search(r"(?m)^mnt_id:\s*(\d+)", procfs.text(host, pid, f"fdinfo/{descriptor}"))
+            mount = mounts.get(mount_id[1]) if mount_id else None
+            found = os.stat(f"{folder}/{descriptor}") if mount and mount.kind in _LOCAL_FILE_SYSTEMS else None
+        except OSError:
+            continue  # it has closed the file, or ended
+        yield target, found.st_rdev if found and stat.S_ISCHR(found.st_mode) else None

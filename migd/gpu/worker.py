@@ -1,0 +1,102 @@
+"""NVML in a child process, because a driver call can hang and only an exit lets go of the GPUs for sure."""
+
+import mmap
+import os
+import pickle
+import select
+import signal
+import struct
+import time
+from contextlib import suppress
+from typing import Any, BinaryIO, NoReturn
+
+from migd.core.errors import DriverError, DriverHung, MigdError
+from migd.core.model import DriverCall
+from migd.gpu.holders import WORKER_NAME
+from migd.system import process
+from migd.system.host import Host
+
+STOP_GRACE = 8.0  # how long one call may still take after SIGTERM; an A100's mode switch takes up to 5 s
+EXIT_GRACE = 1.0
+_CALL = struct.Struct("d64s")  # when the current call began, and its name
+
+
+class Worker:
+    def __init__(self, host: Host, timeout: float, record: list[DriverCall] | None = None) -> None:
+        import migd.gpu.nvml  # noqa: F401  (once here, not in every child; this does not load the library)
+
+        self._timeout, self._record = timeout, record
+        self._current = mmap.mmap(-1, _CALL.size)
+        (orders_in, orders_out), (replies_in, replies_out) = os.pipe(), os.pipe()
+        parent = os.getpid()
+        self._pid = os.fork()
+        if self._pid == 0:
+            os.close(orders_out)
+            self._serve(host, parent, os.fdopen(orders_in, "rb"), os.fdopen(replies_out, "wb"))
+        os.close(orders_in)
+        os.close(replies_out)
+        self._orders, self._replies = os.fdopen(orders_out, "wb"), os.fdopen(replies_in, "rb")
+
+    def call(self, method: str, *args: object) -> Any:
+        """Run a method of `Nvml`. The deadline holds for each driver call within it."""
+        self._announce(method)
+        try:
+            pickle.dump((method, args), self._orders)
+            self._orders.flush()
+            while not select.select([self._replies], [], [], 0.1)[0]:
+                began, name = _CALL.unpack(self._current)
+                limit = min(self._timeout, STOP_GRACE) if process.stopping() else self._timeout
+                if time.monotonic() - began > limit:
+                    call = name.rstrip(b"\0").decode()
+                    raise DriverHung(f"the driver did not answer nvml{call} within {limit:g} s (MIGD_DRIVER_TIMEOUT)")
+            reply, calls = pickle.load(self._replies)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            advice = "" if os.geteuid() == 0 else "; root is needed to read the GPUs"
+            raise DriverError(f"the driver's library crashed{advice}", "CRASHED") from None
+        if self._record is not None:
+            self._record.extend(calls)
+        if isinstance(reply, MigdError):
+            raise reply
+        return reply
+
+    def end(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+        deadline = time.monotonic() + EXIT_GRACE
+        while not os.waitpid(self._pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+            time.sleep(0.001)
+        with suppress(OSError):
+            self._orders.close()
+        self._replies.close()
+
+    def _announce(self, name: str) -> None:
+        _CALL.pack_into(self._current, 0, time.monotonic(), name.encode())
+
+    def _serve(self, host: Host, parent: int, orders: BinaryIO, replies: BinaryIO) -> NoReturn:
+        from migd.gpu.nvml import Nvml
+
+        try:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)  # the parent picks the moment to stop
+            process.end_with(parent)
+            process.rename(WORKER_NAME)
+            # Whoever reads migd's output must not wait for a worker that is stuck in the kernel.
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(nowhere, descriptor)
+            session = None
+            calls: list[DriverCall] = []
+            record = None if self._record is None else calls
+            while True:
+                method, args = pickle.load(orders)
+                try:
+                    session = session or Nvml(host.nvml_library(), self._announce, record)
+                    reply = getattr(session, method)(*args)
+                except MigdError as error:
+                    reply = error
+                except Exception as error:
+                    reply = DriverError(f"the driver's binding failed in {method}: {error!r}")
+                pickle.dump((reply, calls), replies)
+                calls.clear()
+                replies.flush()
+        finally:
+            os._exit(0)

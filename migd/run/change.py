@@ -1,0 +1,190 @@
+"""Changing GPUs a batch at a time, so that each ends in its old layout or its new one, never between."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from migd.consumers.units import Units
+from migd.core import blockers, saved
+from migd.core.errors import (
+    Busy,
+    DriverError,
+    DriverHung,
+    Impossible,
+    Interrupted,
+    MigdError,
+    ModePending,
+    RebootNeeded,
+    refuse,
+)
+from migd.core.model import Gpu, name_gpus
+from migd.core.planner import Plan, Target, snapshot
+from migd.gpu import holders
+from migd.gpu.machine import Machine
+from migd.run.converge import Converger
+from migd.run.goal import Goal
+from migd.run.outcome import Ending, GpuResult
+from migd.run.survey import Batch, Survey
+from migd.state.journal import Journal
+from migd.system import locks, log, process
+
+# These are about the driver or about migd's rights, so the next GPU would only be taken apart to fail as well.
+_FATAL_CODES = ("NO_PERMISSION", "OPERATING_SYSTEM", "DRIVER_NOT_LOADED")
+
+
+class Halted(MigdError):
+    """A GPU is stranded, for a cause that would strike the next one too."""
+
+
+def ends_the_run(error: MigdError | None) -> bool:
+    """Whether no further GPU may be begun after this."""
+    fatal = isinstance(error, DriverError) and error.code in _FATAL_CODES
+    return fatal or isinstance(error, Busy | DriverHung | Interrupted | Halted)
+
+
+def untouched(plan: Plan) -> list[GpuResult]:
+    """The result of each selected GPU for as long as nothing is done."""
+    results = [GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost]
+    for change in plan.selected:
+        results.append(GpuResult(change.gpu, change.gpu, Ending.NOT_BEGUN if change.needed else Ending.KEPT))
+    return sorted(results, key=lambda each: each.index)
+
+
+class Changer:
+    """The changes of one plan."""
+
+    def __init__(self, machine: Machine, journal: Journal, units: Units, goal: Goal, found: Survey) -> None:
+        self._machine, self._journal, self._goal, self._found = machine, journal, goal, found
+        self._before = found.plan.gpus
+        self._wanted = {change.gpu.index: change.target for change in found.plan.changes}
+        self._owed_before = dict(journal.gpus)
+        in_use = blockers.staying(found.impact, found.inspection) if found.impact else []
+        self._converger = Converger(machine, units, self._before, in_use)
+
+    def change(self, batches: Sequence[Batch]) -> tuple[list[GpuResult], list[MigdError]]:
+        """Gives the results of the GPUs that were begun, and every error."""
+        machine = self._machine
+        results: list[GpuResult] = []
+        errors: list[MigdError] = []
+        with locks.gpus_lock(machine.host, machine.settings.driver_timeout, changing=True):
+            for position, batch in enumerate(batches):
+                still_to_do = [index for each in batches[position:] for index in each]
+                try:
+                    process.check_stop()
+                    self._require_no_new_job(still_to_do)
+                except MigdError as error:
+                    return results, [*errors, error]
+                with process.uninterrupted():
+                    done = self._change_batch(batch)
+                results += done
+                errors += [each.error for each in done if each.error]
+                if machine.driver.hung or any(map(ends_the_run, errors)):
+                    break
+        return results, errors
+
+    def _require_no_new_job(self, indexes: Sequence[int]) -> None:
+        """A job may have come since the survey. It must be seen before its GPU's idle neighbours are destroyed."""
+        impact = self._found.impact
+        if not impact:
+            return
+        gpus = self._machine.driver.refresh_jobs([self._converger.gpus[index] for index in indexes])
+        jobs = holders.jobs(self._machine.host, gpus)
+        if late := [job for job in jobs if blockers.in_the_way(job, impact.changes, impact.resets)]:
+            raise Busy(blockers.once_each(late))
+
+    def _change_batch(self, batch: Batch) -> list[GpuResult]:
+        converger = self._converger
+        old = {index: _old_layout(self._journal, self._before[index]) for index in batch}
+        self._journal.owe_gpus([self._before[index] for index in batch], self._found.inspection.restart_units)
+        errors = converger.converge(batch, self._target_of, self._goal.request.skip_reset)
+
+        failed = [index for index, error in errors.items() if not isinstance(error, ModePending)]
+        if self._machine.driver.hung:
+            rollback_errors = errors  # the call may still finish, so nothing may be tried beside it
+        elif failed:
+            self._machine.report(f"{name_gpus(failed)}: putting the old layout back")
+            # The rollback may need a reset, which wipes the healthy peers too. They are built again as they are now.
+            targets = {index: snapshot(converger.gpus[index]) for index in batch if index not in errors}
+            targets |= {index: old[index] for index in failed}
+            rollback_errors = converger.converge(sorted(targets), lambda gpu: targets[gpu.index], read_first=True)
+        else:
+            rollback_errors = {}
+
+        results = [self._result(index, errors.get(index), rollback_errors.get(index)) for index in batch]
+        for result in results:
+            # A pending mode stays in the journal until the run knows that its label is kept.
+            if result.ending not in (Ending.STRANDED, Ending.MODE_PENDING):
+                self._journal.settle(result.before.uuid)
+        return results
+
+    def _target_of(self, gpu: Gpu) -> Target:
+        before = self._before[gpu.index]
+        if gpu.index not in self._wanted:
+            return _old_layout(self._journal, before)  # a peer that only shares the reset
+        if gpu.profiles == before.profiles:
+            return self._wanted[gpu.index]
+        # With MIG on, the driver has told profiles that it hid before, or that differ from the catalogue's.
+        selected = self._goal.select(self._machine.host, self._converger.gpus, self._owed_before)
+        refuse(selected.problems, Impossible)
+        if gpu.index not in selected.targets:
+            raise Impossible(f"{self._goal.label} does not fit the profiles that the driver now lists")
+        return selected.targets[gpu.index]
+
+    def _result(self, index: int, error: MigdError | None, rollback_error: MigdError | None) -> GpuResult:
+        converger, before = self._converger, self._before[index]
+        after = converger.gpus[index]
+        if rollback_error:
+            ending, after, error = Ending.STRANDED, _unknown(after), _stranded(before, error, rollback_error)
+        elif isinstance(error, ModePending):
+            ending = Ending.MODE_PENDING
+        elif error:
+            ending, error = Ending.PUT_BACK, _put_back(before, error)
+        else:
+            ending = Ending.CHANGED if index in self._wanted else Ending.KEPT
+        touched = index in converger.touched
+        return GpuResult(before, after, ending, error, touched, converger.created[index], converger.destroyed[index])
+
+
+def withdraw_mode(
+    machine: Machine, journal: Journal, units: Units, gpus: Sequence[Gpu], result: GpuResult
+) -> GpuResult:
+    """Take back a pending mode, which would otherwise come true at the next boot for a label that is not kept."""
+    converger, index = Converger(machine, units, gpus, ()), result.index
+    old = _old_layout(journal, result.before)
+    with process.uninterrupted():
+        error = converger.converge([index], lambda _: old, skip_reset=True, read_first=True).get(index)
+    if error:
+        stranded = _stranded(result.before, MigdError("its new mode is pending"), error)
+        return replace(result, after=_unknown(result.after), ending=Ending.STRANDED, error=stranded)
+    journal.settle(result.before.uuid)
+    return replace(result, after=converger.gpus[index], ending=Ending.PUT_BACK, error=None)
+
+
+def _old_layout(journal: Journal, gpu: Gpu) -> Target:
+    """A GPU that an earlier run left half done goes back to before that run, not to the half."""
+    if gpu.uuid in journal.gpus:
+        try:
+            return saved.target(journal.gpus[gpu.uuid], gpu)
+        except Impossible as error:
+            log.warning(f"{gpu}: cannot use the journal's record of it: {error}")
+            journal.settle(gpu.uuid)
+    return snapshot(gpu)
+
+
+def _unknown(gpu: Gpu) -> Gpu:
+    """The last reading of a stranded GPU may be stale, so nobody is to be told of its slices."""
+    return replace(gpu, lost="a change of it did not finish", instances=())
+
+
+def _stranded(gpu: Gpu, error: MigdError | None, rollback_error: MigdError) -> MigdError:
+    if rollback_error is error:
+        return DriverHung(f"{gpu}: {error}; the next run will finish it")
+    text = f"{gpu}: {error or 'it was reset with its peers'}\n{gpu}: the rollback failed too: {rollback_error}"
+    return Halted(text) if ends_the_run(error) or ends_the_run(rollback_error) else MigdError(text)
+
+
+def _put_back(gpu: Gpu, error: MigdError) -> MigdError:
+    if isinstance(error, Busy):
+        return error
+    code = error.code if isinstance(error, DriverError) else ""
+    message = f"{gpu}: {error}; it has its old layout"
+    return RebootNeeded(message) if code == "RESET_REQUIRED" else DriverError(message, code)

@@ -1,0 +1,184 @@
+"""Driving GPUs to their targets: set the mode, reset, destroy and create, and read each result back."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from migd.consumers.units import Units
+from migd.core import blockers
+from migd.core.errors import Busy, DriverError, DriverHung, MigdError, ModePending
+from migd.core.model import Gpu, Holder, devices, name_gpus, summarise
+from migd.core.planner import Change, Step, Target, plan_gpu
+from migd.gpu import holders
+from migd.gpu.machine import Machine
+
+TRIES = 3  # of one mode, or of one layout, before a driver that keeps disagreeing counts as failed
+# After these the reading was stale, or the worker died, so a new reading and plan may well work.
+_WORTH_REPLANNING = ("INSUFFICIENT_RESOURCES", "INVALID_ARGUMENT", "UNINITIALIZED", "NOT_FOUND", "CRASHED")
+
+TargetOf = Callable[[Gpu], Target]  # asked again after a mode switch, when the driver may know more
+
+
+class Converger:
+    """Holds the latest reading of each GPU, with its instances in the order in which they were made."""
+
+    def __init__(self, machine: Machine, units: Units, gpus: Sequence[Gpu], in_use: Sequence[Holder]) -> None:
+        self.gpus = list(gpus)
+        self.touched: set[int] = set()
+        self.created: Counter[int] = Counter()  # GPU instances, by GPU
+        self.destroyed: Counter[int] = Counter()
+        self._machine, self._driver, self._units, self._in_use = machine, machine.driver, units, in_use
+        self._order = {gpu.index: [each.place for each in gpu.instances] for gpu in gpus}
+
+    def converge(
+        self, batch: Sequence[int], target_of: TargetOf, skip_reset: bool = False, read_first: bool = False
+    ) -> dict[int, MigdError]:
+        """Gives the error of each GPU that did not get there. Such a GPU is left as the error found it."""
+        errors: dict[int, MigdError] = {}
+
+        def attempt(indexes: Sequence[int], action: Callable[..., None], *args: object) -> None:
+            if any(index in errors for index in indexes):
+                return
+            try:
+                action(*args)
+            except MigdError as error:
+                errors.update(dict.fromkeys(batch if isinstance(error, DriverHung) else indexes, error))
+
+        for index in batch:
+            if read_first:
+                attempt([index], self._refresh, index)
+            attempt([index], self._set_mode, index, target_of)
+
+        pending = [index for index in batch if index not in errors and self._is_pending(index)]
+        if pending and skip_reset:
+            errors.update({index: self._mode_pending(index, "the reset was skipped") for index in pending})
+        elif pending:
+            attempt(pending, self._reset, batch, pending)
+
+        for index in batch:
+            attempt([index], self._build, index, target_of)
+        return errors
+
+    def _refresh(self, index: int) -> None:
+        self.gpus[index] = self._driver.refresh(self.gpus[index]).in_order(self._order[index])
+
+    def _is_pending(self, index: int) -> bool:
+        return self.gpus[index].mode != self.gpus[index].pending
+
+    def _mode_pending(self, index: int, why: str) -> ModePending:
+        return ModePending(f"{self.gpus[index]}: the new MIG mode is pending and needs a reboot: {why}")
+
+    def _set_mode(self, index: int, target_of: TargetOf) -> None:
+        enabled = target_of(self.gpus[index]).enabled
+        if self.gpus[index].mode == self.gpus[index].pending == enabled:
+            return
+        if self.gpus[index].mode and not enabled:
+            self._build(index, lambda _: Target(True, {}))  # the driver refuses while there are instances
+        self._machine.report(f"{self.gpus[index]}: turning MIG {'on' if enabled else 'off'}")
+        self.touched.add(index)
+        for _ in range(TRIES):
+            try:
+                self._driver.set_mode(self.gpus[index], enabled)
+            except DriverError as error:
+                raise self._explained(error, [index]) from None
+            self._refresh(index)
+            if self.gpus[index].pending == enabled:
+                return
+        raise DriverError("the driver accepts the new MIG mode, but does not store it")
+
+    def _reset(self, batch: Sequence[int], pending: Sequence[int]) -> None:
+        if using := [each for each in self._holders_of(batch) if not blockers.is_persistenced(each)]:
+            raise Busy(blockers.once_each(using))
+        self._machine.report(f"{name_gpus(batch)}: resetting")
+        self.touched.update(batch)
+        refusal = self._try_reset(batch)
+        if refusal and refusal.code == "IN_USE":
+            refusal = self._try_remedies(batch, refusal)
+
+        # Where no reset is possible, the mode stays pending and a reboot will do. Anything else is a failure.
+        if refusal and refusal.code != "NOT_SUPPORTED" and not self.gpus[pending[0]].passthrough:
+            raise self._explained(refusal, batch, resetting=True)
+        for index in batch:
+            self._refresh(index)
+        if stuck := [index for index in pending if self._is_pending(index)]:
+            raise self._mode_pending(stuck[0], str(refusal or "the reset did not take effect"))
+
+    def _try_reset(self, batch: Sequence[int]) -> DriverError | None:
+        try:
+            self._driver.reset([self.gpus[index] for index in batch])
+        except DriverError as error:
+            return error
+        return None
+
+    def _try_remedies(self, batch: Sequence[int], refusal: DriverError) -> DriverError | None:
+        if not all(map(blockers.is_persistenced, self._holders_of(batch))):
+            return refusal  # somebody has come since, and is the likelier cause
+        # A unit may take a job down with it, on any GPU, so the jobs are read again first.
+        for _ in self._units.remedies(holders.jobs(self._machine.host, self._driver.refresh_jobs(self.gpus))):
+            again = self._try_reset(batch)
+            if not again or again.code != "IN_USE":
+                return again
+        return refusal
+
+    def _build(self, index: int, target_of: TargetOf) -> None:
+        """Plan, take the steps and read back, until the plan is empty."""
+        for tries_left in range(TRIES, -1, -1):
+            gpu = self.gpus[index]
+            change = plan_gpu(gpu, target_of(gpu), self._in_use)
+            if change.switches_mode:
+                raise DriverError("the MIG mode does not read back as it was set")
+            if not change.steps:
+                return
+            if tries_left:
+                self._take_steps(change, may_replan=tries_left > 1)
+                self._refresh(index)
+        raise DriverError("the layout does not read back as it was made")
+
+    def _take_steps(self, change: Change, may_replan: bool) -> None:
+        gpu, index = change.gpu, change.gpu.index
+        self._machine.report(f"{gpu}: {summarise(devices(gpu.instances))} -> {summarise(devices(change.after))}")
+        self.touched.add(index)
+        try:
+            self._driver.take(gpu, *change.steps)
+        except DriverError as error:
+            self._count(index, change.steps[: error.taken])
+            if not (may_replan and error.code in _WORTH_REPLANNING):
+                raise self._explained(error, [index], change) from None
+        else:
+            self._count(index, change.steps)
+
+    def _count(self, index: int, taken: Sequence[Step]) -> None:
+        for step in taken:
+            if not step.compute and step.action == "destroy":
+                self.destroyed[index] += 1
+            elif not step.compute:
+                self.created[index] += 1
+                place = step.instance.place
+                self._order[index] = [each for each in self._order[index] if each != place] + [place]
+
+    def _holders_of(self, indexes: Sequence[int]) -> list[Holder]:
+        return [each for each in holders.find(self._machine.host, self.gpus) if each.gpu in indexes]
+
+    def _explained(
+        self, error: DriverError, indexes: Sequence[int], change: Change | None = None, resetting: bool = False
+    ) -> MigdError:
+        """The driver says "in use" and not by whom. Name the likeliest, else whoever has the GPU open at all."""
+        if error.code != "IN_USE":
+            return error
+        for index in indexes:
+            self._refresh(index)
+        everyone = self._holders_of(indexes)
+        suspects = [each for each in everyone if change and change.disturbs(each)]
+        suspects = suspects or [each for each in everyone if not blockers.is_persistenced(each)]
+        if not suspects:
+            # The module can hold a GPU against a reset, and an instance that has graphics against its end.
+            graphics = change and any("+gfx" in step.instance.profile.name for step in change.steps)
+            if (resetting or graphics) and holders.drm_may_hold(self._machine.host):
+                suspects.append(holders.drm_holder(self._drm_remedy(resetting)))
+            if resetting:
+                suspects += everyone
+        return Busy(blockers.once_each(suspects), f"{name_gpus(indexes)}: {error}") if suspects else error
+
+    def _drm_remedy(self, resetting: bool) -> str:
+        if resetting and not self._machine.settings.unload_drm:
+            return "unload it, or set MIGD_UNLOAD_DRM=yes"
+        return "stop the display server, and unload it"

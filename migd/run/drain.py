@@ -1,0 +1,141 @@
+"""The node's one drain, which the daemon and any number of commands may need at the same time.
+
+Each that needs it joins the list of waiters, and the last to leave ends it.
+"""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from migd.consumers.hooks import SiteHooks
+from migd.consumers.protocol import Consumer
+from migd.core.blockers import Impact
+from migd.core.errors import Interrupted, MigdError, NotReady, errors_of
+from migd.formats.hooks import HookPoint
+from migd.gpu.machine import Machine
+from migd.run import inputs
+from migd.run.consumers import Consumers, managed, schedulers
+from migd.run.goal import Goal, Kind, hook_variables
+from migd.run.outcome import Outcome
+from migd.state import store
+from migd.state.journal import Debts, Drained, Unready
+from migd.state.node import is_mode_pending, running_daemon
+from migd.system import locks, log, process
+from migd.system.host import Host
+
+
+def is_open(host: Host) -> bool:
+    return store.load(host, Drained).drained
+
+
+def waiters(host: Host) -> list[str]:
+    """Dead or alive."""
+    return _waiters(store.load(host, Drained))
+
+
+def is_left_to(host: Host, owner: str) -> bool:
+    """Whether a drain is open that nobody else is waiting behind."""
+    return is_open(host) and not any(process.alive(each) for each in waiters(host) if each != owner)
+
+
+def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> None:
+    host = machine.host
+    schedulers = [each for each in consumers.schedulers if each.drains]
+    hooks = [consumers.hooks] if consumers.hooks.drains else []
+    if not schedulers and not hooks:
+        return
+    with locks.drain_lock(host, machine.settings.lock_timeout):
+        old = store.load(host, Drained)
+        hooks_files = [os.path.abspath(goal.hooks_file)] if hooks else []
+        record = Drained(
+            drained=True,
+            waiters=sorted({*filter(process.alive, _waiters(old)), goal.request.owner}),
+            shipped=sorted({*old.shipped, *(each.name for each in schedulers)}),
+            hooks_files=sorted({*old.hooks_files, *hooks_files}),
+        )
+        store.save(host, record)  # first, so that a crash cannot leave a drain that nobody knows of
+        for consumer in (*schedulers, *hooks):
+            consumer.drain(impact)
+
+
+def not_ready(host: Host) -> str:
+    return store.load(host, Unready).reason
+
+
+def stay(host: Host) -> None:
+    """The drain is wanted again, so why it could not be ended earlier no longer tells how the node stands."""
+    if not_ready(host) and is_open(host):
+        store.save(host, Unready())
+
+
+def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
+    """Stop waiting, tell the schedulers how things stand, and undrain if nothing else needs the drain."""
+    host, schedulers = machine.host, managed(machine)
+    if not (is_open(host) or schedulers or not_ready(host)):
+        return ()
+    errors: tuple[MigdError, ...] = ()
+    try:
+        with locks.drain_lock(host, machine.settings.lock_timeout):
+            for consumer in schedulers:
+                errors += errors_of(partial(consumer.follow_up, outcome.news, is_open(host)))
+            errors += _leave(machine, outcome)
+            if not any(isinstance(each, Interrupted) for each in errors):
+                reasons = [str(each) for each in errors if isinstance(each, NotReady)]
+                store.save(host, Unready("\n".join(reasons)))
+    except MigdError as error:
+        errors += (error,)
+    return errors
+
+
+def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
+    host = machine.host
+    record = store.load(host, Drained)
+    if not record.drained:
+        return ()
+    leaving = {outcome.goal.request.owner}
+    if outcome.reached and (daemon := running_daemon(host)):
+        leaving.add(daemon.process)  # what the daemon waited for has been done, or has been outranked
+    others = [each for each in _waiters(record) if each not in leaving and process.alive(each)]
+    if others or _is_unfinished(host, outcome):
+        store.save(host, replace(record, process="", waiters=others))
+        return ()
+
+    # A command stays on the list until it has undrained. If it fails to, or dies, that is how the daemon notices.
+    request = outcome.goal.request
+    store.save(host, replace(record, process="", waiters=[] if request.kind is Kind.SELECTED else [request.owner]))
+    errors: tuple[MigdError, ...] = ()
+    for consumer in _those_that_drained(machine, outcome.goal, record):
+        errors += errors_of(partial(consumer.undrain, outcome.news))
+    if not errors:
+        store.save(host, Drained())
+    return errors
+
+
+def _is_unfinished(host: Host, outcome: Outcome) -> bool:
+    """No work may come to a GPU that is half done, or whose mode the next reset would change."""
+    half_done = {each["UUID"] for each in store.load(host, Debts).devices}
+    if outcome.reached:
+        # A card that has died must not keep the others out of service once a layout that omits it is in place.
+        selected = {each.before.uuid for each in outcome.results or ()}
+        half_done &= selected | {gpu.uuid for gpu in outcome.gpus or () if not gpu.lost}
+    return bool(half_done) or is_mode_pending(host)
+
+
+def _those_that_drained(machine: Machine, goal: Goal, record: Drained) -> list[Consumer]:
+    host, settings = machine.host, machine.settings
+    found = schedulers(machine, record.shipped)
+    variables = hook_variables(host, settings, goal)
+    own_file = os.path.abspath(goal.hooks_file) if goal.hooks_file else ""
+    for file in record.hooks_files or [own_file]:
+        if file == own_file:
+            hooks = goal.hooks
+        else:
+            hooks = inputs.load_hooks(host, settings, file) if os.path.exists(file) else {}
+        if record.hooks_files and not (hooks.get(HookPoint.UNDRAIN) or hooks.get(HookPoint.DRAIN)):
+            log.warning(f"a drain hook of {file} has run, and the file has no undrain hook now; undrain by hand")
+        found.append(SiteHooks(machine, hooks, variables))
+    return found
+
+
+def _waiters(record: Drained) -> list[str]:
+    return [each for each in (*record.waiters, record.process) if each]

@@ -1,0 +1,295 @@
+"""What should this node be? A caller's request becomes a goal, under the lock and anew at every try."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import NamedTuple
+
+from migd.core import labels, saved
+from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
+from migd.core.model import Gpu
+from migd.core.planner import Selected, Target
+from migd.core.saved import Saved
+from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
+from migd.formats.hooks import Hooks
+from migd.run import inputs
+from migd.run.inputs import Selection
+from migd.state import cluster as stored_cluster
+from migd.state.node import has_begun, last_switch, load_last_good, load_last_placements, manual_layout, open_roll
+from migd.system import log, procfs, sysfs, systemd
+from migd.system.host import Host
+
+NO_ROLL_UNDER_SLURM = (
+    "a change cannot roll under Slurm, which kills a node's running jobs when its GPU counts change; "
+    "leave out --rolling and MIGD_ROLLING, and use --wait"
+)
+
+
+class Kind(Enum):
+    SELECTED = "selected"  # the daemon keeps the selection in place
+    SWITCH = "switch"  # a label is applied, and becomes the selection if that works
+    MANUAL = "manual"  # `apply` or `restore`, which leave the selection as it is
+    FALLBACK = "fallback"  # the last good layout, since the selection cannot be used at boot
+    RECOVERY = "recovery"  # nothing but what an earlier run left undone
+
+
+class Proposal(NamedTuple):
+    """What `set` or `undo` makes of the selection. From here on, each is a switch like any other."""
+
+    layout: labels.Layout
+    own_labels: bytes = b""  # migd's own file with that label in it, if the label is new
+    exact: Saved | None = None  # placements that outrank the label's
+    required: frozenset[int] = frozenset()  # GPUs that must change at once, even in a roll
+
+
+Proposer = Callable[[Settings, Selection], Proposal]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a caller asks for."""
+
+    kind: Kind
+    owner: str = ""  # the process on whose behalf a drain is kept
+    waits: bool = False  # the caller tries again if a GPU is busy, so the drain should stay
+    debug: bool = False
+    rolling: bool = False  # as the flag gave it; the setting may ask for it too
+    command: str = ""  # these two are for the history
+    user: str = ""
+
+    label: str = ""
+    layout: labels.Layout | None = None  # for `apply`, which may have read it from standard input
+    checkpoint: Saved | None = None  # for `restore`
+    propose: Proposer | None = None  # for `set` and `undo`, in place of a label
+    config_file: str = ""  # these three are as the flags gave them
+    checkpoint_file: str = ""
+    hooks_file: str = ""
+    mode_only: bool = False
+    skip_reset: bool = False
+
+    began: float = 0.0  # when a switch was asked for, on the monotonic clock
+    selected_then: str | None = None  # the label that was selected when it first had to wait
+
+    stamps: inputs.Stamps | None = None  # of the files, when the daemon found them quiet
+    reload: bool = False  # `systemctl reload`: the selection is meant, whatever stands against it
+    booting: bool = False  # the boot is waiting for this run
+
+
+@dataclass(frozen=True)
+class Goal:
+    request: Request
+    kind: Kind
+    label: str
+    selection: Selection
+    layout: labels.Layout | None = None
+    exact: Saved | None = None  # placements by GPU UUID, in place of a layout or before it
+    mode_only: bool = False
+    rolling: bool = False  # free GPUs go ahead of busy ones
+    required: frozenset[int] = frozenset()  # except these, without which nothing does
+    own_labels: bytes = b""  # to be written along with the conf
+    saved: bool = False  # this run has made the label the selection
+    problem: MigdError | None = None  # why this is a fallback or a recovery, and not what was asked for
+    hooks: Hooks = field(default_factory=dict)
+    hooks_file: str = ""
+    last_placements: Saved = field(default_factory=dict)
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether reaching this goal puts the selection in place."""
+        if not self.layout or self.layout.fingerprint != self.selection.fingerprint:
+            return False
+        return self.selection.mode_only or not self.mode_only
+
+    def select(self, host: Host, gpus: Sequence[Gpu], owed: Saved) -> Selected:
+        """A target for each GPU that this goal is about. `owed` has the GPUs that a run left half done."""
+        origin = self.request.checkpoint_file or self.label
+        selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind is Kind.MANUAL)
+        if self.layout:
+            selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
+        if self.mode_only:
+            # A half-done GPU needs whole instances again even so, and gets those that it had.
+            selected, placements = selected.modes_only(), owed
+        else:
+            placements = self.last_placements
+        targets = {index: _steered(each, gpus[index], placements) for index, each in selected.targets.items()}
+        return replace(selected, targets=targets)
+
+    def in_creation_order(self, gpu: Gpu) -> Gpu:
+        """The driver does not tell in which order instances were made, but the stored layout may."""
+        known = self.last_placements[gpu.uuid].instances if gpu.uuid in self.last_placements else ()
+        return gpu.in_order([(each.enum, each.start) for each in known])
+
+    def back_to(self, owed: Saved) -> "Goal":
+        """The goal that puts half-done GPUs back."""
+        goal = replace(self, kind=Kind.RECOVERY, label="the journal", layout=None, exact=owed)
+        return replace(goal, mode_only=False, rolling=False)
+
+
+def _placed(labelled: Selected, exact: Selected) -> Selected:
+    """A label's targets, with exact placements where there are any. The names stay the label's."""
+    targets = dict(labelled.targets)
+    for index, target in exact.targets.items():
+        said = labelled.targets.get(index, target)
+        targets[index] = replace(target, origin=said.origin, label=said.label, names=said.names)
+    return Selected(targets, labelled.warnings + exact.warnings, labelled.problems + exact.problems)
+
+
+def _steered(target: Target, gpu: Gpu, placements: Saved) -> Target:
+    """With a wish for the placements that this very card had, since MIG UUIDs depend on them."""
+    if target.layout is None and gpu.uuid in placements:
+        with suppress(Impossible):
+            return replace(target, layout=saved.target(placements[gpu.uuid], gpu).layout)
+    return target
+
+
+def resolve(host: Host, settings: Settings, request: Request) -> Goal:
+    """Never raises. A request that cannot be met gives a recovery, so that a drain or a debt is still seen to."""
+    daemons = settings if request.kind is Kind.SELECTED else inputs.daemon_settings(host)
+    selection = inputs.load_selection(host, daemons)
+    goal = Goal(request, Kind.RECOVERY, request.label or selection.label, selection)
+    goal = replace(goal, last_placements=load_last_placements(host))
+    try:
+        hooks_file = request.hooks_file or str(inputs.hooks_path(host, settings))
+        goal = replace(goal, hooks=inputs.load_hooks(host, settings, request.hooks_file), hooks_file=hooks_file)
+    except BadInput as error:
+        if request.kind is not Kind.SELECTED:  # the daemon has this as the selection's problem
+            return replace(goal, problem=error)
+
+    if request.kind is Kind.SELECTED:
+        return _for_the_daemon(host, settings, goal)
+    try:
+        refuse(settings.problems)
+        wanted = _for_a_switch(host, daemons, goal) if request.kind is Kind.SWITCH else _by_hand(goal)
+        return replace(wanted, rolling=_rolls(host, settings, wanted))
+    except MigdError as error:
+        return replace(goal, problem=error)
+
+
+def _by_hand(recovery: Goal) -> Goal:
+    request = recovery.request
+    goal = replace(recovery, kind=Kind.MANUAL, layout=request.layout, exact=request.checkpoint)
+    return replace(goal, mode_only=request.mode_only)
+
+
+def _rolls(host: Host, settings: Settings, goal: Goal) -> bool:
+    """Whether a command's goal does. A `set` in the middle of a roll must not have to wait for the end of it."""
+    if goal.exact is not None:
+        return False  # the daemon, which finishes a roll, knows only labels
+    within_a_roll = bool(goal.required) and bool(open_roll(host, goal.selection.fingerprint))
+    return _command_rolls(host, settings, goal.request.rolling or within_a_roll)
+
+
+def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
+    selection = recovery.selection
+    if systemd.mig_manager_enabled(host):
+        return recovery
+    if selection.problem:
+        return fall_back(host, recovery, selection.problem) or replace(recovery, problem=selection.problem)
+    if not selection.layout or manual_layout(host, selection.fingerprint):
+        return recovery
+    if not sysfs.driver_identity(host) and not sysfs.gpus(host):
+        return recovery
+    rolls = _daemon_rolls(host, settings, asked=bool(open_roll(host, selection.fingerprint)))
+    return replace(recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolls)
+
+
+def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
+    """Only while the GPUs are as the driver's load left them. Any later, a bad edit must change nothing."""
+    last = load_last_good(host)
+    if not last.selected or has_begun(host):
+        return None
+    return replace(
+        goal,
+        kind=Kind.FALLBACK,
+        label=last.label,
+        layout=None,
+        exact=goal.last_placements,
+        mode_only=last.mode_only,
+        problem=problem,
+    )
+
+
+def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
+    """The daemon has to find the label again, so it is looked up as the daemon will."""
+    request = recovery.request
+    require_conf_decides(host, daemons, request.label)
+    if request.propose:
+        proposal = request.propose(daemons, recovery.selection)
+    else:
+        proposal = Proposal(labels.find(request.label, inputs.load_labels(host, daemons)))
+    layout = proposal.layout
+    if request.selected_then is not None:
+        require_no_newer_choice(host, daemons, layout.label, request.began, request.selected_then)
+    goal = replace(recovery, kind=Kind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
+    return replace(goal, exact=proposal.exact, required=proposal.required, own_labels=proposal.own_labels)
+
+
+def hook_variables(host: Host, settings: Settings, goal: Goal) -> dict[str, str]:
+    """The same names for the daemon and for every command. Those of mig-parted stand for its flags."""
+    request = goal.request
+    variables = {
+        "MIGD_RUN_LABEL": goal.label,
+        "MIG_PARTED_SELECTED_CONFIG": "" if request.checkpoint_file else goal.label,
+        "MIG_PARTED_CONFIG_FILE": request.config_file or str(inputs.config_paths(host, settings)[0]),
+        "MIG_PARTED_HOOKS_FILE": goal.hooks_file,
+        "MIG_PARTED_DEBUG": str(request.debug).lower(),
+        "MIG_PARTED_MODE_CHANGE_ONLY": str(goal.mode_only).lower(),
+        "MIG_PARTED_SKIP_RESET": str(request.skip_reset).lower(),
+    }
+    if request.checkpoint_file:
+        variables["MIG_PARTED_CHECKPOINT_FILE"] = request.checkpoint_file
+    return variables
+
+
+def require_conf_decides(host: Host, daemons: Settings, label: str) -> None:
+    """A label that is saved in the conf must be the one that the daemon then finds and keeps."""
+    refuse(daemons.problems)
+    if daemons.origins.get("selected_config") == ENVIRONMENT:
+        raise BadInput(
+            f"the daemon's environment selects {quote(daemons.selected_config)} and overrides {CONF}; "
+            "remove that with `systemctl edit migd`, and restart the daemon"
+        )
+    if (selecting := stored_cluster.node_label(host, daemons)).value:
+        # A label's value cannot hold `+`, and built-in labels take either.
+        value = label.replace("+", ".") or "LABEL"
+        raise BadInput(
+            f"the node label {selecting.key} selects {quote(selecting.value)} and outranks {CONF}; run\n"
+            f"kubectl label node {selecting.node} {selecting.key}={value} --overwrite"
+        )
+    inputs.require_daemon_sees(
+        host, [*inputs.expand(inputs.config_paths(host, daemons)), inputs.hooks_path(host, daemons)]
+    )
+
+
+def require_no_newer_choice(host: Host, daemons: Settings, label: str, began: float, selected_then: str) -> None:
+    """For a switch that has waited since `began`. Of two that wait, the later one wins."""
+    selected, last = daemons.selected_config, last_switch(host)
+    if daemons.blank or selected.lower() == label.lower():
+        return
+    # If an earlier switch got through meanwhile, only an edit since then counts.
+    expected = last.label if last.ended > began else selected_then
+    if last.began > began or selected != expected:
+        newer = quote(selected) if selected else "nothing"
+        raise MigdError(f"{newer} was selected while this switch waited, so it gives way")
+
+
+def _command_rolls(host: Host, settings: Settings, asked: bool) -> bool:
+    rolls = asked or settings.rolling
+    if rolls and under_slurm(host, settings):
+        raise BadInput(NO_ROLL_UNDER_SLURM)
+    return rolls
+
+
+def _daemon_rolls(host: Host, settings: Settings, asked: bool) -> bool:
+    try:
+        return _command_rolls(host, settings, asked)
+    except BadInput as refusal:
+        log.warning(str(refusal))  # the boot still needs its layout, so the daemon goes on, all or nothing
+        return False
+
+
+def under_slurm(host: Host, settings: Settings) -> bool:
+    if settings.slurm is SlurmMode.ABSENT:
+        return bool(procfs.hosts_own(host, "slurmd", "slurmstepd"))
+    return settings.manages_slurm

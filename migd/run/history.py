@@ -1,0 +1,242 @@
+"""Who changed what, for `migd history`, and the undo point, for `migd undo`.
+
+To `undo`, a change is what somebody chose: a command, an edit or a node label. A boot, a repair and a recovery only
+bring back what was chosen, so they leave the undo point as it is. A change that takes several runs is one, be it a
+roll or a switch that failed and was tried again.
+
+A run drafts both before it touches a GPU. A draft counts once a GPU has changed, or the run was killed.
+"""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from migd.core import saved
+from migd.core.model import Gpu, devices
+from migd.core.saved import Saved
+from migd.formats import checkpoint
+from migd.run.goal import Goal, Kind, Request
+from migd.run.inputs import Selection
+from migd.run.outcome import Ending, Outcome
+from migd.state import cluster as stored_cluster
+from migd.state import history as stored_history
+from migd.state import store
+from migd.state.history import UndoDraft, UndoPoint
+from migd.state.node import Applied, StoredVerdict, has_begun, load_last_good, open_roll, step_in_progress
+from migd.system.host import Host
+
+INTERRUPTED = "interrupted"
+
+
+def draft_line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
+    """Before these GPUs are changed, note what the history is to say if the run is killed."""
+    if stored_history.draft(host):
+        return  # the run has gone on from its goal to a recovery
+    cause, user = _cause(host, goal)
+    change = {
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "label": goal.label,
+        "who": f"{user} (migd {cause})" if user else cause,
+        "cause": cause,
+        "user": user or None,
+        "state": INTERRUPTED,
+        "error": None,
+        "gpus": [_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
+    }
+    stored_history.save_draft(host, change)
+
+
+def keep_line(host: Host, outcome: Outcome) -> None:
+    """At the end of a run. One that the driver was never asked to change anything in is left out."""
+    change = stored_history.take_draft(host)
+    if not change or not outcome.touched:
+        return
+    results = sorted((each for each in outcome.every_result if each.touched), key=lambda each: each.index)
+    gpus = [
+        _gpu(each.before, None if each.ending is Ending.STRANDED else each.after, each.ending.value) for each in results
+    ]
+    stored_history.append(
+        host, change | {"state": outcome.state.value, "error": outcome.reason[:2000] or None, "gpus": gpus}
+    )
+
+
+def adopt_line_draft(host: Host) -> None:
+    """Of a run that was killed."""
+    if change := stored_history.take_draft(host):
+        stored_history.append(host, change)
+
+
+def recorded_changes(host: Host) -> tuple[list[stored_history.HistoryLine], int]:
+    """Oldest first, and how many lines could not be read. A run that was killed counts even if none has followed."""
+    found, unreadable = stored_history.read(host)
+    killed = None if step_in_progress(host) else stored_history.draft(host)
+    return [*found, killed] if killed else found, unreadable
+
+
+def _cause(host: Host, goal: Goal) -> tuple[str, str]:
+    """What brought this run about, and the user if it was a command."""
+    request, selection = goal.request, goal.selection
+    if goal.kind is Kind.RECOVERY:
+        return "recovery", ""
+    if request.kind is not Kind.SELECTED:
+        return request.command, request.user
+    wiped = not has_begun(host)
+    if request.booting and wiped:
+        return "boot", ""
+    if (roll := open_roll(host, selection.fingerprint)) and roll.user:
+        return "switch", roll.user
+    last = stored_undo_point(host, selection)
+    if goal.kind is Kind.SELECTED and (last.now_fingerprint != selection.fingerprint or last.unfinished):
+        return "node label" if selection.source.startswith(stored_cluster.LABEL_SOURCE) else "edit", ""
+    if wiped:
+        return "driver load", ""
+    if _was_edited(host, request):
+        return "edit", ""
+    return "reload" if request.reload else "repair", ""
+
+
+def _was_edited(host: Host, request: Request) -> bool:
+    """Since the last verdict. A setting such as MIGD_IGNORE_GPUS can change GPUs and leave the label as it is."""
+    judged = store.load(host, StoredVerdict).time
+    return any(0 < judged < stamp.changed_ns / 1e9 for stamp in request.stamps or () if stamp)
+
+
+def _gpu(before: Gpu, after: Gpu | None, ending: str) -> dict[str, Any]:
+    return {
+        "index": before.index,
+        "address": before.address,
+        "uuid": before.uuid,
+        "before": _layout(before),
+        "after": after and _layout(after),
+        "ending": ending,
+    }
+
+
+def _layout(gpu: Gpu) -> dict[str, Any]:
+    ordered = sorted(gpu.instances, key=lambda each: each.start)
+    placements = [f"{each.profile.name}@{each.start}" for each in ordered]
+    return {"mig": gpu.mode, "devices": devices(ordered), "placements": placements}
+
+
+def stored_undo_point(host: Host, selection: Selection) -> UndoPoint:
+    """The first release kept no way back, but what it did keep tells which selection was last in place."""
+    record = store.load(host, UndoPoint)
+    if record != UndoPoint() or not (good := load_last_good(host)).selected:
+        return record
+    presumed = selection.fingerprint if selection.label == good.label else ""
+    fingerprint = store.load(host, Applied).selection or presumed or "unknown"
+    return UndoPoint(now_label=good.label, now_fingerprint=fingerprint)
+
+
+def undo_point(host: Host, selection: Selection) -> UndoPoint:
+    """For one who may not hold the lock. With no run in progress, a draft is of one that was killed."""
+    killed = None if step_in_progress(host) else _drafted(host, label_saved=False)
+    return killed or stored_undo_point(host, selection)
+
+
+def adopt_undo_draft(host: Host) -> None:
+    """Of a run that was killed, and that may have changed any of its GPUs."""
+    if killed := _drafted(host, label_saved=False):
+        store.save(host, killed)
+    store.save(host, UndoDraft())
+
+
+def draft_undo_point(host: Host, goal: Goal, gpus: Sequence[Gpu], changing: Collection[int], owed: Saved) -> None:
+    """Before some of the node's GPUs are changed. `owed` has those that an earlier run left half done."""
+    if record := _undo_point_from(host, goal, gpus, changing, owed):
+        store.save(host, UndoDraft(**vars(record)))
+
+
+def keep_undo_point(host: Host, outcome: Outcome) -> None:
+    """At the end of a run."""
+    goal, selection = outcome.goal, outcome.goal.selection
+    last = stored_undo_point(host, selection)
+    moved = bool(outcome.changed or outcome.ended(Ending.STRANDED))
+    took_effect = goal.is_selection and (outcome.reached or moved or goal.saved)
+    removed = goal.request.kind is Kind.SELECTED and not selection.label and not selection.problem
+
+    record = _drafted(host, goal.saved) if moved else None
+    if goal.saved and not moved and not outcome.reached:  # a roll that found every GPU busy
+        record = _undo_point_from(host, goal, outcome.gpus or (), outcome.ended(Ending.NOT_BEGUN), {})
+    if not record:
+        only_the_selection_changed = (took_effect or removed) and last.now_label not in ("", selection.label)
+        record = UndoPoint(label=last.now_label) if only_the_selection_changed else last
+
+    if took_effect:
+        is_new = goal.saved or record.now_fingerprint != selection.fingerprint
+        record = replace(
+            record,
+            now_label=selection.label,
+            now_fingerprint=selection.fingerprint,
+            unfinished=not outcome.reached and (record.unfinished or is_new),
+            unsaved="",
+        )
+    store.save(host, record)
+    store.save(host, UndoDraft())
+
+
+def _drafted(host: Host, label_saved: bool) -> UndoPoint | None:
+    """An undo that stopped part of the way leaves the way back alone, so that the next undo finishes it."""
+    found = store.load(host, UndoDraft)
+    if found == UndoDraft() or (found.unsaved == "undo" and not label_saved):
+        return None
+    return UndoPoint(**vars(found))
+
+
+def _undo_point_from(
+    host: Host, goal: Goal, gpus: Sequence[Gpu], changing: Collection[int], owed: Saved
+) -> UndoPoint | None:
+    """None if this run is no change that somebody chose."""
+    selection, by_daemon = goal.selection, goal.kind is Kind.SELECTED
+    last = stored_undo_point(host, selection)
+    if _is_part_of(last, goal):
+        start = last
+    elif _is_chosen(last, goal):
+        start = UndoPoint(label=_label_before(last, goal), names=stored_history.names_now(host))
+    else:
+        return None
+
+    placements = _placements(host, gpus, changing, goal.last_placements if start.label else {}, owed)
+    return replace(
+        start,
+        devices=checkpoint.dump(placements | checkpoint.load(start.devices)),
+        now_label=selection.label if selection.layout else last.now_label,
+        now_fingerprint=selection.fingerprint,
+        unfinished=by_daemon or start.unfinished,
+        unsaved=goal.request.command if goal.kind is Kind.SWITCH else "",
+        owner="" if by_daemon else goal.request.owner,
+    )
+
+
+def _is_part_of(last: UndoPoint, goal: Goal) -> bool:
+    if last.unfinished and goal.is_selection and last.now_fingerprint == goal.selection.fingerprint:
+        return True
+    if goal.kind is Kind.MANUAL:
+        return last.owner == goal.request.owner
+    return bool(last.unsaved) and _is_chosen(last, goal)  # nobody wants to go back to half of a switch
+
+
+def _is_chosen(last: UndoPoint, goal: Goal) -> bool:
+    if goal.kind is Kind.SELECTED:
+        return goal.request.reload or last.now_fingerprint != goal.selection.fingerprint
+    return goal.kind in (Kind.SWITCH, Kind.MANUAL)
+
+
+def _label_before(last: UndoPoint, goal: Goal) -> str:
+    """The conf tells it, unless it has the new label already, or one that cannot be used."""
+    return last.now_label if goal.is_selection or goal.selection.problem else goal.selection.label
+
+
+def _placements(host: Host, gpus: Sequence[Gpu], changing: Collection[int], last_good: Saved, owed: Saved) -> Saved:
+    """Also of the old label's other GPUs, which an undo would otherwise plan anew from that label."""
+    wiped = not has_begun(host)
+    placements = {}
+    for gpu in gpus:
+        if gpu.lost or gpu.ignored or not (gpu.index in changing or gpu.uuid in last_good):
+            continue
+        if wiped and not gpu.instances and gpu.uuid in last_good:
+            placements[gpu.uuid] = last_good[gpu.uuid]  # what somebody would want back is what it had before the boot
+        else:
+            placements[gpu.uuid] = owed.get(gpu.uuid) or saved.save(gpu)
+    return placements

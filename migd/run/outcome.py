@@ -1,0 +1,161 @@
+"""What came of a run, for each GPU and as a whole."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from migd.consumers.protocol import News
+from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, NotReady, exit_code
+from migd.core.model import Gpu, Holder
+from migd.core.planner import Target
+from migd.core.verdict import Facts, State, judge
+from migd.run.goal import Goal
+
+
+class Ending(Enum):
+    KEPT = "kept"  # it already matched, or was only reset with its peers
+    CHANGED = "changed"
+    MODE_PENDING = "mode pending"  # the new mode is stored, and waits for a reset or a reboot
+    PUT_BACK = "put back"  # the change failed, and it has its old placements
+    STRANDED = "stranded"  # neither as wanted nor as before; the journal keeps it for the next run
+    NOT_BEGUN = "not begun"  # something blocked the change, or ended it earlier
+    LOST = "lost"  # the driver cannot reach it
+
+
+@dataclass(frozen=True)
+class GpuResult:
+    before: Gpu
+    after: Gpu
+    ending: Ending
+    error: MigdError | None = None
+    touched: bool = False  # the driver was asked to change it, even if it was put back since
+    created: int = 0  # GPU instances
+    destroyed: int = 0
+
+    @property
+    def index(self) -> int:
+        return self.before.index
+
+    @property
+    def as_wanted(self) -> bool:
+        return self.ending in (Ending.KEPT, Ending.CHANGED)
+
+    @property
+    def changed(self) -> bool:
+        return self.touched and self.ending in (Ending.CHANGED, Ending.MODE_PENDING)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    goal: Goal
+    errors: tuple[MigdError, ...] = ()
+    gpus: tuple[Gpu, ...] | None = None  # as they are afterwards, if they could be read
+    driver_load: str = ""  # the load of the driver in which they were first read
+    first: bool = False  # no layout had been in place in that load
+    results: tuple[GpuResult, ...] | None = None  # one for each GPU that the goal selects; None if it has no plan
+    targets: Mapping[int, Target] = field(default_factory=dict)  # by index, what the goal asked of those GPUs
+    side_results: tuple[GpuResult, ...] = ()  # of peers in a reset, of recovery, and of a waiting run's earlier tries
+    unpublished: tuple[int, ...] = ()  # the GPUs that the consumers are to hear of
+    half_done: frozenset[str] = frozenset()  # the UUIDs of the GPUs that the journal still holds
+    stopped: tuple[str, ...] = ()
+    prepared: bool = False  # consumers were disturbed to clear the way
+    seconds: float = 0.0
+
+    def adding(self, errors: Iterable[MigdError]) -> "Outcome":
+        known = set(map(str, self.errors))
+        return replace(self, errors=self.errors + tuple(each for each in errors if str(each) not in known))
+
+    def planned(self, targets: Mapping[int, Target], results: Sequence[GpuResult]) -> "Outcome":
+        return replace(self, targets=targets, results=tuple(sorted(results, key=lambda each: each.index)))
+
+    def with_results(self, new: Sequence[GpuResult]) -> "Outcome":
+        """With these results in place of earlier ones for the same GPUs."""
+        by_index = {each.index: each for each in new}
+        selected = {each.index for each in self.results or ()}
+        return replace(
+            self,
+            gpus=tuple(by_index[gpu.index].after if gpu.index in by_index else gpu for gpu in self.gpus or ()),
+            results=tuple(by_index.get(each.index, each) for each in self.results or ()),
+            side_results=self.side_results + tuple(each for each in new if each.index not in selected),
+        )
+
+    @property
+    def every_result(self) -> tuple[GpuResult, ...]:
+        return (*(self.results or ()), *self.side_results)
+
+    def ended(self, ending: Ending) -> list[int]:
+        return sorted({each.index for each in self.every_result if each.ending is ending})
+
+    @property
+    def reached(self) -> bool:
+        """Every selected GPU that the driver can reach is as wanted."""
+        return self.results is not None and all(each.as_wanted or each.ending is Ending.LOST for each in self.results)
+
+    @property
+    def touched(self) -> bool:
+        return any(each.touched for each in self.every_result)
+
+    @property
+    def changed(self) -> list[int]:
+        return sorted({each.index for each in self.every_result if each.changed})
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether trying again would cost the node something."""
+        if self.goal.rolling and self.holders and any(each.ending is Ending.CHANGED for each in self.results or ()):
+            return False  # a roll has only so many steps, and one that got further must not slow the next
+        return self.prepared or self.touched
+
+    @property
+    def failures(self) -> list[MigdError]:
+        """A pending mode is no failure if the caller asked for the reset to be skipped."""
+        return [each for each in self.errors if not (self.goal.request.skip_reset and isinstance(each, ModePending))]
+
+    @property
+    def exit_code(self) -> int:
+        return exit_code(self.failures)
+
+    @property
+    def blocked(self) -> bool:
+        return self.exit_code == Busy.exit_code
+
+    @property
+    def cut_off(self) -> bool:
+        """Nothing is wrong but that the cluster is out of reach, which may also keep a drain from ending."""
+        causes = [each for each in self.errors if not isinstance(each, NotReady)]
+        return bool(causes) and all(each.is_outage for each in causes)
+
+    @property
+    def reason(self) -> str:
+        return "\n".join(map(str, self.failures))
+
+    @property
+    def holders(self) -> list[Holder]:
+        return [holder for each in self.errors if isinstance(each, Busy) for holder in each.holders]
+
+    @property
+    def state(self) -> State:
+        """How the goal stands, which need not be how the selection does."""
+        return judge(Facts(differing=(), errors=self.errors)).state
+
+    @property
+    def news(self) -> News:
+        reached = {each.index: self.targets[each.index] for each in self.results or () if each.as_wanted}
+        nothing_selected = not self.goal.selection.label and not self.goal.selection.problem
+        return News(
+            gpus=self.gpus,
+            reached=reached,
+            touched=self.unpublished,
+            succeeded=not self.failures,
+            waited=self.blocked,
+            outage=self.outage,
+            whole=not self.outage and (self.reached or nothing_selected),
+            first=self.first,
+        )
+
+    @property
+    def outage(self) -> str:
+        for error in self.errors:
+            if isinstance(error, GpuLost) or (isinstance(error, DriverError) and error.no_driver):
+                return str(error) if isinstance(error, GpuLost) else "the NVIDIA GPU driver is gone"
+        return ""

@@ -1,0 +1,58 @@
+"""The daemon's dealings with the boot: the one reboot it may ask for, and migd-ready.service."""
+
+from migd.core.errors import MigdError, ModePending
+from migd.gpu.machine import Machine
+from migd.run.outcome import Outcome
+from migd.state import store
+from migd.state.node import RebootGuard
+from migd.system import log, procfs
+from migd.system.systemd import Systemd
+
+UNIT, GATE = "migd.service", "migd-ready.service"
+MOST_REBOOTS = 3  # without a success between, in case the wanted state differs at every boot
+
+
+def reboot_once(machine: Machine, outcome: Outcome) -> bool:
+    """Reboot for a pending mode if that is allowed, safe and not yet tried. Says whether it is under way."""
+    systemd = machine.systemd
+    pending = outcome.errors and all(isinstance(each, ModePending) for each in outcome.errors)
+    if not (pending and systemd and machine.settings.allow_reboot):
+        return False
+    gpus = outcome.gpus or ()
+    modes = sorted((each.index, each.after.pending) for each in outcome.results or ())
+    wanted = " ".join(f"{index}:{'on' if pending else 'off'}" for index, pending in modes)
+    guard = store.load(machine.host, RebootGuard)
+    try:
+        if wanted in guard.tried or len(guard.tried) >= MOST_REBOOTS:
+            raise MigdError("a reboot has been tried, and did not bring the wanted mode")
+        if any(gpu.processes for gpu in gpus) or not _early_in_boot(systemd):
+            raise MigdError("the boot is over, or a consumer has started")
+        if not procfs.outlasts_reboot(machine.host, store.STATE):
+            raise MigdError(f"{store.STATE} is in memory, so the guard against a reboot loop would not outlast it")
+        if not store.save(machine.host, RebootGuard([*guard.tried, wanted])):
+            raise MigdError("the guard against a reboot loop cannot be stored")
+        machine.report("rebooting, so that the new MIG mode takes effect")
+        systemd.reboot()
+    except MigdError as error:
+        log.warning(f"not rebooting: {error}")
+        return False
+    return True
+
+
+def _early_in_boot(systemd: Systemd) -> bool:
+    if systemd.system_state() not in ("initializing", "starting"):
+        return False
+    own = systemd.units([UNIT])[0]
+    # After a crash and restart of migd, the units ordered after it are no longer held.
+    if systemd.get(own, "NRestarts", "Service"):
+        return False
+    return not any(unit.running for unit in systemd.units(systemd.get(own, "Before")))
+
+
+def revive_gate(machine: Machine) -> None:
+    """Run migd-ready.service again if it failed, now that it would succeed."""
+    try:
+        if machine.systemd and any(unit.state == "failed" for unit in machine.systemd.units([GATE])):
+            machine.systemd.start(GATE)
+    except MigdError as error:
+        log.warning(f"cannot check {GATE}: {error}")

@@ -1,0 +1,305 @@
+"""The one writer of what runs leave behind: the selection, stored layouts, verdict and metrics."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from migd.core import saved
+from migd.core.entries import is_counted_on, pci_address
+from migd.core.errors import MigdError
+from migd.core.model import Gpu
+from migd.core.planner import Plan
+from migd.core.settings import Settings
+from migd.core.verdict import Facts, State, Verdict, judge
+from migd.formats import checkpoint, metrics
+from migd.gpu import caps, cards, inventory
+from migd.gpu.machine import Machine
+from migd.run import history, inputs
+from migd.run.goal import Goal, Kind
+from migd.run.inputs import Selection
+from migd.run.outcome import Ending, Outcome
+from migd.run.status import facts_after_a_run, facts_at_a_look, verdict_of
+from migd.state import store
+from migd.state.node import (
+    Applied,
+    Cards,
+    DaemonInfo,
+    LastGood,
+    RebootGuard,
+    Roll,
+    Seen,
+    StoredVerdict,
+    Switched,
+    Tally,
+    load_last_good,
+    manual_layout,
+    open_roll,
+)
+from migd.system import files, log, process
+from migd.system.host import Host
+
+
+def save_selection(host: Host, goal: Goal) -> Goal:
+    """Make the label of a switch the selection. Gives the goal as it is now that it is selected."""
+    try:
+        if goal.own_labels:
+            inputs.save_own_labels(host, goal.own_labels)
+        inputs.save_selection(host, goal.label)
+    except MigdError as error:
+        raise MigdError(f"{error}; the layout will not outlast a reboot") from None
+    store.save(host, Switched(goal.label, goal.request.began, time.monotonic()))
+    if goal.layout and not goal.layout.entries:
+        _accept_built_in(host)
+    selection = inputs.load_selection(host, inputs.daemon_settings(host))
+    store.save(host, Roll(selection.fingerprint, _roller(host, goal)) if goal.rolling else Roll())
+    if goal.rolling:
+        _end_manual(host)  # even if every GPU is busy, or the daemon would not go on with the roll
+    return replace(goal, selection=selection, saved=True)
+
+
+def _roller(host: Host, goal: Goal) -> str:
+    """Whose roll this is. A `set` changes its own GPUs at once, so what is left was asked for before it."""
+    if not goal.required:
+        return goal.request.user
+    earlier = open_roll(host, goal.selection.fingerprint)
+    return earlier.user if earlier else ""
+
+
+def record_reload(host: Host) -> None:
+    """The administrator means the selection as the files have it now."""
+    _end_manual(host)
+    layout = inputs.load_selection(host, inputs.daemon_settings(host)).layout
+    if not (layout and layout.entries):  # while a file defines the label, a reload says nothing of its later loss
+        _accept_built_in(host)
+
+
+def _end_manual(host: Host) -> None:
+    store.save(host, replace(store.load(host, Applied), manual=""))
+
+
+def _accept_built_in(host: Host) -> None:
+    store.save(host, replace(load_last_good(host), from_file=False, file=""))
+
+
+def record_killed_run(host: Host) -> None:
+    """First under the lock, where any draft must be of a run that died."""
+    history.adopt_line_draft(host)
+    history.adopt_undo_draft(host)
+
+
+def record_intent(host: Host, goal: Goal, now: Plan, whole: Plan, owed: saved.Saved) -> None:
+    """Just before GPUs are changed: those of `now` in this run, and the rest of `whole` as a roll goes on."""
+    history.draft_line(host, goal, [change.gpu for change in now.changes])
+    history.draft_undo_point(
+        host, goal, now.gpus, {change.gpu.index for change in (*whole.changes, *now.changes)}, owed
+    )
+
+
+def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
+    """For `status` without root, the metrics and the consumers."""
+    table = caps.minors(host)
+    caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there
+    store.save(host, Seen(inventory.node(host, gpus, table)))
+
+
+def record_layout(host: Host, outcome: Outcome) -> None:
+    """Right after the change, so that nothing which happens in the closing hooks can make migd forget it."""
+    if outcome.gpus is None:
+        return
+    goal, load = outcome.goal, outcome.driver_load
+    record_gpus(host, outcome.gpus)
+    applied = store.load(host, Applied)
+
+    if outcome.ended(Ending.MODE_PENDING):
+        applied.mode_pending = load
+    elif all(gpu.mode == gpu.pending for gpu in outcome.gpus if not gpu.ignored):
+        applied.mode_pending = ""
+
+    changed = any(each.changed for each in outcome.results or ())
+    if goal.is_selection and outcome.results is not None:
+        applied.begun = load
+        if outcome.reached or changed:
+            applied.manual = ""
+        if outcome.reached:
+            applied.driver, applied.selection = load, goal.selection.fingerprint
+            store.save(host, Roll())
+        if outcome.reached or outcome.touched:
+            _record_last_good(host, outcome)
+            record_cards(host, outcome.gpus, write_off=goal.kind is Kind.SWITCH)
+    elif goal.kind in (Kind.MANUAL, Kind.SWITCH):
+        if changed:
+            applied.begun = load
+        # A switch that failed part of the way was not meant to stand, so it counts as drift.
+        if outcome.reached or (changed and goal.kind is Kind.MANUAL):
+            is_as_selected = facts_at_a_look(host, goal.selection, outcome.gpus).differing == ()
+            applied.driver, applied.selection = load, goal.selection.fingerprint
+            applied.manual = "" if is_as_selected else goal.label
+    store.save(host, applied)
+
+
+def _record_last_good(host: Host, outcome: Outcome) -> None:
+    """For each GPU by itself, so that one which fails costs no other its placements."""
+    goal, results = outcome.goal, outcome.results or ()
+    good = [each.after for each in results if each.as_wanted]
+    if not good and not outcome.reached:
+        return
+    devices = dict(goal.last_placements)
+    if outcome.reached:
+        store.save(host, RebootGuard())
+        selected = {each.before.uuid for each in results}
+        devices = {uuid: layout for uuid, layout in devices.items() if uuid in selected}
+    for gpu in good:
+        if goal.selection.mode_only:
+            devices[gpu.uuid] = saved.save(replace(gpu, instances=()))  # they are another program's
+            continue
+        if gpu.uuid in devices:
+            _warn_of_new_uuids(gpu, devices[gpu.uuid])
+        devices[gpu.uuid] = saved.save(gpu)
+
+    entries = goal.layout.entries if goal.layout else None
+    record = LastGood(
+        label=goal.label,
+        from_file=bool(entries),
+        file=entries[0].origin.rpartition(":")[0] if entries else "",
+        mode_only=goal.selection.mode_only,
+        selected=True,
+        devices=checkpoint.dump(devices),
+    )
+    store.save(host, record)
+
+
+def record_cards(host: Host, gpus: Sequence[Gpu], write_off: bool = False) -> None:
+    """A card that has left the bus stays on the list, or the first boot without it would hide the loss.
+
+    A switch writes it off, since somebody has then chosen a layout for the node as it is. A card that
+    MIGD_IGNORE_GPUS counts on stays even so, or an index there would come to mean a healthy card.
+    """
+    gone = cards.departed(host, gpus)
+    ignored = inputs.daemon_settings(host).ignore_gpus if gone else ()
+    listed = list(gpus)
+    for gpu in gone:
+        absent = not cards.is_on_the_bus(host, gpu)
+        if is_counted_on(gpu, ignored) or (absent and not write_off):
+            listed.append(gpu)
+        elif absent:
+            log.warning(f"{cards.describe_absence(gpu)}; from now on the node counts as whole without it")
+    known = store.load(host, Cards).uuids
+    uuids = {gpu.address: gpu.uuid or known.get(gpu.address, "") for gpu in listed if pci_address(gpu.address)}
+    store.save(host, Cards(uuids))
+
+
+def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
+    known = {(i.enum, i.start, c.enum, c.start): c.uuid for i in old.instances for c in i.computes}
+    for instance in gpu.instances:
+        for compute in instance.computes:
+            before = known.get((*instance.place, compute.enum or 0, compute.start), compute.uuid)
+            if before != compute.uuid:
+                name = f"{instance.profile.device_name(compute.slices)} at slice {instance.start}"
+                log.warning(f"{gpu}: the UUID of {name} changed from {before} to {compute.uuid}")
+
+
+def record_before_fallback(host: Host, outcome: Outcome) -> None:
+    """The run goes on with a new outcome. This one may hold a recovery, which is a change of its own."""
+    history.keep_line(host, outcome)
+
+
+def record_run(machine: Machine, outcome: Outcome) -> Verdict:
+    """At the end of a run, under the lock."""
+    host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
+    history.keep_line(host, outcome)
+    history.keep_undo_point(host, outcome)
+    _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
+    if goal.request.kind is Kind.SELECTED:
+        if not manual_layout(host, selection.fingerprint):
+            _end_manual(host)  # or it would stand again if the edit that ended it were undone
+        if not selection.problem and not open_roll(host, selection.fingerprint):
+            store.save(host, Roll())  # likewise
+        if not selection.label and not selection.problem:
+            store.save(host, replace(load_last_good(host), selected=False))  # so that no boot falls back to it
+
+    if _speaks_for_the_selection(outcome):
+        return record_verdict(machine, selection, facts_after_a_run(host, outcome))
+    # This run was about something else. It bears on the selection only through what it did to the GPUs.
+    known = facts_at_a_look(host, selection, outcome.gpus)
+    if outcome.reached:
+        return record_verdict(machine, selection, replace(known, last=None))
+    return record_verdict(machine, selection, known) if outcome.touched else judge(known)
+
+
+def _speaks_for_the_selection(outcome: Outcome) -> bool:
+    if outcome.goal.request.kind is Kind.SELECTED:
+        return True
+    # `waiting` means that the daemon waits, as it does for the rest of a roll.
+    return outcome.goal.is_selection and (not outcome.blocked or outcome.goal.saved)
+
+
+def record_aftermath(machine: Machine, outcome: Outcome, verdict: Verdict) -> Verdict:
+    """Units come up and drains end once the lock is free. If a newer run has had its say by then, that stands."""
+    if not _speaks_for_the_selection(outcome):
+        return verdict
+    selection, known = outcome.goal.selection, facts_after_a_run(machine.host, outcome)
+    stored = store.load(machine.host, StoredVerdict)
+    same_selection = stored.fingerprint == selection.fingerprint
+    overtaken = not same_selection or stored.in_place != verdict.in_place
+    if overtaken or judge(known) == verdict_of(stored):
+        return judge(known)
+    return record_verdict(machine, selection, known)
+
+
+def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verdict:
+    verdict = judge(known)
+    store.save(machine.host, _stored(verdict, selection))
+    write_metrics(machine.host, machine.settings, selection.label, verdict)
+    return verdict
+
+
+def record_crash(host: Host, settings: Settings, reason: str) -> Verdict:
+    """For a pass that died. It reads none of the site's files, since they may be what killed the pass."""
+    verdict = judge(Facts(obstacle=reason))
+    selection = Selection(settings.selected_config, settings.origins.get("selected_config", ""))
+    _count(host, failed=True)
+    store.save(host, replace(_stored(verdict, selection), crashed=True))
+    write_metrics(host, settings, selection.label, verdict)
+    return verdict
+
+
+def record_daemon(host: Host, environment: Mapping[str, str] | None) -> None:
+    """That this process is the daemon, or with None, that it no longer is."""
+    running = environment is not None
+    store.save(host, DaemonInfo(process.own_identity() if running else "", dict(environment or {})))
+
+
+def _stored(verdict: Verdict, selection: Selection) -> StoredVerdict:
+    return StoredVerdict(
+        state=verdict.state.value,
+        reason=verdict.reason,
+        label=selection.label,
+        source=selection.source,
+        fingerprint=selection.fingerprint,
+        in_place=verdict.in_place,
+        only_absence=verdict.only_absence,
+        holders=[dict(each) for each in verdict.holders],
+        time=time.time(),
+        process=process.own_identity(),
+    )
+
+
+def _count(host: Host, failed: bool, outcome: Outcome | None = None) -> None:
+    tally = store.load(host, Tally)
+    if failed:
+        tally.failures += 1
+    if outcome and outcome.touched:
+        tally.last_apply, tally.last_seconds = time.time(), outcome.seconds
+    store.save(host, tally)
+
+
+def write_metrics(host: Host, settings: Settings, label: str, verdict: Verdict) -> None:
+    if not settings.metrics_file:
+        return
+    path, tally = host.setting_path(settings, "metrics_file"), store.load(host, Tally)
+    gpus = store.load(host, Seen).gpus
+    text = metrics.render(label, verdict, gpus, tally.failures, tally.last_apply, tally.last_seconds)
+    try:
+        files.write(path, text.encode(errors="replace"), durable=False)
+    except OSError as error:
+        log.warning(f"cannot write the metrics to {path}: {error.strerror}")

@@ -1,0 +1,212 @@
+"""How the selection stands: the facts that `judge` needs, and the answer of `migd status`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from migd.core.entries import is_listed
+from migd.core.errors import GpuLost, Impossible, MigdError
+from migd.core.model import Gpu, losses
+from migd.core.planner import Plan, plan_node
+from migd.core.slices import names_are_given
+from migd.core.verdict import Facts, State, Verdict, judge, manual_reason
+from migd.gpu import cards, inventory
+from migd.gpu.machine import Machine
+from migd.run import drain, inputs
+from migd.run.goal import NO_ROLL_UNDER_SLURM, Kind, under_slurm
+from migd.run.inputs import Selection
+from migd.run.outcome import Outcome
+from migd.slices import leases
+from migd.state import cluster as stored_cluster
+from migd.state import names as stored_names
+from migd.state import store
+from migd.state.journal import Journal
+from migd.state.node import (
+    Seen,
+    StoredVerdict,
+    is_same_driver,
+    load_last_good,
+    manual_layout,
+    open_roll,
+    present_driver_load,
+    running_daemon,
+    step_in_progress,
+)
+from migd.system import sysfs, systemd
+from migd.system.host import Host
+
+MIG_MANAGER_REASON = (
+    f"{systemd.MIG_MANAGER} is enabled, so the daemon changes nothing; "
+    "run `migd import`, disable and mask that service, then `systemctl reload migd`"
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    label: str
+    source: str
+    verdict: Verdict
+    daemon: bool
+    live: bool  # the GPUs were read from the driver just now, and are not as the last run saw them
+    notes: list[str]
+    gpus: list[dict[str, Any]]
+    absent: list[Gpu]  # the cards that have left the bus since the last good layout
+
+
+def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
+    settings = inputs.daemon_settings(host, if_no_daemon=own_environment)
+    selection = inputs.load_selection(host, settings)
+    privileged = host.simulated or os.geteuid() == 0
+    step = step_in_progress(host)
+
+    gpus: tuple[Gpu, ...] | None = None
+    errors: list[MigdError] = []
+    if privileged and not step:
+        try:
+            with Machine(host, lambda: settings) as machine:
+                gpus = machine.observe()
+        except MigdError as error:
+            errors.append(error)
+
+    notes = [*settings.overridden, *settings.warnings, *stored_cluster.watch_trouble(host)]
+    if drain.is_open(host):
+        notes.append("the node is still drained for a change")
+    if Journal(host).gpus and not step:
+        notes.append("a run left a GPU half done; the next one that can will finish or undo that")
+    with suppress(Impossible):  # the verdict has it
+        plan = plan_of(host, selection, gpus)
+        notes += plan.warnings if plan else ()
+    if not selection.label:
+        # With nothing selected, neither of these is a fault.
+        notes += [manual_reason(manual)] if (manual := manual_layout(host, "")) else []
+        notes += map(str, errors)
+
+    if settings.rolling and under_slurm(host, settings):
+        notes.append(NO_ROLL_UNDER_SLURM)
+    notes += cards.unmatched(host, gpus, settings.ignore_gpus) if gpus else []
+
+    known = facts_at_a_look(host, selection, gpus, errors if selection.label else ())
+    if open_roll(host, selection.fingerprint) and not known.daemon_runs:
+        notes.append("no daemon runs, so only the next boot or switch goes on with the rolling change")
+    label, source = selection.label, selection.source
+    if not privileged and "Permission denied" in known.problem:
+        # The files are fine for all that this user can tell, so the last verdict is all there is.
+        stored = store.load(host, StoredVerdict)
+        label, source = stored.label, stored.source
+        known = Facts(daemon_runs=known.daemon_runs, same_driver=known.same_driver, absences=known.absences)
+        known = replace(known, last=verdict_of(stored))
+
+    if gpus is not None:
+        shown = inventory.node(host, gpus)
+    elif errors:
+        shown = []  # the driver has just failed, so what it once said is no guide
+    else:
+        shown = store.load(host, Seen).gpus
+    verdict = judge(replace(known, step=step))
+    absent = absent_cards(host, gpus)
+    for gpu in absent:
+        if cards.describe_absence(gpu) not in verdict.reason:
+            notes.append(cards.describe_absence(gpu) + ("; it is ignored" if gpu.ignored else ""))
+    return Status(label, source, verdict, known.daemon_runs, gpus is not None, notes, shown, absent)
+
+
+def with_users(host: Host, found: Status) -> list[dict[str, Any]]:
+    """The GPUs, with None for the users that cannot be known. Jobs come and go, so the last run's are no guide."""
+    gpus = leases.with_leases(host, found.gpus)
+    if found.live:
+        return gpus
+
+    def unknown(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {"users": [part["lease"]] if part["lease"] else None}
+
+    return [{"ignored": False, **gpu, "users": None, "slices": [*map(unknown, gpu["slices"])]} for gpu in gpus]
+
+
+def facts_of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | None = None) -> Facts:
+    """What holds whoever asks."""
+    driver_not_asked = gpus is None and bool(sysfs.driver_identity(host))
+    has_gpus = bool(gpus) or driver_not_asked or bool(sysfs.gpus(host))
+    gone = absent_cards(host, gpus)
+    all_written_off = bool(gone) and all(gpu.ignored for gpu in gone)
+    return Facts(
+        selected=bool(selection.label),
+        problem=str(selection.problem or ""),
+        obstacle=MIG_MANAGER_REASON if systemd.mig_manager_enabled(host) else drain.not_ready(host),
+        manual=manual_layout(host, selection.fingerprint),
+        has_gpus=has_gpus,
+        had_gpus=not has_gpus and not all_written_off and bool(load_last_good(host).devices),
+        absences=tuple(cards.describe_absence(gpu) for gpu in gone if not gpu.ignored),
+        daemon_runs=running_daemon(host) is not None,
+        same_driver=is_same_driver(host),
+    )
+
+
+def absent_cards(host: Host, gpus: Sequence[Gpu] | None) -> list[Gpu]:
+    gone = cards.absent(host, gpus)
+    ignored = inputs.daemon_settings(host).ignore_gpus if gone else ()
+    return [replace(gpu, ignored=is_listed(gpu, ignored)) for gpu in gone]
+
+
+def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
+    """For a run on the selection's behalf, whose errors are the selection's."""
+    goal, differing = outcome.goal, None
+    # A driver that was loaded again since has none of the instances that the run made.
+    if outcome.results is not None and outcome.driver_load == present_driver_load(host):
+        differing = tuple(each.index for each in outcome.results if not each.as_wanted)
+    facts = replace(
+        facts_of_the_node(host, goal.selection, outcome.gpus),
+        differing=differing,
+        errors=outcome.errors,
+        holders=tuple(map(inventory.holder, outcome.holders)),
+    )
+    if goal.kind is not Kind.FALLBACK:
+        return facts
+    ignored = {gpu.uuid for gpu in outcome.gpus or () if gpu.ignored}
+    all_there = len(outcome.results or ()) == len((goal.exact or {}).keys() - ignored)
+    return replace(facts, fallback=goal.label, problem=str(goal.problem), differing=differing if all_there else None)
+
+
+def facts_at_a_look(
+    host: Host, selection: Selection, gpus: Sequence[Gpu] | None, errors: Sequence[MigdError] = ()
+) -> Facts:
+    """For a reading, or for none. Why the GPUs differ is known only from the last verdict."""
+    facts, differing = facts_of_the_node(host, selection, gpus), None
+    errors = tuple(errors)
+    try:
+        if plan := plan_of(host, selection, gpus):
+            unlike = (*plan.lost, *(each.gpu for each in plan.changes), *_misnamed(host, plan))
+            differing = tuple(sorted({gpu.index for gpu in unlike}))
+            errors += tuple(map(GpuLost, losses(plan.lost)))
+    except Impossible as error:
+        errors += (error,)
+
+    stored = store.load(host, StoredVerdict)
+    if stored.crashed and stored.label == selection.label:
+        facts = replace(facts, obstacle=stored.reason)
+    about_this = (stored.label, stored.fingerprint) == (selection.label, selection.fingerprint)
+    return replace(facts, differing=differing, errors=errors, last=verdict_of(stored) if about_this else None)
+
+
+def _misnamed(host: Host, plan: Plan) -> list[Gpu]:
+    """Names are part of a label. Services depend on them, though they do not show on the GPUs."""
+    homes = stored_names.named_slices(host, stored_names.CurrentNames)
+    named = [(each.gpu, each.target.names) for each in plan.selected]
+    return [gpu for gpu, names in named if names is not None and not names_are_given(names, gpu, homes)]
+
+
+def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Plan | None:
+    """What it would take to put the selection in place. Raises Impossible if it does not fit."""
+    if not selection.layout or gpus is None:
+        return None
+    selected = selection.layout.select(gpus, sysfs.foreign(host))
+    return plan_node(gpus, selected.modes_only() if selection.mode_only else selected)
+
+
+def verdict_of(stored: StoredVerdict) -> Verdict | None:
+    if stored.state not in [state.value for state in State]:
+        return None
+    if stored.only_absence:
+        return Verdict(State.IN_PLACE, in_place=True)
+    return Verdict(State(stored.state), stored.reason, stored.in_place, tuple(stored.holders))

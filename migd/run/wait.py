@@ -1,0 +1,75 @@
+"""A command's run, which with --wait is tried again once the GPUs are free and the cluster answers."""
+
+import time
+from dataclasses import replace
+
+from migd.core.errors import Interrupted, MigdError
+from migd.gpu import holders
+from migd.gpu.machine import Machine
+from migd.run import drain
+from migd.run.goal import Request, resolve
+from migd.run.outcome import Outcome
+from migd.run.steps import Session, run
+from migd.system import log, process
+
+POLL = 2.0
+HIDDEN_HOLDER_PAUSE = 300.0
+
+
+def run_when_free(machine: Machine, request: Request, patience: float) -> Outcome:
+    deadline = time.monotonic() + patience
+    outcome = run(machine, request).outcome
+    request = replace(request, selected_then=outcome.goal.selection.label)
+    # An outage that struck once the way was being cleared could do so at every try, and bounce the units each time.
+    while request.waits and (outcome.blocked or (outcome.cut_off and not outcome.disturbed)):
+        outcome, worth_a_try = _wait(machine, request, outcome, deadline)
+        if not worth_a_try:
+            return outcome.adding(drain.leave(machine, outcome))
+        try:
+            outcome = _following(outcome, run(machine, request).outcome)
+        except MigdError as error:  # the lock could not be had
+            return replace(outcome, errors=(error, *drain.leave(machine, outcome)))
+    return outcome
+
+
+def _following(earlier: Outcome, later: Outcome) -> Outcome:
+    """What earlier tries did is part of the command's answer."""
+    done = tuple(each for each in earlier.every_result if each.changed)
+    stopped = tuple(dict.fromkeys(earlier.stopped + later.stopped))
+    return replace(later, side_results=done + later.side_results, stopped=stopped)
+
+
+def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float) -> tuple[Outcome, bool]:
+    """Look without the lock until another try is worth it. If none is, the outcome names who is still in the way."""
+    host = machine.host
+    # A holder that showed only once units were stopped, or to the driver, would be missed by a look and show
+    # again. Trying at each look would bounce the units, so wait for its end, or a good while.
+    hidden = holders.traces(outcome.holders) if outcome.disturbed else ()
+    pause_ends = time.monotonic() + HIDDEN_HOLDER_PAUSE
+    told = ""
+    while time.monotonic() < deadline:
+        if outcome.reason != told:
+            told = outcome.reason
+            log.info("\n".join(f"waiting: {line}" for line in told.split("\n")))
+        try:
+            process.pause(min(POLL, deadline - time.monotonic()))
+            goal = resolve(host, machine.read_settings_again(), request)
+            if goal.problem:
+                process.pause(POLL)  # it may be a file that is half saved; if not, the try reports it
+                return outcome, True
+            same_layout = goal.layout == outcome.goal.layout
+            if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, each) for each in hidden):
+                continue
+            session = Session(machine, goal)
+            busy = session.hindrance(session.look(draining=True))
+        except Interrupted:
+            break
+        except MigdError as error:
+            if error.is_outage:
+                outcome = replace(outcome, errors=(error,))
+                continue
+            return outcome, not process.stopping()  # the try reports it, under the lock
+        if not busy:
+            return outcome, True
+        outcome = replace(outcome, errors=(busy,))
+    return outcome, False

@@ -1,0 +1,182 @@
+"""CDI, through which containers ask for devices: migd's spec of named slices, and keeping NVIDIA's spec fresh."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from migd.consumers.protocol import Consumer, News
+from migd.core.errors import MigdError
+from migd.core.settings import Settings
+from migd.gpu.machine import Machine
+from migd.state import names as stored_names
+from migd.state import store
+from migd.state.journal import Closed
+from migd.state.node import Seen
+from migd.system import files, locks, log
+from migd.system.host import Host
+from migd.system.systemd import UNIT_FOLDERS
+
+KIND = "migd.local/slice"
+NVIDIA_KIND = "nvidia.com/gpu"
+OLDEST_VERSION = "0.5.0"  # the first in which a device's name may start with a digit
+
+SPEC = "/run/cdi/migd.json"
+FOLDERS = ("/var/run/cdi", "/etc/cdi")  # in the rank that container engines give them
+_CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+
+UNIT = "nvidia-cdi-refresh.service"
+GENERATE = ("cdi", "generate", "--output=/var/run/cdi/nvidia.yaml")
+WATCH = "migd-cdi"  # a transient path unit, and the service that it starts
+TRIES = 5  # to find NVIDIA's spec unchanged after copying from it
+
+
+class Shared(NamedTuple):
+    """What every container gets, whichever device it asks for: control nodes, libraries and hooks."""
+
+    edits: Mapping[str, Any]
+    version: str = OLDEST_VERSION
+
+
+def shared_edits(data: bytes) -> Shared | None:
+    """Those of NVIDIA's spec, or None for a spec of another kind. Raises ValueError if it cannot be read."""
+    if NVIDIA_KIND.encode() not in data:
+        return None
+    import yaml
+
+    try:
+        is_json = data.lstrip().startswith(b"{")  # which may be indented with tabs, as YAML may not
+        spec = json.loads(data) if is_json else yaml.load(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ValueError("it is neither YAML nor JSON") from None
+    if not isinstance(spec, dict) or spec.get("kind") != NVIDIA_KIND:
+        return None
+    edits, version = spec.get("containerEdits") or {}, str(spec.get("cdiVersion"))
+    if not isinstance(edits, dict) or not re.fullmatch(r"[0-9]+(\.[0-9]+){2}", version):
+        raise ValueError("it is not a CDI spec")
+    # The edits may use fields that only their own version allows.
+    return Shared(edits, max(version, OLDEST_VERSION, key=lambda each: [*map(int, each.split("."))]))
+
+
+def device_nodes(paths: Sequence[str]) -> dict[str, Any]:
+    return {"deviceNodes": [{"path": path} for path in paths]}
+
+
+def render(devices: Mapping[str, Sequence[str]], shared: Shared) -> bytes:
+    """`devices` has the device files of each name."""
+    spec = {
+        "cdiVersion": shared.version,
+        "kind": KIND,
+        "devices": [{"name": name, "containerEdits": device_nodes(paths)} for name, paths in sorted(devices.items())],
+        "containerEdits": shared.edits,
+    }
+    return f"{json.dumps(spec, indent=2, default=str)}\n".encode()
+
+
+def publish(host: Host, gpus: Sequence[Mapping[str, Any]], leave_out: Collection[str] = ()) -> None:
+    """A device for each named slice of these GPUs, which are as in `migd status --json`. With none, no file."""
+    devices = {}
+    for gpu in gpus:
+        for each in gpu["slices"]:
+            if not each.get("name") or each["name"] in leave_out:
+                continue
+            if gpu["minor"] is None or len(each["files"]) != 2:
+                log.warning(f"{each['name']} gets no CDI device, since the driver does not tell its device files")
+                continue
+            graphics = _graphics_nodes(host, gpu["address"]) if "+gfx" in each["profile"] else []
+            devices[each["name"]] = [f"/dev/nvidia{gpu['minor']}", *each["files"], *graphics]
+
+    path = host.path(SPEC)
+    try:
+        if devices:
+            files.update(path, render(devices, _shared(host)), durable=False)
+        else:
+            files.remove(path)
+    except OSError as error:
+        raise MigdError(f"cannot write {path}: {error.strerror}") from None
+
+
+def other_specs(host: Host) -> list[Path]:
+    found = (path for folder in FOLDERS for path in sorted(host.path(folder).glob("*")))
+    return [path for path in found if path.suffix in (".yaml", ".json") and path.name != Path(SPEC).name]
+
+
+def _shared(host: Host) -> Shared:
+    """CDI applies a file's shared edits only to that file's devices, so NVIDIA's have to be repeated."""
+    for path in other_specs(host):
+        try:
+            if path.is_file() and (shared := shared_edits(files.content(path))):
+                return shared
+        except (OSError, ValueError) as error:
+            log.warning(f"cannot take the shared edits from {path}: {error}")
+    # Without the toolkit, an image that brings its own libraries still needs these.
+    return Shared(device_nodes([each for each in _CONTROL_NODES if host.path(each).exists()]))
+
+
+def _graphics_nodes(host: Host, address: str) -> list[str]:
+    names = sorted(path.name for path in host.path(f"/sys/bus/pci/devices/{address}/drm").glob("*"))
+    return [f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD"))]
+
+
+class Cdi(Consumer):
+    name = "cdi"
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def publish(self, news: News) -> None:
+        try:
+            self._watch_nvidias_spec()
+        except MigdError as error:
+            log.warning(f"the CDI devices of named slices will not follow NVIDIA's spec: {error}")
+        # A refresh opens every GPU. After a run that only waited, it would be the next thing in the way.
+        if not news.touched and (news.waited or not news.first):
+            return
+        try:
+            self._refresh()
+        except MigdError as error:  # it can fail with MIG on and no instances, which is no fault of the layout
+            log.warning(f"the CDI spec is not refreshed: {error}")
+
+    def _watch_nvidias_spec(self) -> None:
+        """The named devices repeat a part of that spec, which at boot or after an upgrade is written after migd."""
+        host, systemd = self._machine.host, self._machine.systemd
+        program = host.find_program("migd") if systemd and stored_names.uuids(host) else None
+        if not systemd or not program or systemd.units([f"{WATCH}.path"])[0].running:
+            return
+        command = ["systemd-run", "--collect", f"--unit={WATCH}", "--description=Refresh the CDI devices of MIG slices"]
+        # Whole folders: with two files of one folder to watch, systemd 252 misses it when one is replaced.
+        command += [f"--path-property=PathChanged={folder}" for folder in FOLDERS]
+        command += ["--property=StartLimitIntervalSec=0", str(program), "refresh-cdi"]
+        host.ask(command, self._machine.settings.unit_timeout)
+
+    def _refresh(self) -> None:
+        """Queued and never awaited: the unit is ordered after migd, and in some releases after the whole boot."""
+        host, systemd, timeout = self._machine.host, self._machine.systemd, self._machine.settings.hook_timeout
+        toolkit = host.find_program("nvidia-ctk")
+        if not toolkit and not any(os.path.lexists(host.path(f"{folder}/{UNIT}")) for folder in UNIT_FOLDERS):
+            return
+        load = systemd.units([UNIT])[0].load if systemd else ""
+        if load == "masked":
+            log.debug(f"{UNIT} is masked, so the CDI spec is left alone")
+        elif systemd and load == "loaded":
+            systemd.restart(UNIT)
+        elif systemd and toolkit:
+            outside_the_sandbox = ["systemd-run", "--no-block", "--collect", "--description=Refresh the CDI spec"]
+            host.ask([*outside_the_sandbox, str(toolkit), *GENERATE], timeout)
+        elif toolkit:
+            host.ask([str(toolkit), *GENERATE], timeout)
+
+
+def refresh_names(host: Host, settings: Settings) -> None:
+    """Write the devices of the named slices again, from what the last run saw. It makes no driver call."""
+    with locks.run_lock(host, settings.lock_timeout):
+        closed = store.load(host, Closed).uuids  # a run died there, so its slices are not known
+        gpus = [gpu for gpu in store.load(host, Seen).gpus if gpu["uuid"] not in closed and settings.cdi]
+        # systemd drops a change that comes while the service of its path unit still runs.
+        for _ in range(TRIES):
+            before = [*map(files.stamp, other_specs(host))]
+            publish(host, gpus)
+            if before == [*map(files.stamp, other_specs(host))]:
+                return

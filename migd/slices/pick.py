@@ -1,0 +1,109 @@
+"""Finding a slice for `migd run`, from what migd last stored. It asks neither the driver nor the daemon."""
+
+import time
+from typing import NamedTuple
+
+from migd.core.errors import BadInput, Busy, nearest, quote
+from migd.core.profiles import parse_name
+from migd.core.slices import size_in_gb
+from migd.slices import leases
+from migd.state import store
+from migd.state.journal import Closed
+from migd.state.node import Seen
+from migd.system import log
+from migd.system.host import Host
+
+POLL = 0.2
+CHANGE_GRACE = 5.0  # most changes are over by then, and one that only found a busy GPU takes a moment
+
+
+class Slice(NamedTuple):
+    """In this order of fields, the smallest sorts first."""
+
+    gb: int
+    compute_slices: int
+    gpu: int
+    start: int
+    uuid: str
+    gpu_uuid: str
+    profile: str
+    name: str | None
+
+
+def take(host: Host, wanted: str, patience: float) -> str:
+    """Lease a slice for the life of this process, and give its UUID. `wanted` is a name or a size."""
+    began = time.monotonic()
+    told = False
+    while True:
+        suitable = _suitable(host, wanted)
+        for each in suitable:
+            if _try(host, wanted, each):
+                return each.uuid
+        closed = store.load(host, Closed).uuids
+        changing = any(each.gpu_uuid in closed for each in suitable)
+        left = began + max(patience, CHANGE_GRACE if changing else 0) - time.monotonic()
+        if left <= 0:
+            raise _refusal(host, wanted, suitable, closed)
+        if patience and not told:
+            log.info(f"waiting: {_refusal(host, wanted, suitable, closed)}")
+            told = True
+        time.sleep(min(POLL, left))
+
+
+def _try(host: Host, wanted: str, candidate: Slice) -> bool:
+    with leases.attempt(host, candidate.uuid) as lock:
+        if lock is None:
+            return False
+        # In this order: a run stores the new slices before it opens their GPU again.
+        if candidate.gpu_uuid in store.load(host, Closed).uuids or candidate not in _suitable(host, wanted):
+            return False
+        leases.keep_for_life(lock)
+        return True
+
+
+def _suitable(host: Host, wanted: str) -> list[Slice]:
+    every = _slices(host)
+    size = size_in_gb(wanted)
+    if size is not None:
+        return sorted(each for each in every if not each.name and each.gb >= size)
+    if found := [each for each in every if each.name == wanted]:
+        return found
+    guess = nearest(wanted, [each.name for each in every if each.name])
+    advice = guess or "; give a name that `migd status` shows, or a size such as 10gb"
+    raise BadInput(f"no slice is called {quote(wanted)}{advice}")
+
+
+def _slices(host: Host) -> list[Slice]:
+    return [
+        Slice(
+            gb=profile.gb or 0,
+            compute_slices=profile.compute,
+            gpu=gpu["index"],
+            start=each["start"],
+            uuid=each["uuid"],
+            gpu_uuid=gpu["uuid"],
+            profile=each["profile"],
+            name=each.get("name"),
+        )
+        for gpu in store.load(host, Seen).gpus
+        if not gpu.get("ignored")
+        for each in gpu["slices"]
+        if each["uuid"] and (profile := parse_name(each["profile"]))
+    ]
+
+
+def _refusal(host: Host, wanted: str, suitable: list[Slice], closed: list[str]) -> Busy:
+    if not suitable:
+        return Busy([], f"this node has no unnamed slice of at least {wanted}; `migd status` shows what it has")
+    what = wanted if suitable[0].name else f"an unnamed slice of at least {wanted}"
+    lines, holders = [f"cannot lease {what}, since no such slice is free"], []
+    for each in suitable:
+        if holder := leases.holder(host, each.gpu, each.uuid, f"{each.profile} at slice {each.start}"):
+            holders.append(holder)
+        elif each.gpu_uuid in closed:
+            lines.append(f"GPU {each.gpu} is being changed")
+        elif not leases.path(host, each.uuid).exists():
+            lines.append(f"GPU {each.gpu} has slices that migd has not offered yet; `systemctl reload migd` does that")
+        else:
+            lines.append(f"GPU {each.gpu} {each.profile} at slice {each.start} was locked without a lease; try again")
+    return Busy(holders, "\n".join(dict.fromkeys(lines)))

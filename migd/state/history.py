@@ -1,0 +1,145 @@
+"""The history, with one JSON object to a line so that a damaged line costs no other, and the undo point."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from migd.core.model import Gpu, Instance
+from migd.core.slices import Spot, spots_of
+from migd.state import names as stored_names
+from migd.state import store
+from migd.state.store import RUNTIME, STATE, Record
+from migd.system import files, log
+from migd.system.host import Host
+
+PATH = f"{store.STATE}/history.jsonl"
+DRAFT = f"{store.STATE}/history-draft.json"  # the line for the run in progress, should it be killed
+VERSION = 1
+MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs takes about 4 KiB
+
+HistoryLine = dict[str, Any]
+
+
+def line(change: HistoryLine) -> str:
+    return json.dumps({"version": VERSION, **change}) + "\n"
+
+
+def append(host: Host, change: HistoryLine) -> None:
+    """Like any record, it costs a warning and never the run."""
+    path = host.path(PATH)
+    new = line(change).encode()
+    try:
+        old = _tail(host)
+        if len(old) + len(new) > MOST_BYTES:
+            old = old[-MOST_BYTES // 2 :].partition(b"\n")[2]
+        # A line that was cut short has no end, and must not swallow this one.
+        files.write(path, old + (b"\n" if old and not old.endswith(b"\n") else b"") + new)
+    except OSError as error:
+        log.warning(f"cannot write {path}: {error.strerror}")
+
+
+def save_draft(host: Host, change: HistoryLine) -> None:
+    """It outlasts a reboot. It is not synced, since every boot would wait for that."""
+    try:
+        files.write(host.path(DRAFT), line(change).encode(), durable=False)
+    except OSError as error:
+        log.warning(f"cannot write {host.path(DRAFT)}: {error.strerror}")
+
+
+def draft(host: Host) -> HistoryLine | None:
+    try:
+        return parse(files.content(host.path(DRAFT)).decode(errors="replace"))
+    except OSError:
+        return None
+
+
+def take_draft(host: Host) -> HistoryLine | None:
+    """None if it cannot be removed, or every later run would add it to the history again."""
+    change = draft(host)
+    try:
+        files.remove(host.path(DRAFT))
+    except OSError:
+        return None
+    return change
+
+
+def read(host: Host) -> tuple[list[HistoryLine], int]:
+    """The changes, oldest first, and how many lines could not be read."""
+    lines = [each for each in _tail(host).decode(errors="replace").split("\n") if each.strip()]
+    changes = [change for change in map(parse, lines) if change]
+    return changes, len(lines) - len(changes)
+
+
+def _tail(host: Host) -> bytes:
+    try:
+        with open(files.open_file(host.path(PATH)), "rb") as file:
+            file.seek(max(file.seek(0, 2) - 2 * MOST_BYTES, 0))
+            return file.read()
+    except FileNotFoundError:
+        return b""
+
+
+def parse(text: str) -> HistoryLine | None:
+    try:
+        change = json.loads(text.strip("\0"))  # a power cut can leave zeros in a file
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(change, dict) or change.pop("version", None) != VERSION:
+        return None
+    texts = all(isinstance(change.get(key), str) for key in ("time", "label", "who", "cause", "state"))
+    gpus = change.get("gpus")
+    return change if texts and isinstance(gpus, list) and all(map(_is_gpu, gpus)) else None
+
+
+def _is_gpu(gpu: Any) -> bool:
+    if not isinstance(gpu, dict) or not isinstance(gpu.get("index"), int) or not isinstance(gpu.get("ending"), str):
+        return False
+    sides = [gpu.get("before"), gpu.get("after", "")]
+    return all(side is None or (isinstance(side, dict) and isinstance(side.get("devices"), dict)) for side in sides)
+
+
+@dataclass
+class UndoPoint(Record):
+    """The last change that somebody chose."""
+
+    PATHS = (f"{STATE}/undo.json",)
+
+    # How things were before it.
+    label: str = ""
+    devices: list[dict[str, Any]] = field(default_factory=list)  # the GPUs of that label, and those that changed
+    names: dict[str, str] = field(default_factory=dict)  # where each named slice was
+
+    # The selection since then.
+    now_label: str = ""
+    now_fingerprint: str = ""
+
+    # Which later runs are part of it.
+    unfinished: bool = False  # that selection is not in place yet, so each run for it is
+    unsaved: str = ""  # this switch, set or undo did not get as far as the conf, so the next choice is
+    owner: str = ""  # the process of the command, whose later tries are
+
+
+@dataclass
+class UndoDraft(UndoPoint):
+    """What the way back becomes if the run in progress changes a GPU."""
+
+    PATHS = (f"{RUNTIME}/undo-draft.json",)
+
+
+def names_now(host: Host) -> dict[str, str]:
+    """Where each named slice is, or was before a boot wiped it."""
+    homes = stored_names.named_slices(host, stored_names.CurrentNames) or stored_names.named_slices(
+        host, stored_names.LastGoodNames
+    )
+    return {name: _where(spot) for name, spot in homes.items()}
+
+
+def names_on(gpu: Gpu, stored: dict[str, str], layout: Sequence[Instance]) -> dict[str, str]:
+    """Those of the stored names that were on this layout, as a label gives them."""
+    pins = {_where(spot): f"{spot.profile}@{spot.start}" for spot in spots_of(gpu, layout)}
+    return {name: pins[where] for name, where in stored.items() if where in pins}
+
+
+def _where(spot: Spot) -> str:
+    return f"{spot.gpu} {spot.profile}@{spot.start}"

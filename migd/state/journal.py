@@ -1,0 +1,112 @@
+"""What a run owes the node. Each debt is on disk before the deed, so that a crash loses none."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from migd.core import saved
+from migd.core.model import Gpu
+from migd.formats import checkpoint
+from migd.state import store
+from migd.state.store import RUNTIME, STATE, Record
+from migd.system import process
+from migd.system.host import Host
+
+
+@dataclass
+class Debts(Record):
+    """What a run in progress owes: GPUs as they were before, units to start and modules to load."""
+
+    PATHS = (f"{STATE}/journal.json", f"{RUNTIME}/journal.json")
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    start: list[str] = field(default_factory=list)
+    restart: list[str] = field(default_factory=list)
+    modules: list[str] = field(default_factory=list)
+    untold: list[str] = field(default_factory=list)  # indexes of GPUs whose change no post-apply hook has heard of
+    process: str = ""  # the run that wrote this
+
+
+@dataclass
+class Drained(Record):
+    PATHS = (f"{STATE}/drained.json", f"{RUNTIME}/drained.json")
+    drained: bool = False
+    process: str = ""  # the one waiter that the first release recorded; only read
+    waiters: list[str] = field(default_factory=list)  # the processes that need the drain to stay
+    # Whoever ends the drain undrains through these, even if it has other settings or hooks itself.
+    shipped: list[str] = field(default_factory=list)
+    hooks_files: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Unready(Record):
+    """Why a scheduler has not taken the node back. It outlasts each run that asks again, so no status flickers."""
+
+    PATHS = (f"{RUNTIME}/unready.json",)
+    reason: str = ""
+
+
+class Journal:
+    """Opens with whatever an earlier run left unpaid. Only the holder of the run's lock may write it."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        stored = store.load(host, Debts)
+        self.gpus = checkpoint.load(stored.devices)  # by UUID, as they were before their change began
+        self.start = stored.start  # units that migd stopped
+        self.restart = stored.restart  # units that have not yet seen the new layout
+        self.modules = stored.modules  # kernel modules that migd unloaded
+        self.unpublished = {int(index) for index in stored.untold if index.isdecimal()}  # GPUs that were touched
+        self.closed = store.load(host, Closed).uuids  # GPUs whose leases and names are held back for a change
+
+    @property
+    def empty(self) -> bool:
+        return not (self.gpus or self.start or self.restart or self.modules or self.unpublished or self.closed)
+
+    def owe_gpus(self, gpus: Sequence[Gpu], restart: Iterable[str]) -> None:
+        for gpu in gpus:
+            self.gpus.setdefault(gpu.uuid, saved.save(gpu))  # an earlier run's record is of a whole layout, so it stays
+            self.unpublished.add(gpu.index)
+        self.restart = list(dict.fromkeys([*self.restart, *restart]))
+        self.save()
+
+    def owe_units(self, names: Iterable[str]) -> None:
+        self.start = list(dict.fromkeys([*self.start, *names]))
+        self.save()
+
+    def owe_module(self, name: str) -> None:
+        self.modules = list(dict.fromkeys([*self.modules, name]))
+        self.save()
+
+    def close(self, gpus: Iterable[Gpu]) -> None:
+        """Let no lease begin on these GPUs. After a crash they stay closed until a run has read them again."""
+        if new := [gpu.uuid for gpu in gpus if gpu.instances and gpu.uuid not in self.closed]:
+            self.closed = [*self.closed, *new]
+            self.save()
+            store.save(self._host, Closed(self.closed))
+
+    def reopen(self) -> None:
+        self.closed = []
+        store.save(self._host, Closed())
+
+    def settle(self, uuid: str) -> None:
+        """This GPU has a whole layout again. That reaches the disk with the next `save`."""
+        self.gpus.pop(uuid, None)
+
+    def save(self) -> None:
+        record = Debts(
+            devices=checkpoint.dump(self.gpus),
+            start=self.start,
+            restart=self.restart,
+            modules=self.modules,
+            untold=[str(index) for index in sorted(self.unpublished)],
+            process="" if self.empty else process.own_identity(),
+        )
+        store.save(self._host, record)
+
+
+@dataclass
+class Closed(store.Record):
+    """The UUIDs of the GPUs on which no lease may begin, because a run is about to change them."""
+
+    PATHS = (f"{store.RUNTIME}/closed.json",)
+    uuids: list[str] = field(default_factory=list)

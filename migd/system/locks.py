@@ -1,0 +1,85 @@
+"""The three locks. They are flocks that only root can open, and they end with their last holder."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from migd.core.errors import MigdError
+from migd.system import files, log, process
+from migd.system.host import Host
+
+_RUN = "/run/migd/lock"  # one run at a time
+_DRAIN = "/run/migd/drain.lock"  # one drain or undrain at a time
+_GPUS = "/run/migd/gpus.lock"  # keeps migd's own readers off the GPUs during a change
+
+
+@contextmanager
+def run_lock(host: Host, timeout: float) -> Iterator[None]:
+    """A driver worker inherits this lock, so one that hangs keeps the next run out until it has died."""
+    with _exclusive(host, _RUN, timeout) as descriptor:
+        process.held_locks.append(descriptor)
+        try:
+            yield
+        finally:
+            process.held_locks.clear()
+
+
+@contextmanager
+def drain_lock(host: Host, timeout: float) -> Iterator[None]:
+    """Drains begin and end outside the run's lock too. Without this, one run could undrain under another."""
+    with _exclusive(host, _DRAIN, timeout):
+        yield
+
+
+@contextmanager
+def _exclusive(host: Host, name: str, timeout: float) -> Iterator[int]:
+    try:
+        descriptor = _open(host, name)
+    except OSError as error:
+        raise MigdError(f"cannot open the lock {host.path(name)}: {error.strerror}") from None
+    try:
+        if not _take(descriptor, fcntl.LOCK_EX, 0.5):
+            log.info("waiting for another run of migd to finish")
+            if not _take(descriptor, fcntl.LOCK_EX, timeout - 0.5):
+                raise MigdError(
+                    f"another run of migd still holds {host.path(name)} after {timeout:g} s; "
+                    "`migd status` shows what it is doing"
+                )
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def gpus_lock(host: Host, timeout: float, changing: bool) -> Iterator[None]:
+    """A courtesy, since an attached reader would make a reset fail. Without it, things go on all the same."""
+    try:
+        descriptor = _open(host, _GPUS)
+    except OSError:
+        yield
+        return
+    try:
+        _take(descriptor, fcntl.LOCK_EX if changing else fcntl.LOCK_SH, timeout)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _open(host: Host, name: str) -> int:
+    return files.open_file(host.path(name), os.O_RDONLY | os.O_CREAT)
+
+
+def _take(descriptor: int, kind: int, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            process.pause(0.02)
+        else:
+            return True

@@ -1,0 +1,86 @@
+"""Signals, children and liveness."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from migd.core.errors import Interrupted
+from migd.system.files import kernel_text
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_stop_signals: list[int] = []
+_finishing = False
+held_locks: list[int] = []  # descriptors that a system tool inherits, so that one which hangs keeps the lock
+
+
+def defer_stop_signals() -> None:
+    """From now on SIGTERM, Ctrl-C and a lost terminal only take effect at `check_stop`."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _: _stop_signals.append(received))
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Work that must be finished once it is begun. A signal that comes meanwhile takes effect afterwards."""
+    global _finishing
+    _finishing = True
+    try:
+        yield
+    finally:
+        _finishing = False
+
+
+def stopping() -> bool:
+    return bool(_stop_signals) and not _finishing
+
+
+def check_stop() -> None:
+    if stopping():
+        raise Interrupted(f"stopped by {signal.Signals(_stop_signals[0]).name}")
+
+
+def pause(seconds: float) -> None:
+    """Sleep, but raise Interrupted promptly."""
+    deadline = time.monotonic() + seconds
+    check_stop()
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, 0.1))
+        check_stop()
+
+
+def end_with(parent: int, number: int = signal.SIGKILL) -> None:
+    """In a new child: have the kernel send this signal when the parent dies, even by kill -9."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def rename(name: str) -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def pids() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
+
+
+def identity(pid: int) -> str:
+    """Tells a process from a later one with its id. Empty if it has ended."""
+    fields = kernel_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    return f"{pid}:{fields[19]}" if fields and fields[0] not in "ZX" else ""
+
+
+def own_identity() -> str:
+    return identity(os.getpid())
+
+
+def alive(known: str) -> bool:
+    pid = known.partition(":")[0]
+    return pid.isdecimal() and identity(int(pid)) == known

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-from migd.core.errors import MigdError
+from migd.core.errors import ProgramFailed
 from migd.sim.systemd import Manager, cgroup_of
 
 TOO_LOW = "gres/gpu count reported lower than configured (2 < 7)"
@@ -153,7 +153,7 @@ class FakeSlurm:
         with self.edit() as state:
             if state["away"]:
                 state["log"].append("unanswered")
-                raise MigdError("Unable to contact slurm controller")
+                raise ProgramFailed("scontrol", "Unable to contact slurm controller")
             answer = self._answer(state, [word for word in argv if word not in ("-a", "-d")])
             state["die_at"] -= 1
         if state["die_at"] == 0:
@@ -168,20 +168,20 @@ class FakeSlurm:
         if argv[1:] == ["show", "config"]:
             return f"Configuration data as of {state['loads']}\n"
         if not (node := state["nodes"].get(name)):
-            raise MigdError(f"Node {name} not found")
+            raise ProgramFailed("scontrol", f"Node {name} not found")
         if argv[1] == "show":
             return self._show(node)
         if state["read_only"]:
-            raise MigdError("Invalid user id")
+            raise ProgramFailed("scontrol", "Invalid user id")
         if argv[1] == "delete":
             assert not state["jobs"].get(name)
             if state["reserved"]:
-                raise MigdError("Requested nodes are busy")
+                raise ProgramFailed("scontrol", "Requested nodes are busy")
             del state["nodes"][name]
             state["log"].append("delete")
         elif given.get("State") == "RESUME":
             if node["rejected"] or not node["drained"]:
-                raise MigdError("Invalid node state specified")
+                raise ProgramFailed("scontrol", "Invalid node state specified")
             node.update(drained=False, reason="")
             state["log"].append(f"resume {name}")
         else:

@@ -125,3 +125,8 @@ def test_each_library_has_one_importer():
         "lightkube": {"api"},
         "h2": {"podresources"},
     }
+
+
+def test_the_daemon_starts_before_every_schedulers_unit():
+    before = " ".join(re.findall(r"(?m)^Before=(.*)", (ROOT / "systemd/migd.service").read_text())).split()
+    assert set(settings.SCHEDULER_UNITS) <= set(before)

@@ -14,6 +14,7 @@ from migd.consumers.protocol import Finding, Level
 from migd.core import blockers, catalogue
 from migd.core.errors import DriverError, MigdError, RebootNeeded
 from migd.core.model import Gpu, devices, losses, name_gpus
+from migd.core.settings import SCHEDULER_UNITS
 from migd.gpu import cards, holders, inventory
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
@@ -24,7 +25,6 @@ from migd.run.status import absent_cards, plan_of
 from migd.system import files, locks, sysfs, systemd
 from migd.system.host import search_path
 
-CONSUMERS = ("slurmd", "kubelet", "k3s", "rke2-agent", "rke2-server", "docker", "containerd", "crio", "nvidia-dcgm")
 MOST_HOLDERS_SHOWN = 10
 _DRIVER_REMEDIES = {
     "LIBRARY_NOT_FOUND": "install the NVIDIA driver with its libraries",
@@ -253,7 +253,7 @@ def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         text = f"at the next boot systemd will drop a unit to break this cycle: {' after '.join(cycle)}"
         yield Finding("unit", Level.FAIL, text, f"remove the After= that closes it; see `systemctl cat {cycle[1]}`")
     before, after = bus.get(unit, "Before"), bus.get(unit, "After")
-    consumers = [each.name for each in bus.units(f"{name}.service" for name in CONSUMERS) if each.load == "loaded"]
+    consumers = [each.name for each in bus.units([*SCHEDULER_UNITS, "nvidia-dcgm.service"]) if each.load == "loaded"]
     for name in consumers:
         if name not in before or name in after:
             remedy = "remove what changes the order; see `systemctl cat migd` and `systemd-analyze verify migd.service`"

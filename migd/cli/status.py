@@ -1,7 +1,6 @@
 """`migd status`."""
 
 import os
-import time
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from migd.cli.context import Context
 from migd.core.settings import CONF
 from migd.core.verdict import State
 from migd.run.status import Status, assess, with_users
+from migd.system import process
 
 POLL = 1.0
 _NOT_LIVE = "the GPUs are shown as migd last saw them, and who uses them now is unknown"
@@ -17,14 +17,14 @@ _NOT_LIVE = "the GPUs are shown as migd last saw them, and who uses them now is 
 
 def status(context: Context) -> int:
     options = context.options
-    deadline = time.monotonic() + (options.wait or 0)
-    while True:
-        found = assess(context.host, os.environ)
-        verdict = found.verdict
-        underway = verdict.state is State.APPLYING or (found.daemon and verdict.state.passing)
-        if not underway or time.monotonic() >= deadline:
-            break
-        time.sleep(min(POLL, max(deadline - time.monotonic(), 0)))
+
+    def settled() -> Status | None:
+        now = assess(context.host, os.environ)
+        return None if now.is_underway else now
+
+    found = process.wait_until(settled, options.wait, POLL) if options.wait else None
+    found = found or assess(context.host, os.environ)
+    verdict = found.verdict
     found = replace(found, gpus=with_users(context.host, found))
     if options.json:
         data = {

@@ -1,11 +1,6 @@
 """The site's hooks: when they run, what they are told and what `inspect` may answer."""
 
-import os
-import select
-import signal
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from migd.consumers.protocol import Consumer, News
@@ -14,13 +9,12 @@ from migd.core.errors import MigdError, quote
 from migd.core.settings import unit_names
 from migd.formats.hooks import Hook, HookPoint, Hooks
 from migd.gpu.machine import Machine
-from migd.system import log, process
+from migd.system import log, process, programs
 from migd.system.host import search_path
 
 _TIDYING = (HookPoint.POST_APPLY, HookPoint.APPLY_EXIT, HookPoint.UNDRAIN)  # all of these run, even if one fails
 
 MOST_OUTPUT = 256 * 2**10  # of each stream; the rest is read and dropped
-STOP_GRACE = 8.0  # how long a hook may still run after SIGTERM
 
 
 class SiteHooks(Consumer):
@@ -133,72 +127,25 @@ class _Stream:
 def run_hook(point: HookPoint, hook: Hook, variables: Mapping[str, str], timeout: float) -> list[str]:
     """Gives the lines of its standard output. The answer of `inspect` is kept out of the log."""
     import shutil
-    import subprocess
 
     title = f"{point.value} hook {hook.command}"
-    found = shutil.which(hook.command, path=search_path())
-    parent = os.getpid()
+    program = hook.command if "/" in hook.command else shutil.which(hook.command, path=search_path()) or hook.command
+    output, errors = _Stream(title, point is not HookPoint.INSPECT), _Stream(title, True)
     try:
-        child = subprocess.Popen(
-            [hook.command if "/" in hook.command else found or hook.command, *hook.args],
-            env=dict(hook.envs) | dict(variables),
-            cwd=hook.workdir or None,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=lambda: process.end_with(parent),
+        status, _, _ = programs.run(
+            [program, *hook.args],
+            timeout,
+            dict(hook.envs) | dict(variables),
+            folder=hook.workdir or None,
+            stoppable=True,
+            hear=lambda number, piece: (output if number == programs.OUTPUT else errors).feed(piece),
         )
     except (OSError, ValueError) as error:
         raise MigdError(f"{title} cannot run: {error}") from None
-    assert child.stdout
-    assert child.stderr
-    output, errors = _Stream(title, point is not HookPoint.INSPECT), _Stream(title, True)
-    streams = {child.stdout.fileno(): output, child.stderr.fileno(): errors}
-    deadline = time.monotonic() + timeout
-    try:
-        # WNOWAIT keeps its id, and so its session's, from being reused before the session is ended.
-        while not (ended := os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
-            if process.stopping():
-                deadline = min(deadline, time.monotonic() + STOP_GRACE)
-            if time.monotonic() > deadline:
-                break
-            _read(streams, 0.05 if streams else 0.002)
-    finally:
-        _end_session(child.pid)
-        deadline = time.monotonic() + 1
-        while _read(streams, 0) and time.monotonic() < deadline:
-            pass
-        output.feed(b"")
-        errors.feed(b"")
-        child.stdout.close()
-        child.stderr.close()
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(1)
-    if not ended:
+    if status is None:
         process.check_stop()
         raise MigdError(f"{title} timed out after {timeout:g} s (MIGD_HOOK_TIMEOUT)")
-    if child.returncode:
+    if status:
         last = (errors.lines or output.lines)[-1:]
-        raise MigdError(": ".join([f"{title} failed with status {child.returncode}", *(each[:300] for each in last)]))
+        raise MigdError(": ".join([f"{title} failed with status {status}", *(line[:300] for line in last)]))
     return output.lines
-
-
-def _end_session(leader: int) -> None:
-    """Its own group first, then those that programs such as `timeout` make for themselves."""
-    with suppress(ProcessLookupError, PermissionError):  # without CAP_KILL, one that changed user is out of reach
-        os.killpg(leader, signal.SIGKILL)
-    for pid in process.pids():
-        with suppress(OSError):
-            if os.getsid(pid) == leader:
-                os.killpg(os.getpgid(pid), signal.SIGKILL)
-
-
-def _read(streams: dict[int, _Stream], timeout: float) -> bool:
-    ready = select.select(list(streams), [], [], timeout)[0]
-    for descriptor in ready:
-        if data := os.read(descriptor, 2**16):
-            streams[descriptor].feed(data)
-        else:
-            del streams[descriptor]
-    return bool(ready)

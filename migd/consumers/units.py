@@ -113,8 +113,10 @@ class Units(Consumer):
             raise UnitsDown(f"{', '.join(down)} did not start again; see `systemctl status`")
 
     def _await_jobs(self, systemd: Systemd, deadline: float) -> None:
-        while any(unit.job for unit in self._still_ours(systemd)) and time.monotonic() < deadline:
-            process.pause(POLL)
+        def all_done() -> bool:
+            return not any(unit.job for unit in self._still_ours(systemd))
+
+        process.wait_until(all_done, deadline - time.monotonic(), POLL)
 
     def _still_ours(self, systemd: Systemd) -> list[Unit]:
         """The units that this run started, less any that the next run has stopped again and now answers for."""
@@ -147,10 +149,8 @@ class Units(Consumer):
                     systemd.stop(name)
                 except Refused as error:
                     raise MigdError(f"cannot stop {name}: {error}") from None
-            while left := [unit.name for unit in systemd.units(group) if not _is_down(unit)]:
-                if time.monotonic() > deadline:
-                    raise MigdError(f"{', '.join(left)} did not stop within {timeout:g} s (MIGD_UNIT_TIMEOUT)")
-                process.pause(POLL)
+            if left := _await_stops(systemd, group, deadline - time.monotonic()):
+                raise MigdError(f"{', '.join(left)} did not stop within {timeout:g} s (MIGD_UNIT_TIMEOUT)")
 
     def _load_modules(self) -> None:
         if DRM in self.journal.modules:
@@ -205,6 +205,15 @@ class Units(Consumer):
             status, output = 1, "it did not finish in time"
         if status:
             raise MigdError(f"`{' '.join(argv)}` failed: {output}")
+
+
+def _await_stops(systemd: Systemd, names: Sequence[str], seconds: float) -> list[str]:
+    """Gives those that have not stopped in that time."""
+
+    def left() -> list[str]:
+        return [unit.name for unit in systemd.units(names) if not _is_down(unit)]
+
+    return [] if process.wait_until(lambda: not left(), seconds, POLL) else left()
 
 
 def _is_down(unit: Unit) -> bool:

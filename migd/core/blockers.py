@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Change
-from migd.core.settings import PERSISTENCED
+from migd.core.settings import PERSISTENCED, SCHEDULER_UNITS
 
-# Whatever their KillMode says, what these start are jobs.
-_LAUNCHERS = ("slurmd", "docker", "containerd", "crio", "kubelet", "k3s", "k3s-agent", "rke2-agent", "rke2-server")
 _CONTAINER_CGROUP = re.compile(r"/(docker[-/]|libpod-|nerdctl-)")
 _PERSISTENCED_COMMAND = "nvidia-persiste"  # the kernel cuts names at 15 characters
 
@@ -88,7 +86,7 @@ class Stop(NamedTuple):
             return not holder.job  # it may be another unit's container, which the second look would show
         if not self.ends(holder):
             return False
-        if self.name.removesuffix(".service") in _LAUNCHERS and holder.pid != self.main_pid:
+        if self.name in SCHEDULER_UNITS and holder.pid != self.main_pid:
             return False
         return self.cause is StopCause.LISTED or not holder.job
 

@@ -84,8 +84,10 @@ def pci_address(text: str) -> str | None:
 
 
 def parse_devices(text: str) -> tuple[Device, ...]:
-    """A list such as `0,4-7 0000:3b:00.0`, as a setting or a command gives it."""
-    return tuple(map(_parse_device, re.sub(r"\s*-\s*", "-", text.lower()).replace(",", " ").split()))
+    """A list such as `0,4-7 0000:3b:00.0`, as a config, a setting or a command gives it."""
+    # Spaces may stand around the dash of a range. No pattern looks for them, since a long run would take it ages.
+    joined = "-".join(part.strip() for part in text.lower().split("-"))
+    return tuple(map(_parse_device, dict.fromkeys(joined.replace(",", " ").split())))
 
 
 def _parse_device(word: str) -> Device:

@@ -52,6 +52,12 @@ class TimedOut(MigdError):
     """A program that migd asked did not answer in time."""
 
 
+class ProgramFailed(MigdError):
+    def __init__(self, command: str, said: str) -> None:
+        super().__init__(f"`{command}` failed: {said}")
+        self.said = said
+
+
 class BeingEdited(MigdError):
     """The configuration changed after the daemon had found it quiet."""
 

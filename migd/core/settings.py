@@ -23,6 +23,12 @@ MIG_MANAGER_FILES = tuple(
 )
 
 PERSISTENCED = "nvidia-persistenced.service"
+KUBELET_UNITS = tuple(
+    f"{name}.service"
+    for name in ("kubelet", "k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite")
+)
+# What these start are jobs, whatever their KillMode says. migd.service is ordered before each of them.
+SCHEDULER_UNITS = ("slurmd.service", *KUBELET_UNITS, "docker.service", "containerd.service", "crio.service")
 _DCGM = "nvidia-dcgm dcgm cuda-dcgm nvidia-dcgm-exporter dcgm-exporter"
 _NVSM = "nvsm nvsm-core nvsm-mqtt nvsm-api-gateway nvsm-notifier"
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(s|m|min|h|)")

@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import time
-from typing import NoReturn
 
 from migd.core.settings import Settings
 from migd.daemon.messages import Crashed, Errand, Finished, Message
@@ -20,15 +19,16 @@ RESTART = 5.0  # between two starts, should it keep dying
 
 
 class Child:
-    def __init__(self, host: Host, job: Errand) -> None:
-        self.job = job
+    def __init__(self, host: Host, errand: Errand) -> None:
+        self.errand = errand
         self.heard = time.monotonic()
         self.pipe, writing = os.pipe()
-        parent = os.getpid()
-        self._pid = os.fork()
-        if self._pid == 0:
+
+        def work() -> None:
             os.close(self.pipe)
-            _run(host, job, parent, writing)
+            _make_pass(host, errand, writing)
+
+        self._pid = process.fork(work, if_orphaned=signal.SIGTERM)
         os.close(writing)
         self.identity = process.identity(self._pid)
         self.settled = False  # it has done its work on the GPUs
@@ -59,7 +59,7 @@ class Child:
         os.kill(self._pid, number)
 
 
-def _run(host: Host, job: Errand, parent: int, pipe: int) -> NoReturn:
+def _make_pass(host: Host, errand: Errand, pipe: int) -> None:
     def send(message: Message) -> None:
         try:
             with open(pipe, "w", closefd=False) as stream:
@@ -67,23 +67,17 @@ def _run(host: Host, job: Errand, parent: int, pipe: int) -> NoReturn:
         except OSError:  # the daemon is gone; what was begun must still be finished
             pass
 
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    process.defer_stop_signals()
+    log.forget_warnings(except_for=list(errand.warned))
     try:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        process.defer_stop_signals()
-        process.end_with(parent, signal.SIGTERM)
-        log.forget_warnings(except_for=list(job.warned))
         from migd.daemon import passes
 
-        result = passes.make_pass(host, job, send)
-        send(Finished(result, tuple(log.warnings_given())))
+        result = passes.make_pass(host, errand, send)
     except BaseException as error:
-        import traceback
-
-        log.error(traceback.format_exc())
         send(Crashed(repr(error)))
-    finally:
-        os._exit(0)
+        raise
+    send(Finished(result, tuple(log.warnings_given())))
 
 
 class Follower:
@@ -115,28 +109,13 @@ class Follower:
             store.save(self._host, stored_cluster.WatchTrouble())
 
     def _start(self, settings: Settings) -> None:
-        parent = os.getpid()
+        def work() -> None:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            from migd.daemon.cluster import follow
+
+            follow(self._host, settings)
+
         try:
-            self._pid = os.fork()
+            self._pid = process.fork(work, "migd-watch")
         except OSError as error:
             log.error(f"cannot start the watch of the cluster: {error.strerror}")
-            return
-        if self._pid == 0:
-            _follow(self._host, settings, parent)
-
-
-def _follow(host: Host, settings: Settings, parent: int) -> NoReturn:
-    try:
-        signal.set_wakeup_fd(-1)  # or its signals would reach the daemon's loop
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        process.end_with(parent)
-        process.rename("migd-watch")
-        from migd.daemon.cluster import follow
-
-        follow(host, settings)
-    except BaseException:
-        import traceback
-
-        log.error(traceback.format_exc())
-    finally:
-        os._exit(1)

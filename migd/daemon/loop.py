@@ -175,10 +175,10 @@ class Daemon:
                 cause = self._ending.cause if self._ending else child.ended
                 result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
-            if child.job.only_undrain:
+            if child.errand.only_undrain:
                 self._schedule.after_undrain(result)
             else:
-                self._conclude(child.job.request, result)
+                self._conclude(child.errand.request, result)
 
     def _on_message(self, child: Child, message: Message) -> None:
         if isinstance(message, StepTaken):

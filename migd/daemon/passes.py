@@ -24,10 +24,10 @@ from migd.system import log, process, sysfs
 from migd.system.host import Host
 
 
-def make_pass(host: Host, job: Errand, send: Callable[[Message], None]) -> PassResult:
+def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> PassResult:
     def settled(report: Report) -> bool:
         result = _result(host, report)
-        if job.request.booting and result.worth_holding_the_boot:
+        if errand.request.booting and result.worth_holding_the_boot:
             return False  # the consumers' starts are queued behind migd's own, which is not over
         send(Settled(result))
         return True
@@ -35,11 +35,11 @@ def make_pass(host: Host, job: Errand, send: Callable[[Message], None]) -> PassR
     with Machine(host, lambda: load_settings(host, os.environ), lambda *step: send(StepTaken(*step))) as machine:
         for warning in (*machine.settings.warnings, *machine.settings.overridden):
             log.warning(warning)
-        if job.only_undrain:
-            errors = drain.leave(machine, Outcome(resolve(host, machine.settings, job.request)))
+        if errand.only_undrain:
+            errors = drain.leave(machine, Outcome(resolve(host, machine.settings, errand.request)))
             return PassResult(None, undrain_owed=any(isinstance(error, NotReady) for error in errors))
         try:
-            return _result(host, _keep(machine, job.request, job.occasion, settled))
+            return _result(host, _keep(machine, errand.request, errand.occasion, settled))
         except BeingEdited:
             return PassResult(None, Retry.WHEN_QUIET)
         except Interrupted:

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 
-from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, pci_address, spell_out
+from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, parse_devices, spell_out
 from migd.core.errors import BadInput, nearest, quote, refuse
 from migd.core.profiles import Name, ProfileId, ProfileKind, most_at_one_pin, name_advice, parse_kind, parse_pinned
 from migd.core.slices import SliceName, name_fault, repeated_names
@@ -19,8 +20,6 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fal
 _TOP_KEYS = ("version", "mig-configs")
 _ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices", "names")
 _COUNT = re.compile(r"\+?([0-9]{1,4})(?:\.0+)?")  # tools that have only one kind of number write 7.0
-_INDEXES = re.compile(r"([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?")
-_UUID = re.compile(r"gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
 
 _NVIDIA = 0x10DE
@@ -217,16 +216,13 @@ class _ConfigReader(Reader):
         devices: list[Device] = []
         everything = False
         for item, text in self._words(node):
-            span = _INDEXES.fullmatch(text)
+            listed: tuple[Device, ...] = ()
+            with suppress(ValueError):
+                listed = parse_devices(text)
+            devices += listed
             if text == "all":
                 everything = True
-            elif span and (indexes := range(int(span[1]), int(span[2] or span[1]) + 1)):
-                devices.append(indexes)
-            elif address := pci_address(text):
-                devices.append(address)
-            elif _UUID.fullmatch(text):
-                devices.append(text)
-            else:
+            elif not listed:
                 advice = "; use all, an index, a range such as 0-3, a PCI address or a GPU UUID"
                 self.problem(item, f"{show(item)} is not a device{nearest(text, ['all']) or advice}")
         return None if everything else tuple(devices)

@@ -28,11 +28,12 @@ class Worker:
         self._timeout, self._record = timeout, record
         self._current = mmap.mmap(-1, _CALL.size)
         (orders_in, orders_out), (replies_in, replies_out) = os.pipe(), os.pipe()
-        parent = os.getpid()
-        self._pid = os.fork()
-        if self._pid == 0:
+
+        def serve() -> None:
             os.close(orders_out)
-            self._serve(host, parent, os.fdopen(orders_in, "rb"), os.fdopen(replies_out, "wb"))
+            self._serve(host, os.fdopen(orders_in, "rb"), os.fdopen(replies_out, "wb"))
+
+        self._pid = process.fork(serve, WORKER_NAME)
         os.close(orders_in)
         os.close(replies_out)
         self._orders, self._replies = os.fdopen(orders_out, "wb"), os.fdopen(replies_in, "rb")
@@ -61,9 +62,8 @@ class Worker:
 
     def end(self) -> None:
         os.kill(self._pid, signal.SIGKILL)
-        deadline = time.monotonic() + EXIT_GRACE
-        while not os.waitpid(self._pid, os.WNOHANG)[0] and time.monotonic() < deadline:
-            time.sleep(0.001)
+        with process.uninterrupted():
+            process.wait_until(lambda: os.waitpid(self._pid, os.WNOHANG)[0], EXIT_GRACE, every=0.001)
         with suppress(OSError):
             self._orders.close()
         self._replies.close()
@@ -71,32 +71,27 @@ class Worker:
     def _announce(self, name: str) -> None:
         _CALL.pack_into(self._current, 0, time.monotonic(), name.encode())
 
-    def _serve(self, host: Host, parent: int, orders: BinaryIO, replies: BinaryIO) -> NoReturn:
+    def _serve(self, host: Host, orders: BinaryIO, replies: BinaryIO) -> NoReturn:
         from migd.gpu.nvml import Nvml
 
-        try:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                signal.signal(number, signal.SIG_IGN)  # the parent picks the moment to stop
-            process.end_with(parent)
-            process.rename(WORKER_NAME)
-            # Whoever reads migd's output must not wait for a worker that is stuck in the kernel.
-            nowhere = os.open(os.devnull, os.O_RDWR)
-            for descriptor in (0, 1, 2):
-                os.dup2(nowhere, descriptor)
-            session = None
-            calls: list[DriverCall] = []
-            record = None if self._record is None else calls
-            while True:
-                method, args = pickle.load(orders)
-                try:
-                    session = session or Nvml(host.nvml_library(), self._announce, record)
-                    reply = getattr(session, method)(*args)
-                except MigdError as error:
-                    reply = error
-                except Exception as error:
-                    reply = DriverError(f"the driver's binding failed in {method}: {error!r}")
-                pickle.dump((reply, calls), replies)
-                calls.clear()
-                replies.flush()
-        finally:
-            os._exit(0)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)  # the parent picks the moment to stop
+        # Whoever reads migd's output must not wait for a worker that is stuck in the kernel.
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for descriptor in (0, 1, 2):
+            os.dup2(nowhere, descriptor)
+        session = None
+        calls: list[DriverCall] = []
+        record = None if self._record is None else calls
+        while True:
+            method, args = pickle.load(orders)
+            try:
+                session = session or Nvml(host.nvml_library(), self._announce, record)
+                reply = getattr(session, method)(*args)
+            except MigdError as error:
+                reply = error
+            except Exception as error:
+                reply = DriverError(f"the driver's binding failed in {method}: {error!r}")
+            pickle.dump((reply, calls), replies)
+            calls.clear()
+            replies.flush()

@@ -1,7 +1,6 @@
 """`apply --mode-only --driverless`: an A100's MIG mode, set through its registers before any driver is loaded."""
 
 import mmap
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from migd.gpu.machine import Machine
 from migd.run import history
 from migd.run.goal import Goal
 from migd.run.outcome import Ending, GpuResult, Outcome
-from migd.system import log, sysfs
+from migd.system import log, process, sysfs
 from migd.system.host import Host
 
 BOOT_TIMEOUT = 5.0
@@ -105,9 +104,6 @@ def _registers(host: Host, gpu: Gpu) -> Iterator[memoryview]:
     with mapping, memoryview(mapping) as raw, raw.cast("I") as registers:
         if registers[_CHIP] != _GA100:
             raise BadInput(f"{gpu}: --driverless works on the GA100 chip only, and this is {registers[_CHIP]:#010x}")
-        deadline = time.monotonic() + BOOT_TIMEOUT
-        while registers[_BOOT_PROGRESS] != _BOOTED:
-            if time.monotonic() > deadline:
-                raise MigdError(f"{gpu}: its firmware did not finish booting within {BOOT_TIMEOUT:g} s")
-            time.sleep(0.05)
+        if not process.wait_until(lambda: registers[_BOOT_PROGRESS] == _BOOTED, BOOT_TIMEOUT, every=0.05):
+            raise MigdError(f"{gpu}: its firmware did not finish booting within {BOOT_TIMEOUT:g} s")
         yield registers

@@ -54,6 +54,10 @@ class Status:
     gpus: list[dict[str, Any]]
     absent: list[Gpu]  # the cards that have left the bus since the last good layout
 
+    @property
+    def is_underway(self) -> bool:
+        return self.verdict.state is State.APPLYING or (self.daemon and self.verdict.state.passing)
+
 
 def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     settings = inputs.daemon_settings(host, if_no_daemon=own_environment)

@@ -9,6 +9,7 @@ closes a GPU and then looks for leases. The user locks a file and then looks whe
 
 import errno
 import fcntl
+import math
 import os
 import re
 import select
@@ -24,6 +25,7 @@ from migd.core.model import Gpu, Holder, Process
 from migd.state import store
 from migd.system import files, log, process
 from migd.system.host import Host
+from migd.system.locks import try_lock
 
 FOLDER = f"{store.RUNTIME}/leases"
 UNKNOWN_HOLDER = "a lease of `migd run`"
@@ -103,7 +105,7 @@ def _is_held(file: Path) -> bool:
     if descriptor is None:
         return False
     try:
-        return not _lock(descriptor, fcntl.LOCK_SH)
+        return not try_lock(descriptor, fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
 
@@ -147,9 +149,9 @@ def attempt(host: Host, uuid: str) -> Iterator[int | None]:
 
 def _take(descriptor: int) -> bool:
     for _ in range(PROBE_TRIES):
-        if _lock(descriptor, fcntl.LOCK_EX):
+        if try_lock(descriptor, fcntl.LOCK_EX):
             return True
-        if not _lock(descriptor, fcntl.LOCK_SH):
+        if not try_lock(descriptor, fcntl.LOCK_SH):
             return False
         # The lock was only shared, so somebody was asking about it.
         fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -167,27 +169,18 @@ def _open(file: Path) -> int | None:
         raise MigdError(f"cannot open the lease {file}: {error.strerror}") from None
 
 
-def _lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def keep_for_life(descriptor: int) -> None:
     """Have a small process hold the lock for exactly as long as this one lives, whatever program it becomes.
 
     The command cannot simply inherit the file. It might close it, or pass it to a child that outlives it.
     """
     pid, identity = os.getpid(), process.own_identity()
-    if middle := os.fork():
-        with suppress(ChildProcessError):  # the caller may have left SIGCHLD ignored
-            if os.waitpid(middle, 0)[1]:
-                raise OSError("cannot start the process that keeps the lease")
-        return
-    status = 1
-    try:
+
+    def keep() -> None:
+        _await_end(pid, identity)
+        os.close(descriptor)
+
+    def detach() -> None:
         # Signals for the command's terminal, group or unit must not end the lease while the command tidies up.
         os.setsid()
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -196,17 +189,15 @@ def keep_for_life(descriptor: int) -> None:
         highest = max(map(int, os.listdir("/proc/self/fd")))
         os.closerange(0, descriptor)
         os.closerange(descriptor + 1, highest + 1)
-        if not os.fork():  # a second time, so that the command has no child that it did not start
-            _await_end(pid, identity)
-            os.close(descriptor)
-        status = 0
-    finally:
-        os._exit(status)
+        process.fork(keep, if_orphaned=None)  # a second time, so that the command has no child that it did not start
+
+    with suppress(ChildProcessError):  # the caller may have left SIGCHLD ignored
+        if os.waitpid(process.fork(detach, if_orphaned=None), 0)[1]:
+            raise OSError("cannot start the process that keeps the lease")
 
 
 def _await_end(pid: int, identity: str) -> None:
     try:
         select.select([os.pidfd_open(pid)], [], [])
     except (AttributeError, OSError):
-        while process.alive(identity):
-            time.sleep(KEEPER_POLL)
+        process.wait_until(lambda: not process.alive(identity), math.inf, KEEPER_POLL)

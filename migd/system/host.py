@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from migd.core.errors import BadInput, DriverError, MigdError, TimedOut
+from migd.core.errors import BadInput, DriverError, MigdError, ProgramFailed, TimedOut
 from migd.core.settings import ENVIRONMENT, Settings
-from migd.system import process, trust
+from migd.system import programs, trust
 from migd.system.bus import Bus, SystemBus
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -78,32 +78,18 @@ class Host:
 
     def run(self, argv: list[str], timeout: float) -> tuple[int, str]:
         """Run a system tool. Gives its exit status and output; 127 if it is missing. May raise TimeoutError."""
-        import subprocess
-
         environment = {**os.environ, "PATH": search_path()}
         if argv[0] == "nvidia-smi" and (tool := self.container_smi(self.driver_root)):
             argv = [str(tool), *argv[1:]]
             # Only this one library. The container's whole folder would bring its C library too.
             environment["LD_PRELOAD"] = str(self.container_library(self.driver_root) or "")
         try:
-            # In a session of its own, so that Ctrl-C cannot cut a GPU reset short.
-            child = subprocess.Popen(
-                argv,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                pass_fds=process.held_locks,
-            )
+            ended = programs.run(argv, timeout, environment, keeps_lock=True)
         except OSError as error:
             return 127, f"{argv[0]}: {error.strerror}"
-        try:
-            output = child.communicate(timeout=timeout)[0]
-        except subprocess.TimeoutExpired:
-            child.kill()  # and do not wait: one that is stuck in the driver cannot die
-            raise TimeoutError from None
-        return child.returncode, " ".join(output.decode(errors="replace").split())
+        if ended.status is None:
+            raise TimeoutError
+        return ended.status, ended.said
 
     def ask(self, argv: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None) -> str:
         """Run a program that does not touch the GPUs, and give its standard output. It must succeed in time.
@@ -111,7 +97,6 @@ class Host:
         Such a program is often found through another process, so only one that is root's alone is run.
         """
         import shutil
-        import subprocess
 
         command, variables = " ".join(argv), {"PATH": SYSTEM_PATH, **(environment or {})}
         trusted_path = ":".join(filter(trust.is_trusted_folder, variables["PATH"].split(":"))) or SYSTEM_PATH
@@ -123,20 +108,11 @@ class Host:
         except BadInput as refusal:
             raise MigdError(str(refusal)) from None
         try:
-            done = subprocess.run(
-                [os.path.abspath(program), *argv[1:]],
-                env=variables | {"PATH": trusted_path},
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                start_new_session=True,
-                timeout=timeout,
-            )
+            ended = programs.run([os.path.abspath(program), *argv[1:]], timeout, variables | {"PATH": trusted_path})
         except OSError as error:
             raise MigdError(f"cannot run {argv[0]}: {error.strerror}") from None
-        except subprocess.TimeoutExpired:
-            raise TimedOut(f"`{command}` did not finish within {timeout:g} s") from None
-        if done.returncode:
-            raise MigdError(f"`{command}` failed: {' '.join((done.stderr or done.stdout).split())}")
-        return done.stdout
+        if ended.status is None:
+            raise TimedOut(f"`{command}` did not finish within {timeout:g} s")
+        if ended.status:
+            raise ProgramFailed(command, " ".join((ended.errors or ended.output).split()))
+        return ended.output

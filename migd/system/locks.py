@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,6 +23,20 @@ def run_lock(host: Host, timeout: float) -> Iterator[None]:
             yield
         finally:
             process.held_locks.clear()
+
+
+@contextmanager
+def run_lock_if_free(host: Host) -> Iterator[bool]:
+    """Says whether it was had. This is for a moment's writing, so it neither waits long nor tells of waiting."""
+    try:
+        descriptor = _open(host, _RUN)
+    except OSError:
+        yield True  # then no run can begin either
+        return
+    try:
+        yield _take(descriptor, fcntl.LOCK_EX, 0.5)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -73,13 +86,12 @@ def _open(host: Host, name: str) -> int:
 
 
 def _take(descriptor: int, kind: int, timeout: float) -> bool:
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            process.pause(0.02)
-        else:
-            return True
+    return process.wait_until(lambda: try_lock(descriptor, kind), timeout, every=0.02)
+
+
+def try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,14 +1,18 @@
-"""Signals, children and liveness."""
+"""Signals, waiting, forking and liveness."""
 
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from migd.core.errors import Interrupted
+from migd.system import log
 from migd.system.files import kernel_text
+
+T = TypeVar("T")
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _stop_signals: list[int] = []
@@ -27,11 +31,11 @@ def defer_stop_signals() -> None:
 def uninterrupted() -> Iterator[None]:
     """Work that must be finished once it is begun. A signal that comes meanwhile takes effect afterwards."""
     global _finishing
-    _finishing = True
+    before, _finishing = _finishing, True
     try:
         yield
     finally:
-        _finishing = False
+        _finishing = before
 
 
 def stopping() -> bool:
@@ -52,6 +56,36 @@ def pause(seconds: float) -> None:
         check_stop()
 
 
+def wait_until(look: Callable[[], T], seconds: float, every: float) -> T:
+    """The first answer that is true, or the last one when the time is up. Raises Interrupted."""
+    deadline = time.monotonic() + seconds
+    while not (answer := look()) and (left := deadline - time.monotonic()) > 0:
+        pause(min(every, left))
+    return answer
+
+
+def fork(work: Callable[[], object], name: str = "", if_orphaned: int | None = signal.SIGKILL) -> int:
+    """Do this in a child, and give its id. The child gets the signal `if_orphaned` when this process dies."""
+    parent = os.getpid()
+    if child := os.fork():
+        return child
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)  # or its signals would reach the daemon's loop
+        if if_orphaned:
+            end_with(parent, if_orphaned)
+        if name:
+            _rename(name)
+        work()
+        status = 0
+    except BaseException:
+        import traceback
+
+        log.error(traceback.format_exc())
+    finally:
+        os._exit(status)
+
+
 def end_with(parent: int, number: int = signal.SIGKILL) -> None:
     """In a new child: have the kernel send this signal when the parent dies, even by kill -9."""
     import ctypes
@@ -61,7 +95,7 @@ def end_with(parent: int, number: int = signal.SIGKILL) -> None:
         os._exit(1)
 
 
-def rename(name: str) -> None:
+def _rename(name: str) -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from migd.system import programs
 from migd.system.files import kernel_text
 from migd.system.host import Host, search_path
 
@@ -92,22 +93,9 @@ def information(host: Host, address: str) -> Information:
 
 def _driver_text(path: Path) -> str:
     """Reading this file calls into the driver and can hang, so a process that can be abandoned does it."""
-    import subprocess
-
     try:
-        reader = subprocess.Popen(
-            ["cat", path],
-            env={"PATH": search_path()},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        return programs.run(["cat", str(path)], INFORMATION_TIMEOUT, {"PATH": search_path()}).output
     except OSError:
-        return ""
-    try:
-        return reader.communicate(timeout=INFORMATION_TIMEOUT)[0].decode(errors="replace")
-    except subprocess.TimeoutExpired:
-        reader.kill()  # and do not wait: one that is stuck in the driver cannot die
         return ""
 
 

@@ -5,7 +5,7 @@ The API's client is imported at the first call, so that the boot does not pay fo
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from migd.consumers.protocol import Consumer, Finding, Level, News
 from migd.core.blockers import Allocation, Impact, Inspection
 from migd.core.errors import KUBELET_AWAY, WATCH_BEHIND, BadInput, ClusterOutage, MigdError, NotReady
 from migd.core.model import Gpu, Holder
+from migd.core.settings import KUBELET_UNITS
 from migd.gpu.machine import Machine
 from migd.state import cluster as stored_cluster
 from migd.state import store
@@ -155,29 +156,30 @@ class Kubernetes(Consumer):
     def _pods_once_admitted(self) -> list[Pod]:
         """A pod that was bound just before the cordon would fail for good if the plugin went before its admission."""
         process.pause(self._cordoned_at + SCHEDULER_LAG - time.monotonic())
-        deadline = time.monotonic() + ADMISSION_WAIT
-        while True:
-            pods = self._live_pods()
-            coming = [pod for pod in pods if pod.wants_gpu and not (pod.admitted or pod.terminating)]
-            if not coming:
-                return pods
-            if time.monotonic() > deadline:
-                raise ClusterOutage(
-                    f"{KUBELET_AWAY} for pod {coming[0]}, which is bound to this node and not yet admitted"
-                )
-            process.pause(POLL)
+        pods = self._await_none(_awaits_admission, ADMISSION_WAIT)
+        if coming := list(filter(_awaits_admission, pods)):
+            raise ClusterOutage(f"{KUBELET_AWAY} for pod {coming[0]}, which is bound to this node and not yet admitted")
+        return [pod for pod in pods if not pod.finished]
 
     def _await_the_operands_end(self) -> None:
         """Until their pods are gone, not only finished: a DaemonSet makes no new pod while the old one is there."""
         timeout = self._machine.settings.unit_timeout
-        deadline = time.monotonic() + timeout
-        while left := [pod for pod in self._api.pods() if pod.ends_with(SWITCHES)]:
-            if time.monotonic() > deadline:
-                if self._only_paused and any(pod.is_plugin for pod in left):
-                    store.save(self._host, replace(store.load(self._host, Pause), plugin=PLUGIN_STUCK))
-                names = ", ".join(map(str, left))
-                raise MigdError(f"{names} did not end within {timeout:g} s of the pause (MIGD_UNIT_TIMEOUT)")
-            process.pause(POLL)
+        if left := list(filter(_is_operand, self._await_none(_is_operand, timeout))):
+            if self._only_paused and any(pod.is_plugin for pod in left):
+                store.save(self._host, replace(store.load(self._host, Pause), plugin=PLUGIN_STUCK))
+            names = ", ".join(map(str, left))
+            raise MigdError(f"{names} did not end within {timeout:g} s of the pause (MIGD_UNIT_TIMEOUT)")
+
+    def _await_none(self, is_awaited: Callable[[Pod], bool], seconds: float) -> list[Pod]:
+        """Gives the node's pods at the last look."""
+        pods: list[Pod] = []
+
+        def none_is_left() -> bool:
+            pods[:] = self._api.pods()
+            return not any(map(is_awaited, pods))
+
+        process.wait_until(none_is_left, seconds, POLL)
+        return pods
 
     def _refuse_to_stop_kubelet(self, resets: bool, by_hooks: Sequence[str] = ()) -> None:
         host, systemd, settings = self._host, self._machine.systemd, self._machine.settings
@@ -194,7 +196,7 @@ class Kubernetes(Consumer):
             lists["MIGD_RESET_STOP_UNITS"] = settings.reset_stop_units
         for key, names in lists.items():
             for unit in unitgraph.going_down(host, systemd, names):
-                if unit.name in kubelet.UNITS or (itself and unit.ends(itself)):
+                if unit.name in KUBELET_UNITS or (itself and unit.ends(itself)):
                     raise BadInput(
                         f"{key} would take down {unit.name}, and a kubelet that starts again fails running pods; "
                         "list neither that unit nor one that it stops with"
@@ -207,3 +209,11 @@ class Kubernetes(Consumer):
             return
         if self._api.node().labels.get(key, "") != stored_cluster.node_label(self._host, self._machine.settings).value:
             raise ClusterOutage(f"{WATCH_BEHIND} {key}")
+
+
+def _awaits_admission(pod: Pod) -> bool:
+    return pod.wants_gpu and not (pod.admitted or pod.terminating or pod.finished)
+
+
+def _is_operand(pod: Pod) -> bool:
+    return pod.ends_with(SWITCHES)

@@ -26,11 +26,6 @@ KUBECONFIGS = (
     "/var/snap/microk8s/current/credentials/kubelet.config",
     "/var/lib/kubelet/kubeconfig",  # EKS
 )
-UNITS = tuple(
-    f"{name}.service"
-    for name in ("kubelet", "k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite")
-)
-
 # k3s and MicroK8s run kubelet inside a larger program.
 _COMMANDS = ("kubelet", "k3s-server", "k3s-agent", "kubelite")
 _SOCKET, _CHECKPOINT = "pod-resources/kubelet.sock", "device-plugins/kubelet_internal_checkpoint"

@@ -64,7 +64,7 @@ def parse_checkpoint(data: bytes) -> list[Grant]:
             Grant(each["PodUID"], each["ContainerName"], each["ResourceName"], _checkpoint_ids(each["DeviceIDs"]))
             for each in json.loads(data)["Data"]["PodDeviceEntries"] or ()
         ]
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"unexpected content ({error!r})") from None
 
 
@@ -128,6 +128,8 @@ def call(path: Path, method: str, timeout: float) -> bytes:
             raise ConnectionError(f"it does not speak HTTP/2: {error!r}") from None
     if headers.get(b"grpc-status") != b"0":
         raise ConnectionError(f"the call was refused: {headers.get(b'grpc-message', b'').decode(errors='replace')}")
+    if body[:_PREFIX] != (len(body[_PREFIX:])).to_bytes(_PREFIX, "big"):
+        raise ConnectionError("its reply is cut short")
     return body[_PREFIX:]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from migd.consumers.slurm.parse import SlurmNode, parse_node
 from migd.consumers.slurm.slurmd import Slurmd
-from migd.core.errors import MigdError, TimedOut
+from migd.core.errors import ProgramFailed
 from migd.system.host import Host
 
 # Slurm's programs try a controller that is away for some 20 s. A longer wait would delay the next question.
@@ -40,8 +40,8 @@ class Controller:
         """None if the controller does not know it, as with a dynamic node that has not registered."""
         try:
             return parse_node(self._ask("scontrol", "-a", "-d", "show", "node", self.name))
-        except MigdError as error:
-            if not isinstance(error, TimedOut) and f"Node {self.name} not found" in str(error):
+        except ProgramFailed as failure:
+            if f"Node {self.name} not found" in failure.said:
                 return None
             raise
 

@@ -79,11 +79,16 @@ def render(gpus: Gpus, short: bool = False, cores: Mapping[str, str] | None = No
     return "\n".join(lines) + "\n"
 
 
+def entries(text: str) -> list[str]:
+    """The items of a gres value, without the sockets and indexes that Slurm adds in brackets."""
+    return [entry.strip() for entry in re.sub(r"\([^()]*\)", "", text).lower().split(",")]
+
+
 def parse(text: str) -> Counts:
     """The GPUs in a string such as `gpu:a:2(S:0),shard:8` or `gpu:3`. An untyped count has the type ""."""
     found: Counts = {}
-    for entry in re.sub(r"\([^)]*\)", "", text).lower().split(","):
-        if match := re.fullmatch(r"gpu(?::(?![0-9]+$)([^:]+))?(?::([0-9]+))?", entry.strip()):
+    for entry in entries(text):
+        if match := re.fullmatch(r"gpu(?::(?![0-9]+$)([^:]+))?(?::([0-9]{1,18}))?", entry):
             kind = match[1] or ""
             found[kind] = found.get(kind, 0) + int(match[2] or 1)  # slurm.conf may leave a count of one out
     return {kind: count for kind, count in found.items() if count}

@@ -8,8 +8,10 @@ from migd.consumers.slurm import gres
 
 Line = dict[str, str]  # the Key=value pairs of one line of a conf, with the keys in lower case
 
-_PAIR = re.compile(r"""([A-Za-z]\w*)\s*=\s*("[^"]*"|\S*)""")
+_PAIR = re.compile(r"""\b([A-Za-z]\w*)\s*=\s*("[^"]*"|\S*)""")
 _RANGES = re.compile(r"\[([0-9,-]+)\]")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+_IN_USE = re.compile(r"(?:gres[:/])?(?:gpu|shard|mps)(?::[^:]*)?:([0-9]+)")
 _GRES_REASON = re.compile(r"Invalid GRES|gres/\S+ (count (too low|reported lower|changed)|GRES (core|autodetected))")
 
 
@@ -59,16 +61,15 @@ def parse_node(shown: str) -> SlurmNode:
         return found[1].strip() if found else ""
 
     def number(key: str) -> int:
-        found = re.search(rf"\b{key}=([0-9]+)(?!\S)", shown)
+        found = re.search(rf"\b{key}=([0-9]{{1,18}})(?!\S)", shown)
         return int(found[1]) if found else 0
 
-    in_use = re.sub(r"\([^)]*\)", "", rest_of_line("GresUsed"))
-    used = re.findall(r"\b(?:gpu|shard|mps)(?::[^:,]*)?:([0-9]+)(?=,|$)", in_use)
+    in_use = (_IN_USE.fullmatch(entry) for entry in gres.entries(rest_of_line("GresUsed")))
     return SlurmNode(
         flags=frozenset(re.findall(r"[A-Z_]+", rest_of_line("State").partition(" ")[0])),
-        reason=re.sub(r" ?\[[^\[\]]*@[^\[\]]*\]$", "", rest_of_line("Reason")),  # who set it, and when
+        reason=re.sub(r" ?\[[^\[\]@]*@[^\[\]]*\]$", "", rest_of_line("Reason")),  # who set it, and when
         gpus=gres.parse(rest_of_line("Gres")),
-        gpus_in_use=sum(map(int, used)),
+        gpus_in_use=sum(int(match[1][:18]) for match in in_use if match),
         slurmd_started=number("SlurmdStartTime"),
         topology=Topology(number("Sockets"), number("CoresPerSocket")),
     )
@@ -124,18 +125,19 @@ def _topology(line: Line) -> Topology:
 
 def is_listed(name: str, hostlist: str) -> bool:
     """Whether a list such as `login,gpu[01-04,07]` has this name. A range may be huge, so it is not written out."""
-    return any(_matches(name, _RANGES.split(each)) for each in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist))
+    return any(_matches(name, _RANGES.split(each)) for each in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", hostlist))
 
 
 def _matches(name: str, parts: Sequence[str]) -> bool:
     """`parts` has plain text and ranges in turn."""
-    found = re.fullmatch("([0-9]+)".join(map(re.escape, parts[::2])), name)
+    found = re.fullmatch("([0-9]{1,18})".join(map(re.escape, parts[::2])), name)
     return found is not None and all(map(_in_ranges, found.groups(), parts[1::2]))
 
 
 def _in_ranges(digits: str, ranges: str) -> bool:
-    for each in ranges.split(","):
-        low, _, high = each.partition("-")
-        if low and digits == str(int(digits)).zfill(len(low)) and int(low) <= int(digits) <= int(high or low):
+    """A range that Slurm would refuse has no name in it."""
+    for span in filter(None, map(_RANGE.fullmatch, ranges.split(","))):
+        low, high = span[1], span[2] or span[1]
+        if digits == str(int(digits)).zfill(len(low)) and int(low) <= int(digits) <= int(high):
             return True
     return False

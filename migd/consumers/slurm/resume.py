@@ -1,9 +1,6 @@
 """Returning a Slurm node to service after a change. Each step is safe to take again, so any run can go on with it."""
 
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from migd.consumers.slurm import files as slurm_files
 from migd.consumers.slurm import gres, slurmd
@@ -15,13 +12,12 @@ from migd.core.settings import SlurmMode
 from migd.gpu.machine import Machine
 from migd.state import store
 from migd.state.node import Seen
-from migd.system import files, log, process
+from migd.system import files, log
+from migd.system.process import wait_until
 
 PATIENCE = 15.0  # for slurmd to start and register, which takes a second or two; after that the daemon asks again
 POLL = 0.1
 CLOCK_SLACK = 0.1  # a process's start is known only to the kernel's tick
-
-T = TypeVar("T")
 
 
 class SlurmResume:
@@ -31,7 +27,7 @@ class SlurmResume:
         self._machine, self._host, self._record = machine, machine.host, record
         self._dynamic = machine.settings.slurm is SlurmMode.DYNAMIC
         if slurmd.is_starting(machine.systemd):
-            _await(lambda: slurmd.running(machine.host))
+            wait_until(lambda: slurmd.running(machine.host), PATIENCE, POLL)
         self._slurmd = slurmd.find(machine.host, machine.systemd)
         self._controller = Controller(machine.host, self._slurmd, machine.settings.hook_timeout)
         self._drain = Drain(machine.host, self._controller, record)
@@ -133,7 +129,7 @@ class SlurmResume:
             if self._slurmd.process == record.stale_slurmd:
                 self._restart_slurmd()
             # Until `look` has put an administrator's drain back, the node may be in service. Hence the short poll.
-            node = _await(self._drain.look)
+            node = wait_until(self._drain.look, PATIENCE, POLL)
         if node and record.deleted:
             record.deleted, record.registered_by = False, self._slurmd.process
             store.save(self._host, record)
@@ -165,7 +161,7 @@ class SlurmResume:
         # A rejected slurmd may have the slurm.conf from before, so each new state of that file earns one restart.
         if self._slurmd.process == record.stale_slurmd or (node.rejected and self._situation() != record.restarted_for):
             self._restart_for(self._situation())
-        if found := _await(self._registered, poll=0.3):
+        if found := wait_until(self._registered, PATIENCE, every=0.3):
             return found
         if self._slurmd.process and self._situation() != record.restarted_for:
             self._restart_for(self._situation())  # if the clock was set since its start, that start is not recognised
@@ -193,13 +189,5 @@ class SlurmResume:
             raise NotReady(f"slurmd has no unit; restart it, so that it reads the lines for Gres={self._record.gres}")
         log.info(f"restarting {old.unit}")
         systemd.restart_if_running(old.unit)
-        _await(lambda: slurmd.find(host, systemd).process not in ("", old.process))
+        wait_until(lambda: slurmd.find(host, systemd).process not in ("", old.process), PATIENCE, POLL)
         self._slurmd = slurmd.find(host, systemd)
-
-
-def _await(look: Callable[[], T], poll: float = POLL) -> T:
-    """The first answer that is true, or the last."""
-    deadline = time.monotonic() + PATIENCE
-    while not (found := look()) and time.monotonic() < deadline:
-        process.pause(poll)
-    return found

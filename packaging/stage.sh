@@ -18,7 +18,7 @@ fi
 mkdir -p "$private/licenses" "$docs" "$root/etc/migd/config.d"
 cp -r migd hooks $downloads/sdnotify $downloads/pynvml.py $downloads/typing_extensions.py "$private"
 # Without their .dist-info folders, which dh_python3 would turn into dependencies.
-for module in dbus_next lightkube anyio certifi exceptiongroup h11 h2 hpack httpcore httpx httpx_ws hyperframe idna wsproto; do
+for module in dacite dbus_next lightkube anyio certifi exceptiongroup h11 h2 hpack httpcore httpx httpx_ws hyperframe idna wsproto; do
     cp -r "$downloads/$module" "$private"
 done
 find $downloads -path '*.dist-info/*' -type f -name 'LICENSE*' | while read -r licence; do

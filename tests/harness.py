@@ -117,6 +117,20 @@ class Run:
             os.kill(self.pid, number)
         return self.wait()
 
+    def end_children(self):
+        """A pass outlives a daemon that is killed, and would go on writing to the test's folder."""
+
+        def end_any():
+            left = []
+            for pid in process.pids():
+                with suppress(OSError):
+                    if os.getsid(pid) == self.pid and process.identity(pid):
+                        os.kill(pid, signal.SIGKILL)
+                        left.append(pid)
+            return left
+
+        eventually(lambda: not end_any())
+
 
 class Daemon(Run):
     """With a socket in systemd's place."""
@@ -192,6 +206,7 @@ class Bench:
         while self.runs:
             run = self.runs.pop()
             run.stop(signal.SIGKILL)
+            run.end_children()
             for stream in run.streams:
                 stream.close()
 

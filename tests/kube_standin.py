@@ -60,7 +60,7 @@ class Cluster:
         self.offers, self.containers = {}, {}  # kubelet's: ids by resource, and an encoded container by pod
         self.writes, self.events, self.requests = [], [], []
         self.user, self.tokens = f"system:node:{NODE}", {"secret"}
-        self.faults = set()  # "api", "kubelet", "plugin stays", "plugin is silent" and "counts lag"
+        self.faults = set()  # "api", "kubelet", "plugin stays", "plugin is silent", "counts lag" and "cut"
         self.before_patch = lambda patch: None
         self.lock = threading.Condition(threading.RLock())
         self._listed, self._closed = False, False
@@ -174,6 +174,9 @@ class Cluster:
             return self._patch(body)
         if method == "DELETE":
             name = path.rpartition("/")[2]
+            uid = self.pods[name]["metadata"]["uid"]
+            if (body or {}).get("preconditions", {}).get("uid", uid) != uid:
+                return 409, {"message": "Precondition failed: UID in precondition"}
             self.writes.append(f"delete {name}")
             self.pods[name]["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
             return 200, {}
@@ -246,7 +249,9 @@ class _Kubelet(socketserver.BaseRequestHandler):
                 if isinstance(event, events.RequestReceived):
                     message = self._message(cluster, dict(event.headers)[b":path"].decode())
                     connection.send_headers(1, [(":status", "200")])
-                    connection.send_data(1, len(message).to_bytes(5, "big") + message)
+                    connection.send_data(
+                        1, len(message).to_bytes(5, "big") + (b"" if "cut" in cluster.faults else message)
+                    )
                     connection.send_headers(1, [("grpc-status", "0")], end_stream=True)
             with suppress(BrokenPipeError):
                 self.request.sendall(connection.data_to_send())

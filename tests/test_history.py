@@ -1,18 +1,22 @@
 """`migd history` and `migd undo`."""
 
+import errno
 import json
+import os
+import signal
 
 import pytest
 from harness import BALANCED, SEVEN, THIRDS, config, entry, eventually
 
 from migd.core.errors import Busy
-from migd.core.labels import Layout
 from migd.run import history
 from migd.run.change import Changer
-from migd.run.goal import Goal, Kind, Request
-from migd.run.inputs import Selection
+from migd.run.goal import Kind, Request, resolve
+from migd.run.inputs import Inputs
 from migd.state import cluster as stored_cluster
 from migd.state import history as stored_history
+from migd.state import store
+from migd.system import files
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -70,8 +74,9 @@ def test_the_rest_of_a_roll_is_put_down_to_whoever_began_it(bench):
 
 
 def test_a_node_label_is_named_as_the_cause(bench):
-    selection = Selection("all-1g", f"{stored_cluster.LABEL_SOURCE} nvidia.com/mig.config", Layout("all-1g", None))
-    history.draft_line(bench.host, Goal(Request(Kind.SELECTED), Kind.SELECTED, "all-1g", selection), [])
+    bench.select("all-balanced", "MIGD_NODE_LABEL=nvidia.com/mig.config")
+    store.save(bench.host, stored_cluster.NodeLabel("nvidia.com/mig.config", "all-1g", "gpu-1"))
+    history.draft_line(bench.host, resolve(Inputs(bench.host), Request(Kind.SELECTED)), [])
     assert changes(bench)[-1]["who"] == "node label"
 
 
@@ -98,15 +103,15 @@ def test_a_failure_and_a_kill_are_told(bench):
     assert "unknown (interrupted)" in bench.ok("history").said
 
 
-def test_a_recovery_and_the_fallback_that_follows_it_are_each_told(bench):
+def test_a_killed_run_and_the_fallback_that_mends_it_are_each_told(bench):
     bench.sim.reboot()
     bench.kill_at(16, "apply", "-c", "all-1g")
     assert bench.layout()[0] == SEVEN
     bench.labels(site=[entry("all", {"3g": 3})])
     bench.select("site")
     bench.daemon().ready().stop()
-    recovery, fallback = changes(bench)[-2:]
-    assert (recovery["cause"], [each["index"] for each in recovery["gpus"]]) == ("recovery", [1])
+    killed, fallback = changes(bench)[-2:]
+    assert (killed["cause"], killed["state"]) == ("apply", "interrupted")
     assert (fallback["label"], [each["index"] for each in fallback["gpus"]]) == ("all-balanced", [0, 1])
 
 
@@ -410,3 +415,71 @@ def test_undo_leaves_alone_a_gpu_that_was_never_selected(node):
     bench.ok("set", "1", "7g")
     bench.ok("undo")
     assert (bench.layout(), bench.ok("plan", "--json").json["untouched"]) == ([{"empty": 1}, None], [0])
+
+
+def at_odd_placements(bench):
+    bench.seed(ODD)
+    bench.labels(odd=[entry("all", ODD_COUNTS)])
+    bench.ok("switch", "odd")
+    return bench
+
+
+@pytest.mark.parametrize("power_cut", [False, True])
+@pytest.mark.parametrize("moment", ["just after the conf", "in the closing hooks"])
+def test_a_switch_that_dies_after_it_saved_its_label_can_be_undone(bench, monkeypatch, moment, power_cut):
+    at_odd_placements(bench)
+    with monkeypatch.context() as patch:
+        if moment == "just after the conf":
+            patch.setattr(history, "keep_undo_point", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        else:
+            bench.hooks(post_apply="test -e died || { touch died; kill -9 $PPID; }")
+        assert bench.migd("switch", "all-1g").code == -signal.SIGKILL
+    if power_cut:
+        bench.boot().stop()
+    bench.ok("undo")
+    assert bench.status()["label"] == "odd"
+    assert bench.placements(0) == ODD
+
+
+def switch_on_a_full_disk(bench, monkeypatch, label):
+    def write(path, *args, **how):
+        if "/var/lib/migd/" in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(path, *args, **how)
+
+    real = files.write
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write", write)
+        bench.ok("switch", label)
+
+
+def test_an_undo_point_that_a_full_disk_refuses_is_kept_in_memory(bench, monkeypatch):
+    switch_on_a_full_disk(at_odd_placements(bench), monkeypatch, "all-1g")
+    bench.ok("undo")
+    assert bench.placements(0) == ODD
+
+
+def test_undo_fails_where_its_point_is_lost(bench, monkeypatch):
+    switch_on_a_full_disk(at_odd_placements(bench), monkeypatch, "all-1g")
+    bench.host.path("/run/migd/undo.json").unlink()
+    result = bench.migd("undo")
+    assert result.code == 1
+    assert "has no undo point" in result.said
+    assert bench.status()["label"] == "all-1g"
+
+
+def test_an_undo_that_needs_a_reboot_keeps_its_placements(node):
+    bench = at_odd_placements(node(passthrough=True))
+    assert bench.migd("switch", "all-disabled").code == 4
+    bench.boot()
+    assert bench.migd("undo").code == 4
+    bench.boot()
+    assert bench.placements() == ODD
+
+
+def test_a_card_that_was_ignored_for_a_while_keeps_its_placements(bench):
+    at_odd_placements(bench).select("odd", "MIGD_IGNORE_GPUS=1")
+    bench.ok("switch", "odd")
+    bench.select("odd")
+    bench.boot()
+    assert bench.placements(1) == ODD

@@ -192,3 +192,21 @@ def test_a_unit_file_in_etc_has_to_make_way_for_the_mask(node):
     install_manager(bench)
     unit = bench.write(f"/etc/systemd/system/{OLD}", "[Service]\n")
     assert f"mv {unit} {unit}.old\n  systemctl mask {OLD}" in bench.ok("import", "--write").out
+
+
+def test_a_half_done_gpu_is_not_adopted(node):
+    bench = node()
+    bench.seed(BALANCED_AT)
+    bench.kill_at(3, "apply", "-c", "all-7g")
+    result = bench.migd("import", "--write")
+    assert result.code == 1
+    assert "half done" in result.said
+    assert not bench.has("/etc/migd.conf")
+
+
+def test_a_service_that_set_only_the_mode_hands_that_on(node):
+    bench = node()
+    bench.seed(BALANCED_AT)
+    install_manager(bench, "SELECTED_CONFIG=all-1g.5gb", "MODE_CHANGE_ONLY=true")
+    bench.ok("import", "--write")
+    assert bench.lines("/etc/migd.conf") == ["MIGD_SELECTED_CONFIG=all-1g.5gb", "MIGD_MODE_ONLY=yes"]

@@ -28,7 +28,7 @@ CASES = {
     "a look remembers that hook": (Facts(differing=(), last=Verdict(State.FAILED, "a hook", True)), "failed", True),
     "the GPUs were mended since": (Facts(differing=(), last=Verdict(State.FAILED, "it broke")), "in-place", True),
     "a typo": (Facts(problem="a typo", last=WAS_WELL), "failed", False),
-    "a rival": (Facts(obstacle="a rival", differing=()), "failed", True),
+    "the MIG manager is enabled": (Facts(obstacle=BROKE, differing=()), "failed", True),
     "a whole fallback": (Facts(fallback="old", problem="a typo", differing=()), "fallback", True),
     "part of a fallback": (Facts(fallback="old", problem="a typo", differing=(1,)), "fallback", False),
     "a look at a fallback": (Facts(problem="a typo", last=FELL_BACK), "fallback", True),

@@ -370,7 +370,7 @@ def test_a_pause_that_begins_while_another_is_being_ended_stays_on_record(joined
     store.save(bench.host, Pause(labels=[SWITCH], plugin="paused"))
     newer = Pause(process.identity(bench.holder().pid), [SWITCH], plugin="paused")
     cluster.before_patch = lambda _: store.save(bench.host, newer)
-    with Machine(bench.host, Settings) as machine:
+    with Machine(bench.host, Settings()) as machine:
         KubernetesResume(machine, lambda: Api(bench.host, Settings())).await_devices(0)
     assert store.load(bench.host, Pause) == newer
 
@@ -636,3 +636,28 @@ def test_a_node_without_kubernetes_never_imports_its_libraries(tmp_path, setting
         daemon.terminate()
     imported = {line.split()[-1] for line in said.splitlines() if line.startswith("import time:")}
     assert "migd.daemon.passes" in imported and not imported & {"lightkube", "httpx", "h2"}
+
+
+def test_a_later_pod_of_the_same_name_is_not_deleted(joined):
+    bench, cluster = joined(plugin="plain")
+    api = Api(bench.host, Settings())
+    (earlier,) = api.pods()
+    cluster.add(pod("plugin", owner="DaemonSet"))
+    api.delete(earlier)
+    assert cluster.writes == []
+
+
+def test_a_reply_of_kubelet_that_is_cut_short_is_not_a_shorter_list(joined):
+    bench, cluster = joined()
+    cluster.give("job", slice_at(bench, 0))
+    cluster.faults.add("cut")
+    with pytest.raises(ClusterOutage, match="cut short"):
+        kubelet.find(bench.host).listing()
+
+
+def test_what_a_hook_prints_does_not_turn_failed_into_pending(joined):
+    bench, cluster = joined(LABELLED)
+    bench.hooks(apply_start="echo kubelet does not answer; exit 1")
+    cluster.label({LABEL: "all-1g.5gb"})
+    bench.daemon()
+    eventually(lambda: cluster.labels.get(STATE) == "failed")

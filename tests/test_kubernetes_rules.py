@@ -8,7 +8,7 @@ from kube_standin import SWITCH, pod, protobuf
 from migd.consumers.kubernetes import offers, podresources
 from migd.consumers.kubernetes.objects import layout_files, parse_pod
 from migd.consumers.kubernetes.offers import OfferedGpu
-from migd.core.errors import KUBELET_AWAY
+from migd.core.errors import Trouble
 from migd.core.verdict import State, Verdict
 from migd.daemon.cluster import shown
 
@@ -84,8 +84,9 @@ def test_the_plugins_flag_outranks_its_environment():
         (Verdict(State.IN_PLACE), True, "pending"),
         (Verdict(State.WAITING), True, "pending"),
         (Verdict(State.REBOOT_NEEDED), True, "rebooting"),
-        (Verdict(State.FAILED, f"{KUBELET_AWAY} at its socket"), False, "pending"),
-        (Verdict(State.FAILED, "the NVIDIA driver is not loaded"), False, "failed"),
+        (Verdict(State.FAILED, "no answer", trouble=Trouble.CLUSTER_AWAY), False, "pending"),
+        (Verdict(State.FAILED, "a hook failed: kubelet does not answer"), False, "failed"),
+        (Verdict(State.FAILED, "the NVIDIA driver is not loaded", trouble=Trouble.NO_DRIVER), False, "failed"),
         (Verdict(State.FALLBACK, "one\n" * 1000, in_place=True), False, "failed"),
         (Verdict(State.DRIFTED), False, "failed"),
         (Verdict(State.MANUAL), False, "failed"),

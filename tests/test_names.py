@@ -226,7 +226,7 @@ def test_plan_warns_only_of_the_names_that_lose_their_uuid(lab):
 def test_a_stored_name_cannot_become_a_path(lab):
     record = lab.host.path("/run/migd/names.json")
     record.write_text(record.read_text().replace('"chat"', '"../chat"'))
-    assert "damaged name" in lab.ok("apply", "--mode-only").err
+    assert "is not a valid name" in lab.ok("apply", "--mode-only").err
     assert not lab.has("/run/migd/chat.env")
 
 

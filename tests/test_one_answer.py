@@ -4,11 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, config, entry, eventually
 
-from migd.daemon import passes
+from migd.core.settings import Settings
+from migd.daemon import loop, passes
+from migd.gpu.machine import Machine
+from migd.run.goal import Kind, Request
+from migd.run.steps import carry_out
+from migd.system import files
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -223,3 +229,49 @@ def test_a_conf_survives_a_switch_however_it_was_saved(bench, end, codec):
     file = bench.write(CONF, saved("all-balanced"))
     bench.ok("switch", "all-1g")
     assert (file.read_bytes(), bench.status()["state"]) == (saved("all-1g"), "in-place")
+
+
+def test_a_pass_with_nothing_to_do_does_not_count_as_applying(bench):
+    bench.ok("switch", "all-1g")
+    gate = bench.gate()
+    bench.hooks(apply_start=gate.script)
+    bench.daemon()
+    gate.reached()
+    assert bench.status()["state"] == "in-place"
+    gate.open()
+
+
+def test_a_look_does_not_overwrite_what_a_run_has_recorded_since(bench, monkeypatch):
+    bench.ok("switch", "all-1g")
+    gate, observe = bench.gate(), Machine.observe
+
+    def observe_then_stall(machine):
+        gpus = observe(machine)
+        if bench.has("/stall"):
+            subprocess.run(["sh", "-c", gate.script], check=True)
+        return gpus
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Machine, "observe", observe_then_stall)
+        patch.setattr(loop, "QUIET", 3600)  # so that no later pass puts the record right
+        daemon = bench.daemon(MIGD_DRIFT_INTERVAL="0.1").ready()
+    bench.write("/stall", "")
+    gate.reached()
+    bench.ok("apply", "-c", "all-7g")
+    seen = bench.lines("/run/migd/gpus.json")
+    heard = len(daemon.heard)
+    gate.open()
+    eventually(lambda: len(daemon.heard) > heard)
+    assert bench.lines("/run/migd/gpus.json") == seen
+
+
+def test_a_run_reads_each_input_and_each_of_its_records_once(bench, monkeypatch):
+    bench.labels(mine=[entry("all", {"1g": 7})])
+    bench.ok("switch", "all-2g")
+    read, content = Counter(), files.content
+    monkeypatch.setattr(files, "content", lambda path, *most: read.update([path.name]) or content(path, *most))
+    with Machine(bench.host, Settings()) as machine:
+        assert carry_out(machine, Request(Kind.SWITCH, label="mine")).outcome.reached
+    assert read["config.yaml"] == 1
+    assert read["migd.conf"] == 2  # once more to edit it
+    assert read["last-good.json"] <= 3  # and before each write, to see that no newer migd wrote it

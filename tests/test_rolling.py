@@ -211,3 +211,20 @@ def test_a_dead_card_does_not_slow_the_roll(node):
     for gpu, job in enumerate(jobs):
         bench.end(job)
         eventually(lambda: bench.layout()[gpu] == SEVEN)  # noqa: B023
+
+
+def test_a_roll_goes_on_after_an_edit_that_only_names_slices(bench):
+    bench.labels(small=[entry("all", SEVEN)])
+    first, _ = bench.job(0, GOES), bench.job(1, GOES)
+    assert bench.migd("switch", "small", "--rolling").code == 3
+    bench.labels(small=[entry("all", SEVEN) | {"names": {"chat-%i": "1g.5gb"}}])
+    bench.end(first)
+    bench.daemon().ready()
+    assert bench.layout() == [SEVEN, BALANCED, SEVEN]
+
+
+def test_an_edit_that_ends_a_roll_is_logged(bench):
+    bench.job(1, GOES)
+    assert bench.migd("switch", "all-1g", "--rolling").code == 3
+    bench.select("all-2g")
+    assert "an edit has ended the rolling change" in bench.daemon().ready().text()

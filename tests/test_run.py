@@ -278,3 +278,23 @@ def test_a_link_in_the_place_of_a_lease_is_not_followed(lab):
         fcntl.flock(opened, fcntl.LOCK_EX)
         lab.ok("apply", "-c", "all-1g")
     assert (target.read_text(), file.is_symlink()) == ("text", False)
+
+
+def test_a_rollback_to_before_a_crash_spares_a_slice_that_was_leased_since(node):
+    bench = prepared(node(), entry("all", {"7g.40gb": 1}))
+    bench.kill_at(6, "switch", "all-1g")
+    job = bench.job(0, min(bench.placements()))
+    assert bench.migd("apply", "-c", "all-7g").code == 3  # the job keeps the GPU half done
+    bench.end(job)
+    _, start = hold(bench, "5gb")
+    bench.fault("NOT_SUPPORTED", "create-gi", skip=1)
+    assert bench.migd("switch", "all-1g").code == 1
+    assert bench.placements()[start] == "1g.5gb"
+
+
+@pytest.mark.parametrize("gpus", ['[{"index": 0}]', "[3]", '{"a": 1}', '"text"', "[" * 5000])
+def test_a_damaged_record_of_the_gpus_is_a_warning(lab, gpus):
+    lab.write("/run/migd/gpus.json", f'{{"version": 1, "gpus": {gpus}}}')
+    assert "gpus.json, which is damaged" in lab.migd("run", "5gb", "--", "true").err
+    lab.ok("switch", "all-1g")
+    assert is_free(lab, "5gb")

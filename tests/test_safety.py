@@ -9,6 +9,8 @@ import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, config, entry, eventually
 
 from migd.gpu import worker
+from migd.system import locks, process
+from migd.system.host import Host
 
 DIVIDED = {0: ("3g.20gb", [(0, 0), (0, 2)]), 4: ("2g.10gb", []), 6: "1g.5gb+me"}
 TRANSITIONS = {
@@ -310,3 +312,73 @@ def test_changes_and_migds_own_readers_keep_each_other_off_the_gpus(node, comman
         fcntl.flock(lock, kept_out | fcntl.LOCK_NB)
     gate.open()
     assert run.wait().code == 0
+
+
+def test_a_job_that_the_driver_ties_to_no_instance_blocks_every_change_on_its_gpu(node):
+    bench = node()
+    bench.ok("switch", "all-1g")
+    bench.changes()
+    bench.job(0)
+    assert bench.migd("switch", "all-2g").code == 3
+    assert bench.changes() == []
+
+
+def test_a_holder_that_comes_after_the_mode_is_set_is_seen_before_the_reset(node):
+    """It is one that the driver would not refuse the reset for."""
+    bench = node(manual_reset=True)
+    gate = bench.gate_in_driver("set-mode")
+    run = bench.start("switch", "all-1g")
+    gate.reached()
+    late = bench.holder("/dev/nvidia0")
+    gate.open()
+    result = run.wait()
+    assert result.code == 3
+    assert f"PID {late.pid}" in result.said
+    assert ["reset", 0] not in bench.changes()
+
+
+def test_a_tool_that_hangs_in_the_driver_keeps_the_lock(node):
+    """A child in another session stands for one that cannot be killed."""
+    bench = node()
+    note = bench.host.root / "stuck"
+    with locks.run_lock(bench.host, 1), pytest.raises(TimeoutError):
+        Host().run(["sh", "-c", f"setsid sh -c 'echo $$ >{note}; exec sleep 600' & sleep 600"], 1)
+    stuck = int(eventually(lambda: note.exists() and note.read_text()))
+    try:
+        with locks.run_lock_if_free(bench.host) as is_free:
+            assert not is_free
+    finally:
+        os.kill(stuck, signal.SIGKILL)
+    eventually(lambda: not process.identity(stuck))
+    with locks.run_lock_if_free(bench.host) as is_free:
+        assert is_free
+
+
+def test_the_journal_and_the_conf_are_on_the_disk_before_migd_goes_on(node, monkeypatch):
+    bench = node()
+    synced = bench.host.root / "synced"
+
+    def note(descriptor):
+        name = os.path.relpath(os.readlink(f"/proc/self/fd/{descriptor}"), bench.host.root)
+        with synced.open("a") as file:
+            print(len(bench.sim.read()["changes"]), name, file=file)
+
+    monkeypatch.setattr(os, "fsync", note)
+    bench.ok("switch", "all-1g")
+    lines = bench.lines("/synced")
+    for start, folder in [("0 var/lib/migd/.journal.json.", "var/lib/migd"), ("15 etc/.migd.conf.", "etc")]:
+        file = next(number for number, line in enumerate(lines) if line.startswith(start))
+        assert lines[file + 1].split()[1] == folder
+
+
+@pytest.mark.parametrize("refusal", ["RESET_REQUIRED", "ignore"])
+def test_a_pending_mode_that_cannot_be_withdrawn_needs_a_reboot(node, refusal):
+    bench = node()
+    bench.seed(BALANCED_AT)
+    bench.set(0, pending=False)
+    bench.fault(refusal, "set-mode", times=100)
+    result = bench.migd("switch", "all-1g")
+    assert result.code == 4
+    assert "half done" not in result.said
+    assert bench.layout() == [SEVEN]
+    assert not bench.has("/var/lib/migd/journal.json")

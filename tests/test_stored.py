@@ -1,11 +1,11 @@
-"""What the first release stored still opens. The files under stored/v1 were written by it."""
+"""What earlier releases stored still opens. 0.1.0 wrote the files under stored/v1, and 0.2.0 the others."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from harness import THIRDS, entry, eventually
+from harness import SEVEN, THIRDS, entry, eventually
 
 from migd.core import labels
 from migd.formats import config
@@ -84,3 +84,36 @@ def test_a_reboot_that_was_tried_is_not_tried_again(node):
     bench.set_systemd(system="starting")
     daemon = bench.daemon(MIGD_ALLOW_REBOOT="yes").ready()
     assert (bench.unit_log(), "a reboot has been tried" in daemon.text()) == ([], True)
+
+
+@pytest.fixture
+def mid_roll(node):
+    """`switch all-1g.5gb --rolling --wait` had changed GPU 0, and was killed while it waited behind its drain."""
+    bench = node("2xa100-40gb")
+    bench.labels(mine=[entry("all", MINE) | {"names": {"big-%i": "3g.20gb"}}])
+    bench.select("all-1g.5gb")
+    bench.hooks(drain="true", undrain="echo undrained >>log")
+    bench.seed(dict.fromkeys(range(7), "1g.5gb"), 0)
+    bench.seed(MINE_AT, 1)
+    stored = STORED.with_name("v1-0.2.0") / "rolling"
+    for path in stored.rglob("*.json*"):
+        bench.write(str(path.relative_to(stored)), path.read_text().replace("/srv/node", str(bench.host.root)))
+    return bench
+
+
+def test_a_roll_and_its_drain_are_finished(mid_roll, quick):
+    job = mid_roll.job(1, 0)
+    daemon = mid_roll.daemon()
+    daemon.says("still to change: GPU 1")
+    assert [slice_["name"] for slice_ in mid_roll.status()["gpus"][1]["slices"]] == ["big-1", None, None, None]
+    mid_roll.end(job)
+    eventually(lambda: mid_roll.lines("/log") == ["undrained"])
+    assert mid_roll.layout() == [SEVEN] * 2
+    assert "warning: ignoring" not in daemon.text()
+    assert [change["who"] for change in mid_roll.ok("history", "--json").json["changes"]] == ["ada (migd switch)"] * 2
+
+
+def test_an_undo_point_brings_back_its_placements_and_names(mid_roll):
+    mid_roll.ok("undo")
+    assert mid_roll.placements(0) == mid_roll.placements(1) == MINE_AT
+    assert mid_roll.has("/run/migd/names/big-0.env")

@@ -10,9 +10,9 @@ from migd.cli import output
 from migd.cli.context import Context
 from migd.core.errors import BadInput, MigdError, RebootNeeded, printable, quote
 from migd.core.model import Gpu, name_gpus
+from migd.core.seen import SeenHolder
 from migd.core.settings import CONF, ENVIRONMENT, OWN_LABELS
 from migd.formats import checkpoint
-from migd.gpu import inventory
 from migd.gpu.machine import Machine
 from migd.run import history, inputs
 from migd.run.goal import Kind, Proposer, Request
@@ -38,7 +38,7 @@ def apply(context: Context) -> int:
         raise BadInput("--driverless can only set the mode, so it needs --mode-only")
     context.host.require_root("change GPUs")
     with context.machine() as machine:
-        goal = context.goal(machine, replace(request, command="apply", user=_user()))
+        goal = context.goal(replace(request, command="apply", user=_user()))
         if options.driverless:
             from migd.run import driverless
 
@@ -65,7 +65,7 @@ def restore(context: Context) -> int:
     )
     context.host.require_root("change GPUs")
     with context.machine() as machine:
-        context.goal(machine, request)
+        context.goal(request)
         outcome = _run(context, machine, request)
     _warn_if_not_saved(context, outcome)
     return _report(context, outcome, "MIG configuration restored successfully")
@@ -80,15 +80,14 @@ def set_gpus(context: Context) -> int:
     from migd.edit.set import parse_wish, propose_set
 
     wish = parse_wish(context.options.devices, context.options.profiles)
-    return _switch_to_proposal(context, lambda gpus: partial(propose_set, context.host, gpus, wish))
+    return _switch_to_proposal(context, lambda gpus: partial(propose_set, gpus, wish))
 
 
 def undo(context: Context) -> int:
     from migd.edit.undo import propose_undo
 
-    host = context.host
-    asked = history.undo_point(host, inputs.load_selection(host, inputs.daemon_settings(host)))
-    return _switch_to_proposal(context, lambda gpus: partial(propose_undo, host, gpus, asked))
+    asked = history.undo_point(context.host, context.inputs.selection)
+    return _switch_to_proposal(context, lambda gpus: partial(propose_undo, gpus, asked))
 
 
 def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Proposer]) -> int:
@@ -96,25 +95,21 @@ def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Pr
     host = context.host
     if not context.options.dry_run:
         host.require_root("change GPUs")
-    with _switching_machine(context) as machine:
+    with context.machine(Kind.SWITCH) as machine:
         request = Request(Kind.SWITCH, propose=proposer(machine.observe()))
         if context.options.dry_run:
             from migd.cli.plan import preview
 
-            return preview(context, machine, context.goal(machine, request))
+            return preview(context, machine, context.goal(request))
     return _switch(context, request)
-
-
-def _switching_machine(context: Context) -> Machine:
-    return Machine(context.host, lambda: inputs.switch_settings(context.host, os.environ))
 
 
 def _switch(context: Context, request: Request) -> int:
     host = context.host
     request = replace(request, began=time.monotonic())
-    with _switching_machine(context) as machine:
+    with context.machine(Kind.SWITCH) as machine:
         _warn_of_what_the_daemon_overrules(context, machine)
-        own_labels = context.goal(machine, request).own_labels
+        own_labels = context.goal(request).own_labels
         host.require_root("change GPUs")
         for file in [CONF, OWN_LABELS] if own_labels else [CONF]:
             inputs.require_writable(host, file)
@@ -187,7 +182,7 @@ def _report(context: Context, outcome: Outcome, success: str) -> int:
             "created": created,
             "destroyed": destroyed,
             "stopped_units": outcome.stopped,
-            "holders": [*map(inventory.holder, outcome.holders)],
+            "holders": [*map(SeenHolder.of, outcome.holders)],
             "seconds": round(outcome.seconds, 3),
             "error": outcome.reason or None,
             "exit_code": outcome.exit_code,

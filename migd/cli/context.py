@@ -10,9 +10,8 @@ from migd.core.errors import BadInput, quote, refuse
 from migd.core.model import Gpu
 from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.gpu.machine import Machine
-from migd.run import inputs
-from migd.run.goal import Goal, Kind, Request, resolve
-from migd.run.inputs import load_settings
+from migd.run.goal import Goal, Kind, Request, resolve, settings_for
+from migd.run.inputs import Inputs
 from migd.system import log
 from migd.system.host import Host
 
@@ -23,15 +22,19 @@ class Context:
     host: Host
 
     @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.host)
+
+    @cached_property
     def settings(self) -> Settings:
-        settings = inputs.command_settings(self.host, os.environ)
+        settings = self.inputs.command_settings
         for warning in settings.warnings:
             log.warning(warning)
         refuse(settings.problems)
         return settings
 
-    def machine(self) -> Machine:
-        return Machine(self.host, lambda: inputs.command_settings(self.host, os.environ))
+    def machine(self, kind: Kind = Kind.MANUAL) -> Machine:
+        return Machine(self.host, settings_for(self.inputs, kind))
 
     def manual_request(self) -> Request:
         """What the flags of `apply`, `plan` or `assert` ask for."""
@@ -52,9 +55,9 @@ class Context:
             rolling=bool(flags.get("rolling")),
         )
 
-    def goal(self, machine: Machine, request: Request) -> Goal:
+    def goal(self, request: Request) -> Goal:
         """As things stand. A request that cannot be met is refused here, before the lock is waited for."""
-        goal = resolve(self.host, machine.settings, request)
+        goal = resolve(self.inputs, request)
         if goal.problem:
             raise goal.problem
         return goal
@@ -75,16 +78,16 @@ class Context:
     def layout_if_any(self) -> labels.Layout | None:
         """The label is -c, else the environment's, else the only one in a file given here, else the daemon's."""
         options, settings = self.options, self.settings
-        known = inputs.load_labels(self.host, settings, options.config_file or "")
+        known = self.inputs.labels(settings, options.config_file or "")
         if options.selected_config:
             return labels.find(options.selected_config, known)
         if options.config_file and not known:
             raise BadInput(f"{options.config_file}: there is no label; 'mig-configs' is missing or empty")
         if settings.origins.get("selected_config") != ENVIRONMENT:
-            shells = load_settings(self.host, os.environ)
+            shells = self.inputs.settings(os.environ)
             if len(known) == 1 and (options.config_file or shells.origins.get("config_file") == ENVIRONMENT):
                 return labels.find(next(iter(known)), known)
-            settings = inputs.daemon_settings(self.host)
+            settings = self.inputs.daemon_settings
         label = settings.selected_config
         if label and options.config_file:
             log.info(f"taking the label {quote(label)} from {settings.origins['selected_config']}")
@@ -92,5 +95,5 @@ class Context:
             return None
         layout = labels.find(label, known, settings.origins["selected_config"])
         if not options.config_file:
-            inputs.require_definition(self.host, layout)
+            self.inputs.require_definition(layout)
         return layout

@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from migd.cli import output
@@ -18,9 +19,9 @@ from migd.core.settings import SCHEDULER_UNITS
 from migd.gpu import cards, holders, inventory
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
-from migd.run import inputs
 from migd.run.consumers import guards, managed
 from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.run.inputs import Inputs
 from migd.run.status import absent_cards, plan_of
 from migd.system import files, locks, sysfs, systemd
 from migd.system.host import search_path
@@ -35,16 +36,17 @@ _DRIVER_REMEDIES = {
 
 def doctor(context: Context) -> int:
     host = context.host
-    checks = {
+    inputs = Inputs(host, if_no_daemon=os.environ)
+    checks: dict[str, Callable[[Machine, Sequence[Gpu]], Iterator[Finding]]] = {
         "reset": _resets,
         "cards": _cards,
         "holders": _holders,
-        "config": _config,
+        "config": partial(_config, inputs),
         "cdi": _cdi,
         "unit": _unit,
         "scheduler": _schedulers,
     }
-    with Machine(host, lambda: inputs.daemon_settings(host, if_no_daemon=os.environ)) as machine:
+    with Machine(host, inputs.daemon_settings) as machine:
         version, gpus, findings = _driver(machine)
         reports = [_report(gpu) for gpu in gpus]
         for name, check in checks.items():
@@ -57,7 +59,7 @@ def doctor(context: Context) -> int:
         *_modes([gpu for gpu in gpus if not gpu.ignored]),
         *_empty_gpus(machine, [gpu for gpu in gpus if not gpu.ignored]),
         *_catalogue(reports),
-        _rival(machine),
+        _mig_manager(machine),
     ]
     healthy = all(each.level is not Level.FAIL for each in findings)
     if context.options.json:
@@ -122,7 +124,7 @@ def _remedy_for(error: MigdError) -> str:
 
 def _cards(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host = machine.host
-    gone = absent_cards(host, gpus or None)
+    gone = absent_cards(host, machine.settings, gpus or None)
     for gpu in gone:
         if not gpu.ignored:
             remedy = f"see `dmesg` and `lspci`; if the card is retired, set MIGD_IGNORE_GPUS={gpu.address}"
@@ -199,8 +201,8 @@ def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Refreshes go to /var/run/cdi, so a spec that was once written to /etc/cdi goes on offering old devices."""
     if not gpus or any(gpu.lost for gpu in gpus):
         return
-    slices = [each for gpu in inventory.node(machine.host, gpus) for each in gpu["slices"] if each["uuid"]]
-    nodes, uuids = {file for each in slices for file in each["files"]}, {each["uuid"] for each in slices}
+    slices = [each for gpu in inventory.describe(machine.host, gpus) for each in gpu.devices.values()]
+    nodes, uuids = {file for each in slices for file in each.files}, {each.uuid for each in slices}
     for path in sorted(machine.host.path("/etc/cdi").glob("*")):
         text = files.text_if_any(path) if path.suffix in (".yaml", ".json") else ""
         if not re.search(r"""kind["']?\s*:\s*["']?nvidia\.com/gpu""", text):
@@ -212,18 +214,18 @@ def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
             yield Finding("cdi", Level.WARN, f"{path} is stale: it lists other MIG devices than the node has", remedy)
 
 
-def _config(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, settings = machine.host, machine.settings
     for text in (*settings.overridden, *settings.warnings):
         yield Finding("config", Level.WARN, text, "correct that; `systemctl cat migd` shows the environment")
     if settings.rolling and under_slurm(host, settings):
         yield Finding("config", Level.FAIL, NO_ROLL_UNDER_SLURM, "remove MIGD_ROLLING")
-    selection = inputs.load_selection(host, settings)
+    selection = inputs.selection
     if selection.problem:
         raise selection.problem
     if not selection.layout:
-        inputs.load_labels(host, settings)  # a selection has read these already
-        inputs.load_hooks(host, settings)
+        inputs.labels(settings)  # a selection has read these already
+        inputs.hooks(settings)
         yield Finding("config", Level.WARN, "nothing is selected", "`migd list`, then `migd switch LABEL`")
     elif plan := plan_of(host, selection, gpus or None):
         yield from (Finding("config", Level.WARN, each, "check that this is meant") for each in plan.warnings)
@@ -264,7 +266,7 @@ def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         )
 
 
-def _rival(machine: Machine) -> Finding:
+def _mig_manager(machine: Machine) -> Finding:
     if systemd.mig_manager_enabled(machine.host):
         remedy = "`migd import --write`, then `systemctl disable` and `systemctl mask` that service"
         return Finding("rival", Level.FAIL, f"{systemd.MIG_MANAGER} is enabled, so the daemon changes nothing", remedy)

@@ -25,7 +25,7 @@ def export(context: Context) -> int:
     gpus = context.gpus()
     if output_format == "gres":
         notes = [f"{gpu} is left out: {gpu.lost}" for gpu in gpus if gpu.lost]
-        text = gres.render(inventory.node(context.host, gpus), short_types)
+        text = gres.render(inventory.describe(context.host, gpus), short_types)
     else:
         notes = configs.inexpressible(gpus, pins)
         if named := stored_names.uuids(context.host):

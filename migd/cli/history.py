@@ -1,7 +1,6 @@
 """`migd history`."""
 
 from datetime import datetime
-from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
@@ -29,17 +28,17 @@ def history(context: Context) -> None:
 
 
 def _show(change: stored_history.HistoryLine) -> None:
-    ending = change["state"].replace("in-place", "done").replace("-", " ")
-    output.say(f"{change['label']}: {ending}", f"{_local(change['time'])}  ", "bold")
-    output.say(change["who"], "  by: ")
+    ending = change.state.replace("in-place", "done").replace("-", " ")
+    output.say(f"{change.label}: {ending}", f"{_local(change.time)}  ", "bold")
+    output.say(change.who, "  by: ")
     groups: dict[str, list[int]] = {}
-    for gpu in change["gpus"]:
-        remark = "" if gpu["ending"] == Ending.CHANGED.value else f" ({gpu['ending']})"
-        groups.setdefault(f"{_layout(gpu['before'])} -> {_layout(gpu['after'])}{remark}", []).append(gpu["index"])
+    for gpu in change.gpus:
+        remark = "" if gpu.ending == Ending.CHANGED.value else f" ({gpu.ending})"
+        groups.setdefault(f"{_layout(gpu.before)} -> {_layout(gpu.after)}{remark}", []).append(gpu.index)
     for text, indexes in groups.items():
         output.say(text, f"  {name_gpus(indexes)}: ")
-    if change.get("error"):
-        output.say(str(change["error"]), "  why: ")
+    if change.error:
+        output.say(change.error, "  why: ")
 
 
 def _local(utc: str) -> str:
@@ -49,7 +48,7 @@ def _local(utc: str) -> str:
         return utc
 
 
-def _layout(side: dict[str, Any] | None) -> str:
+def _layout(side: stored_history.Side | None) -> str:
     if side is None:
         return "unknown"
-    return summarise(side["devices"]) if side.get("mig") else "MIG off"
+    return summarise(side.devices) if side.mig else "MIG off"

@@ -9,7 +9,6 @@ from migd.cli.verify import fit
 from migd.core import capacity, catalogue, labels
 from migd.core.errors import MigdError
 from migd.core.model import Gpu, Profile, name_gpus, summarise
-from migd.run import inputs
 from migd.system import log, sysfs
 
 
@@ -77,7 +76,7 @@ def profile_facts(profile: Profile, profiles: Sequence[Profile]) -> dict[str, An
 
 
 def _labels(context: Context) -> None:
-    known = inputs.load_labels(context.host, context.settings, context.options.config_file or "")
+    known = context.inputs.labels(context.settings, context.options.config_file or "")
     if context.options.names and not context.options.json:
         models = filter(None, (catalogue.by_pci_id(each.pci_id) for each in sysfs.gpus(context.host)))
         builtins = labels.builtins([Gpu(0, "", profiles=model.profiles) for model in models])
@@ -89,7 +88,7 @@ def _labels(context: Context) -> None:
         gpus = ()
     layouts = [labels.Layout(*each) for each in known.items()]
     layouts += [each for each in labels.builtins(gpus) if each.label not in known]
-    selected = inputs.daemon_settings(context.host).selected_config.lower()
+    selected = context.inputs.daemon_settings.selected_config.lower()
     rows = [fit(each, gpus) | {"selected": each.label.lower() == selected} for each in layouts]
     if context.options.json:
         return output.emit(context.host, {"labels": rows})

@@ -15,7 +15,8 @@ _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
 
 def emit(host: Host, data: Mapping[str, object]) -> None:
-    print(json.dumps({"version": JSON_VERSION, "simulated": host.simulated, **data}, indent=2))
+    """A dataclass becomes an object with its fields."""
+    print(json.dumps({"version": JSON_VERSION, "simulated": host.simulated, **data}, indent=2, default=vars))
 
 
 def paint(text: str, colour: str) -> str:

@@ -9,10 +9,11 @@ from migd.core.errors import Busy
 from migd.core.model import Instance, devices, losses, name_gpus, summarise
 from migd.core.planner import Change
 from migd.core.profiles import parse_name
-from migd.gpu import holders, inventory
+from migd.core.seen import SeenHolder
+from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.goal import Goal
-from migd.run.steps import Session
+from migd.run.look import look
 from migd.run.survey import Survey
 
 BAR = 72  # columns for the whole GPU: nine to each of eight slices
@@ -22,17 +23,13 @@ _COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green",
 def plan(context: Context) -> int:
     request = context.manual_request()
     with context.machine() as machine:
-        return preview(context, machine, context.goal(machine, request), bool(context.options.exit_code))
+        return preview(context, machine, context.goal(request), bool(context.options.exit_code))
 
 
 def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = False) -> int:
-    session = Session(machine, goal)
-    found = session.look(draining=False)
-    advice = session.consumers.advise(found.plan)
-    try:
-        free = [change.gpu.index for change in session.free_part(goal, found).plan.changes]
-    except Busy:
-        free = []
+    found, free_part, _, consumers = look(machine, goal, draining=False)
+    advice = consumers.advise(found.plan)
+    free = [change.gpu.index for change in free_part.plan.changes] if free_part else []
     if free and found.blockers:
         advice.append(f"a rolling change takes {name_gpus(free)} now, and the others as they fall free")
     resets = found.impact.resets if found.impact else ()
@@ -47,7 +44,7 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
         "stop_units": [unit.name for unit in found.inspection.stops],
         "restart_units": found.inspection.restart_units,
         "unload_modules": [holders.DRM] if may_unload else [],
-        "blockers": [*map(inventory.holder, found.blockers)],
+        "blockers": [*map(SeenHolder.of, found.blockers)],
         "free_gpus": free,
         "warnings": list(found.plan.warnings),
         "advice": advice,
@@ -128,7 +125,7 @@ def _show(data: dict[str, Any]) -> None:
     for head, text in lines.items():
         if text:
             output.say(text, f"{head}: ")
-    for text in (*(each["text"] for each in data["blockers"]), *data["lost"]):
+    for text in (*(blocker.text for blocker in data["blockers"]), *data["lost"]):
         output.say(text, "In the way: ", "red")
 
     for text in data["advice"]:

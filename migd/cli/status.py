@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import replace
-from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
+from migd.core.seen import SeenGpu, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
 from migd.run.status import Status, assess, with_users
@@ -64,37 +64,37 @@ def _show(found: Status, with_gpus: bool) -> None:
         _show_gpu(gpu)
 
 
-def _show_gpu(gpu: dict[str, Any]) -> None:
-    mode = "lost" if gpu["lost"] else {None: "no MIG", True: "MIG on", False: "MIG off"}[gpu["mig"]]
-    facts = [gpu["name"], gpu["address"], *([] if gpu["numa_node"] is None else [f"NUMA {gpu['numa_node']}"]), mode]
-    if gpu["ignored"]:
+def _show_gpu(gpu: SeenGpu) -> None:
+    mode = "lost" if gpu.lost else {None: "no MIG", True: "MIG on", False: "MIG off"}[gpu.mig]
+    facts = [gpu.name, gpu.address, *([] if gpu.numa_node is None else [f"NUMA {gpu.numa_node}"]), mode]
+    if gpu.ignored:
         facts.append("ignored")
-    if gpu["mig"] != gpu["mig_pending"]:
-        facts.append(f"{'on' if gpu['mig_pending'] else 'off'} after a reset")
-    output.say(f"GPU {gpu['index']}: {', '.join(facts)}", colour="bold")
-    if gpu["slices"]:
+    if gpu.mig != gpu.mig_pending:
+        facts.append(f"{'on' if gpu.mig_pending else 'off'} after a reset")
+    output.say(f"GPU {gpu.index}: {', '.join(facts)}", colour="bold")
+    if gpu.slices:
         rows = [
-            (each["profile"], output.gib(each["memory_mib"]), each["uuid"] or "(no compute instance)", _names(each))
-            for each in gpu["slices"]
+            (each.profile, output.gib(each.memory_mib), each.uuid or "(no compute instance)", _names(each))
+            for each in gpu.slices
         ]
         table: list[tuple[str, ...]] = [("profile", "memory", "UUID", "user"), *rows]
-        if any(each["name"] for each in gpu["slices"]):
-            column = ["name", *(each["name"] or "-" for each in gpu["slices"])]
+        if any(each.name for each in gpu.slices):
+            column = ["name", *(each.name or "-" for each in gpu.slices)]
             table = [(name, *row) for name, row in zip(column, table, strict=True)]
         output.table(table, "  ")
-    for each in gpu["slices"]:
-        for user in each["users"] or ():
-            who = f"PID {user['pid']} ({user['command']})" if user["pid"] else "a process that is out of sight"
-            verb = "leases" if each["lease"] and each["lease"]["pid"] == user["pid"] else "uses"
-            output.say(f"{who} {verb} {each['profile']} at slice {each['start']}", "  ")
-    if gpu["users"]:
-        used = (f"PID {each['pid']} ({each['command']}, user {each['user']})" for each in gpu["users"])
+    for each in gpu.slices:
+        for user in each.users or ():
+            who = f"PID {user.pid} ({user.command})" if user.pid else "a process that is out of sight"
+            verb = "leases" if each.lease and each.lease.pid == user.pid else "uses"
+            output.say(f"{who} {verb} {each.place}", "  ")
+    if gpu.users:
+        used = (f"PID {each.pid} ({each.command}, user {each.user})" for each in gpu.users)
         output.say(", ".join(used), "  used by ")
-    elif gpu["users"] is None and not gpu["slices"] and not gpu["lost"]:
+    elif gpu.users is None and not gpu.slices and not gpu.lost:
         output.say("unknown", "  users: ")
 
 
-def _names(part: dict[str, Any]) -> str:
-    if part["users"] is None:
+def _names(part: SeenSlice) -> str:
+    if part.users is None:
         return "unknown"
-    return ", ".join(dict.fromkeys(each["user"] or "?" for each in part["users"])) or "-"
+    return ", ".join(dict.fromkeys(each.user or "?" for each in part.users)) or "-"

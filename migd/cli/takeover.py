@@ -20,13 +20,14 @@ def take_over(context: Context) -> None:
     verb = "Wrote" if write else "Would write"
     for path, data in found.files.items():
         _show(f"{verb} {path}:", decode(str(path), data).rstrip().split("\n"))
-    _show(f"{verb} this line to {host.path(CONF)}:", [f"MIGD_SELECTED_CONFIG={shlex.quote(found.label)}"])
+    lines = [f"MIGD_SELECTED_CONFIG={shlex.quote(found.label)}", *(["MIGD_MODE_ONLY=yes"] if found.mode_only else [])]
+    _show(f"{verb} {'these lines' if found.mode_only else 'this line'} to {host.path(CONF)}:", lines)
     if changes := takeover.unit_changes(host):
         _show("These units are tied to the old service. Change them before you mask it:", changes)
 
     if not write:
         output.say("migd import --write", "Next: ")
-    if found.from_rival:
+    if found.from_mig_manager:
         why = "A unit that depends on the old service starts it even while it is disabled, so mask it too:"
         _show(f"{'Next' if write else 'Then'}: turn the old service off. {why}", takeover.last_commands(host))
     else:

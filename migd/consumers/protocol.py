@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from migd.core.blockers import Impact, Inspection
 from migd.core.model import Gpu
-from migd.core.planner import Plan, Selected, Target
+from migd.core.planner import Plan, Target
 
 
 class Level(Enum):
@@ -32,7 +32,7 @@ class News:
     touched: tuple[int, ...]  # since the consumers last heard, even if put back
     succeeded: bool
     waited: bool  # a busy GPU held the change up
-    outage: str  # that a selected GPU is lost, or that the driver is gone
+    gpu_outage: str  # that a selected GPU is lost, or that the driver is gone
     whole: bool  # nothing that is selected is missing, and it is as wanted
     first: bool  # no layout had been in place since the boot or the driver's load
 
@@ -49,10 +49,6 @@ class Consumer:
     def begin(self) -> None:
         """First, even if nothing will change."""
 
-    def steer(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
-        """Add its wishes to the targets, before they are planned."""
-        return selected
-
     def advise(self, plan: Plan) -> Iterable[str]:
         """What a person should know of this plan. `plan` and the commands that change GPUs print it."""
         return ()
@@ -66,9 +62,6 @@ class Consumer:
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
         """Clear the way. Nothing blocks the change, and migd has let go of the driver."""
-
-    def remember(self, news: News) -> None:
-        """Store what it has to know of the new layout. The ledger describes the GPUs after this."""
 
     def publish(self, news: News) -> None:
         """Pass on the GPUs as they are now, after a failure too."""

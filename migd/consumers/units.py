@@ -1,7 +1,7 @@
 """systemd units, and the one kernel module, that have to be out of the way during a change."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from migd.consumers import unitgraph
@@ -11,12 +11,9 @@ from migd.core.blockers import Impact, Inspection, Stop, StopCause
 from migd.core.errors import MigdError, UnitsDown, errors_of
 from migd.core.model import Holder
 from migd.core.settings import PERSISTENCED
-from migd.core.slices import name_of_unit
 from migd.gpu import holders
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
-from migd.state import names as stored_names
-from migd.state import store
 from migd.state.journal import Journal
 from migd.system import process, sysfs
 from migd.system.bus import Refused
@@ -75,25 +72,6 @@ class Units(Consumer):
         if stops and not harmful:
             self.stop(stops)
             yield
-
-    def follow_names(self, slices: Collection[str]) -> None:
-        """Owe a start to the units whose named slices exist, and park those that would miss one."""
-        host, systemd = self._machine.host, self._machine.systemd
-        if not systemd:
-            return
-        parked = store.load(host, stored_names.Parked).units
-        owed = list(dict.fromkeys([*self.journal.start, *parked, *unitgraph.waiting_for(systemd, slices)]))
-        if not parked and not any(map(name_of_unit, owed)):
-            return
-        removed = [unit.name for unit in systemd.units(parked) if unit.load != "loaded"]
-        owed = [name for name in owed if name not in removed]
-        lacking = unitgraph.lacking_a_slice(systemd, owed, slices)
-        if newly := [name for name in lacking if name not in parked]:
-            self._machine.report(f"leaving {', '.join(newly)} stopped, for lack of a named slice")
-        # Each unit is in one of the two records at every moment, so that a crash forgets none.
-        self.journal.owe_units(owed)
-        store.save(host, stored_names.Parked(lacking))
-        self.journal.start = [name for name in owed if name not in lacking]
 
     def give_back(self) -> None:
         errors = errors_of(self._load_modules) + errors_of(self._queue_starts)

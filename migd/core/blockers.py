@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from migd.core.model import Gpu, Holder
-from migd.core.planner import Change
+from migd.core.planner import Change, Target
 from migd.core.settings import PERSISTENCED, SCHEDULER_UNITS
 
 _CONTAINER_CGROUP = re.compile(r"/(docker[-/]|libpod-|nerdctl-)")
@@ -22,6 +22,7 @@ class Impact:
     changes: tuple[Change, ...]  # those that others could notice
     resets: tuple[int, ...]  # the GPUs that will be reset, with peers that must share the reset
     holders: tuple[Holder, ...]  # every process that has a GPU open
+    targets: Mapping[int, Target] = field(default_factory=dict)  # by index, also of selected GPUs that do not change
     second_look: bool = False  # the way has been cleared, so nothing more will be stopped
 
     @property

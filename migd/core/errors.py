@@ -1,19 +1,31 @@
 """Errors an operator can act on. The type decides the exit status and whether the daemon retries."""
 
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from typing import TypeVar
 
 from migd.core.model import Holder
 
 MOST_PROBLEMS_SHOWN = 50
+E = TypeVar("E", bound="MigdError")
 
-API_AWAY = "cannot reach the Kubernetes API"
-KUBELET_AWAY = "kubelet does not answer"
-WATCH_BEHIND = "the daemon has not yet read the node's present label"
+
+class Trouble(Enum):
+    """What caused an error, where a later reader must know that. It is stored, so that no code reads a message."""
+
+    OTHER = ""
+    CLUSTER_AWAY = "cluster away"  # it passes by itself
+    NO_DRIVER = "no driver"
+    DENIED = "denied"  # this user may not read a file
 
 
 class MigdError(Exception):
     exit_code = 1
-    is_outage = False  # of a cluster, which passes by itself
+    trouble = Trouble.OTHER
+
+    def caused_by(self: E, trouble: Trouble) -> E:
+        self.trouble = trouble
+        return self
 
 
 class BadInput(MigdError):
@@ -66,6 +78,12 @@ class UnitsDown(MigdError):
     """Units did not come up after a change. Another run would not help them."""
 
 
+class ClusterOutage(MigdError):
+    """Kubernetes cannot be asked just now."""
+
+    trouble = Trouble.CLUSTER_AWAY
+
+
 class NotReady(MigdError):
     """A scheduler cannot take the node back yet. The drain stays, and the daemon asks again every few seconds."""
 
@@ -80,10 +98,8 @@ class DriverError(MigdError):
     def __init__(self, message: str, code: str = "", taken: int = 0) -> None:
         super().__init__(message)
         self.code, self.taken = code, taken
-
-    @property
-    def no_driver(self) -> bool:
-        return self.code in ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
+        if code in ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND"):
+            self.trouble = Trouble.NO_DRIVER
 
 
 class GpuLost(DriverError):
@@ -97,6 +113,19 @@ class DriverHung(MigdError):
 def exit_code(errors: Iterable[MigdError]) -> int:
     """The lowest code wins: a failure outranks bad input, a busy GPU and a needed reboot, in that order."""
     return min((each.exit_code for each in errors), default=0)
+
+
+def trouble_of(errors: Iterable[MigdError]) -> Trouble:
+    """The cause that they all have. That a drain stays open meanwhile is no further trouble."""
+    causes = {
+        error.trouble for error in errors if error.trouble is not Trouble.OTHER or not isinstance(error, NotReady)
+    }
+    return causes.pop() if len(causes) == 1 else Trouble.OTHER
+
+
+def unreadable(path: object, error: OSError) -> BadInput:
+    trouble = Trouble.DENIED if isinstance(error, PermissionError) else Trouble.OTHER
+    return BadInput(f"cannot read {path}: {error.strerror}").caused_by(trouble)
 
 
 def errors_of(action: Callable[[], object]) -> tuple[MigdError, ...]:
@@ -135,14 +164,3 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot forge a log line or drive a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-class ClusterOutage(MigdError):
-    """Its message holds one of the three phrases above."""
-
-    is_outage = True
-
-
-def is_told_in(reason: str) -> bool:
-    """For a stored verdict, which keeps only the text of its errors."""
-    return any(phrase in reason for phrase in (API_AWAY, KUBELET_AWAY, WATCH_BEHIND))

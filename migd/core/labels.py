@@ -40,6 +40,12 @@ class Layout(NamedTuple):
         meaning = "None" if self.entries is None else f"[{', '.join(map(spell_out, self.entries))}]"
         return sha256(f"({self.label!a}, {meaning})".encode()).hexdigest()[:16]
 
+    @property
+    def shape(self) -> str:
+        """The fingerprint that it would have if it named no slice."""
+        entries = self.entries and tuple(entry._replace(slice_names=()) for entry in self.entries)
+        return Layout(self.label, entries).fingerprint
+
     def select(self, gpus: Sequence[Gpu], foreign: Mapping[str, str] | None = None) -> Selected:
         """`foreign` has, by address, the driver of each NVIDIA card that is not bound to NVIDIA's."""
         foreign = foreign or {}

@@ -130,6 +130,7 @@ class Holder(NamedTuple):
     job: bool = False  # it has a context, as opposed to only watching
     device: str = ""
     hosts_own: bool = False  # a process that only watches, and whose name can be believed
+    module: str = ""  # the name of a kernel module
 
     @property
     def who(self) -> str:

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 from migd.core.entries import Device, parse_devices
+from migd.core.errors import Trouble
 
 CONF = "/etc/migd.conf"
 CONFIG_FILE = "/etc/migd/config.yaml"
@@ -141,6 +142,7 @@ class Settings:
     origins: Mapping[str, str] = field(default_factory=dict)  # where each value that was given came from
     overridden: tuple[str, ...] = ()  # one sentence for each line of the file that the environment outranks
     problems: tuple[str, ...] = ()
+    trouble: Trouble = Trouble.OTHER  # why the file cannot be read, if that is the problem
     warnings: tuple[str, ...] = ()
     blank: bool = True  # the file is missing or holds nothing, not even a comment
 

@@ -108,10 +108,10 @@ def spots_of(gpu: Gpu, instances: Iterable[Instance] | None = None) -> dict[Spot
     }
 
 
-def uuids_by_name(homes: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, str]:
+def uuids_by_name(named: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, str]:
     """The UUID of each name whose slice exists."""
     present = {spot: uuid for gpu in gpus for spot, uuid in spots_of(gpu).items()}
-    return {name: present[spot] for name, spot in homes.items() if spot in present}
+    return {name: present[spot] for name, spot in named.items() if spot in present}
 
 
 def claims_of(wanted: Iterable[SliceName], gpu: Gpu) -> list[Claim]:
@@ -146,26 +146,26 @@ def assign_spots(
     # Pinned names have the least choice, so they go first.
     pinned = [claim for claim in wanted if claim.start is not None]
     for group in (pinned, wanted):
-        for homes in (now, earlier):
+        for named in (now, earlier):
             for claim in group:
-                give(claim, homes.get(claim.name))
+                give(claim, named.get(claim.name))
         for claim in group:
             suitable = filter(claim.accepts, free)
             give(claim, min(suitable, key=lambda spot: (spot in spoken_for, spot in in_use), default=None))
     return given
 
 
-def names_on_gpu(homes: NamedSlices, gpu: Gpu) -> dict[str, Spot]:
-    return {name: spot for name, spot in homes.items() if spot.gpu == gpu.uuid}
+def names_on_gpu(named: NamedSlices, gpu: Gpu) -> dict[str, Spot]:
+    return {name: spot for name, spot in named.items() if spot.gpu == gpu.uuid}
 
 
-def names_are_given(wanted: Iterable[SliceName], gpu: Gpu, homes: NamedSlices) -> bool:
+def names_are_given(wanted: Iterable[SliceName], gpu: Gpu, named: NamedSlices) -> bool:
     """Whether this GPU has exactly these names, each on a slice of its kind."""
-    here, asked = names_on_gpu(homes, gpu), claims_of(wanted, gpu)
+    here, asked = names_on_gpu(named, gpu), claims_of(wanted, gpu)
     return here.keys() == {each.name for each in asked} and all(each.accepts(here[each.name]) for each in asked)
 
 
-def replacing_names(homes: NamedSlices, by_gpu: Mapping[str, NamedSlices]) -> dict[str, Spot]:
+def replacing_names(named: NamedSlices, by_gpu: Mapping[str, NamedSlices]) -> dict[str, Spot]:
     """With new names for some cards. A name that one of them takes is gone from any other."""
-    kept = {name: spot for name, spot in homes.items() if spot.gpu not in by_gpu}
+    kept = {name: spot for name, spot in named.items() if spot.gpu not in by_gpu}
     return kept | {name: spot for new in by_gpu.values() for name, spot in new.items()}

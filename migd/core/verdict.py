@@ -1,12 +1,12 @@
 """How a node stands. `judge` is the one place that picks a state, for the daemon and every command alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
 
-from migd.core.errors import BadInput, Busy, MigdError, RebootNeeded, exit_code
+from migd.core.errors import BadInput, Busy, MigdError, RebootNeeded, Trouble, exit_code, trouble_of
 from migd.core.model import name_gpus
+from migd.core.seen import SeenHolder
 
 
 class State(Enum):
@@ -37,8 +37,9 @@ class Verdict:
     state: State
     reason: str = ""
     in_place: bool = False  # the GPUs have the selected layout, or the whole fallback, whatever else is wrong
-    holders: tuple[Mapping[str, Any], ...] = ()  # who is in the way, as the JSON output shows them
+    holders: tuple[SeenHolder, ...] = ()  # who is in the way
     only_absence: bool = False  # all would be well, but for a card that has left the node
+    trouble: Trouble = Trouble.OTHER
 
     @property
     def ready(self) -> bool:
@@ -52,7 +53,7 @@ class Facts:
 
     selected: bool = True
     problem: str = ""  # why the selection cannot be used
-    obstacle: str = ""  # why the daemon cannot act, however good the selection is
+    obstacle: MigdError | None = None  # why the daemon cannot act, however good the selection is
     manual: str = ""  # what was applied by hand, while that stands
     has_gpus: bool = True
     had_gpus: bool = False
@@ -64,7 +65,7 @@ class Facts:
     fallback: str = ""  # the label that this run applied in place of the selection
     differing: tuple[int, ...] | None = None  # the GPUs that are not as wanted; None if they were not read
     errors: tuple[MigdError, ...] = ()  # of this run, or of this reading
-    holders: tuple[Mapping[str, Any], ...] = ()
+    holders: tuple[SeenHolder, ...] = ()
     last: Verdict | None = None  # the last verdict on this selection; a run, which knows better, leaves it out
 
 
@@ -105,9 +106,10 @@ def _judge_the_layout(facts: Facts) -> Verdict:
         return Verdict(State.NO_GPU, "this node has no NVIDIA GPU")
 
     if facts.errors:
-        return Verdict(_state_after(facts.errors), _lines(*facts.errors), in_place, facts.holders)
+        reason = _lines(*facts.errors)
+        return Verdict(_state_after(facts.errors), reason, in_place, facts.holders, trouble=trouble_of(facts.errors))
     if facts.obstacle:
-        return Verdict(State.FAILED, facts.obstacle, in_place)
+        return Verdict(State.FAILED, str(facts.obstacle), in_place, trouble=facts.obstacle.trouble)
     if in_place:
         # A hook or a unit that failed after the change does not show on the GPUs.
         return last if last.state is State.FAILED and last.in_place else Verdict(State.IN_PLACE, in_place=True)

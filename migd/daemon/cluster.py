@@ -14,10 +14,11 @@ from typing import NamedTuple, NoReturn
 
 from migd.consumers.kubernetes.api import Api, Conflict, timestamp
 from migd.consumers.kubernetes.objects import Json, KubeNode, layout_files, parse_node
-from migd.core.errors import MigdError, is_told_in
+from migd.core.errors import MigdError, Trouble
 from migd.core.settings import ENVIRONMENT, Settings
 from migd.core.verdict import State, Verdict, judge
-from migd.run import drain, inputs
+from migd.run import drain
+from migd.run.inputs import Inputs, Stamps, file_stamps
 from migd.run.status import facts_at_a_look
 from migd.state import cluster as stored_cluster
 from migd.state import store
@@ -50,6 +51,7 @@ class Shown(NamedTuple):
 def shown(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> Shown:
     """Scripts give up at `failed` and send pods at `success`, so all that passes with no help is `pending`."""
     state, why = verdict.state, verdict.reason
+    passing = [Trouble.CLUSTER_AWAY, Trouble.NO_DRIVER] if awaits_driver else [Trouble.CLUSTER_AWAY]
     if state is State.UNSELECTED:
         return Shown(None, "Unselected", "no layout is selected")
     if state.well and drained:
@@ -60,7 +62,7 @@ def shown(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> S
         word = "rebooting"
     elif state.passing:
         word = "pending"
-    elif state is State.FAILED and (is_told_in(why) or (awaits_driver and "NVIDIA driver" in why)):
+    elif state is State.FAILED and verdict.trouble in passing:
         word, state = "pending", State.WAITING
     else:
         word = "failed"
@@ -71,9 +73,9 @@ def shown(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> S
 class Mirror:
     def __init__(self, host: Host, api: Api, key: str, environment: Mapping[str, str]) -> None:
         self._host, self._api, self._state_key, self._environment = host, api, f"{key}.state", environment
-        self._settings = inputs.load_settings(host, environment)
+        self._settings = Inputs(host, environment).daemon_settings
         self._node: KubeNode | None = None
-        self._stamps: inputs.Stamps | None = None
+        self._stamps: Stamps | None = None
         self._wanted: Shown | None = None
         self._not_before = 0.0
 
@@ -92,7 +94,7 @@ class Mirror:
         if not is_news and node.labels.get(self._state_key) == wanted.state:
             return
         try:
-            if not is_news and any(pod.is_rival and not pod.finished for pod in self._api.pods()):
+            if not is_news and any(pod.is_mig_manager and not pod.finished for pod in self._api.pods()):
                 # It writes the same label. Putting ours back at once would hide from scripts what it is doing.
                 self._not_before = time.monotonic() + RETRY
                 return
@@ -115,10 +117,10 @@ class Mirror:
     def _how_it_stands(self) -> Shown:
         host = self._host
         stored = (files.stamp(host.path(path)) for record in _RECORDS for path in record.PATHS)
-        stamps = (*inputs.file_stamps(host, self._settings), *stored)
+        stamps = (*file_stamps(host, self._settings), *stored)
         if not self._wanted or stamps != self._stamps:
-            self._stamps, self._settings = stamps, inputs.load_settings(host, self._environment)
-            selection = inputs.load_selection(host, self._settings)
+            selection = Inputs(host, self._environment).selection
+            self._stamps, self._settings = stamps, selection.settings
             # A run stores its verdict while the node is still drained, so the drain is read on both sides.
             drained = drain.is_open(host)
             verdict = judge(facts_at_a_look(host, selection, None))

@@ -12,8 +12,9 @@ from migd.daemon.messages import Crashed, Errand, Finished, Message, Occasion, P
 from migd.daemon.other_runs import OtherRuns
 from migd.daemon.schedule import Schedule
 from migd.formats.conf import relevant
-from migd.run import drain, inputs
+from migd.run import drain
 from migd.run.goal import Kind, Request
+from migd.run.inputs import Inputs, file_stamps
 from migd.run.record import record_crash, record_daemon
 from migd.system import log, process, sysfs
 from migd.system.host import Host
@@ -86,15 +87,15 @@ class Daemon:
             self._afresh(0)
 
     def _read_settings(self) -> None:
-        self._settings = inputs.load_settings(self._host, os.environ)
-        self._stamps = inputs.file_stamps(self._host, self._settings)
+        self._settings = Inputs(self._host, os.environ).daemon_settings
+        self._stamps = file_stamps(self._host, self._settings)
 
     def _afresh(self, quiet: float) -> None:
         self._schedule.afresh(quiet)
         self._warned = ()
 
     def _notice_changes(self) -> None:
-        if inputs.file_stamps(self._host, self._settings) != self._stamps:
+        if file_stamps(self._host, self._settings) != self._stamps:
             self._read_settings()
             age = time.time() - max((each.changed_ns for each in self._stamps if each), default=0) / 1e9
             self._afresh(QUIET - age if 0 <= age <= TICK else QUIET)  # another clock, as on NFS, earns no credit
@@ -137,7 +138,7 @@ class Daemon:
         return (last.in_place or last.state is State.DRIFTED) and time.monotonic() >= self._next_drift
 
     def _start(self, occasion: Occasion) -> None:
-        self._settings = inputs.load_settings(self._host, os.environ)  # in case it was half saved when first read
+        self._settings = Inputs(self._host, os.environ).daemon_settings  # in case it was half saved when first read
         request = Request(
             Kind.SELECTED,
             owner=process.own_identity(),

@@ -5,7 +5,7 @@ from enum import Enum
 
 from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, UnitsDown
 from migd.core.verdict import State, Verdict
-from migd.run.goal import Kind, Request
+from migd.run.goal import Request
 from migd.run.outcome import Outcome
 from migd.system import sysfs
 from migd.system.host import Host
@@ -35,12 +35,16 @@ class Retry(Enum):
 
 def retry_after(host: Host, outcome: Outcome) -> Retry:
     codes = {error.code for error in outcome.errors if isinstance(error, DriverError)}
-    if outcome.outage and any(isinstance(error, NotReady) for error in outcome.errors) and "DRIVER_NOT_LOADED" in codes:
+    if (
+        outcome.gpu_outage
+        and any(isinstance(error, NotReady) for error in outcome.errors)
+        and "DRIVER_NOT_LOADED" in codes
+    ):
         return Retry.UNDRAIN  # a scheduler has yet to hear that the driver is gone
     if codes & {"DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND"} and _driver_may_come(host):
         return Retry.WHEN_DRIVER_COMES if "DRIVER_NOT_LOADED" in codes else Retry.WHEN_LIBRARY_COMES
     if outcome.blocked:
-        return Retry.BACK_OFF if outcome.goal.kind is Kind.FALLBACK else Retry.WHEN_FREE
+        return Retry.BACK_OFF if outcome.goal.kind.stands_in else Retry.WHEN_FREE
     hopeless = BadInput | RebootNeeded | UnitsDown | NotReady
     if outcome.half_done or not all(isinstance(error, hopeless) for error in outcome.errors):
         return Retry.BACK_OFF
@@ -68,7 +72,7 @@ class PassResult:
     disturbed: bool = False  # units were stopped or GPUs touched, so a retry is not free
     awaited: tuple[str, ...] = ()  # traces of the holders whose end makes a retry due at once
     rebooting: bool = False
-    outage: bool = False  # nothing is wrong but a cluster that is out of reach
+    cluster_outage: bool = False  # nothing is wrong but a cluster that is out of reach
     undrain_owed: bool = False  # a scheduler was not ready to take the node back
 
     @property

@@ -1,25 +1,26 @@
 """One pass of the daemon, in its child process. Most begin with a look, and make a run only if need be."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from migd.core.errors import BeingEdited, DriverError, Interrupted, MigdError, NotReady
-from migd.core.verdict import State, judge
+from migd.core.errors import BeingEdited, DriverError, Interrupted, MigdError, NotReady, Trouble
+from migd.core.model import Gpu
+from migd.core.verdict import Facts, State, Verdict, judge
 from migd.daemon.messages import Errand, Message, Occasion, PassResult, Retry, Settled, StepTaken, retry_after
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run import drain
-from migd.run.goal import Goal, Kind, Request, resolve
-from migd.run.inputs import load_settings
+from migd.run.goal import Goal, read_inputs, resolve
+from migd.run.inputs import Inputs
+from migd.run.look import look
 from migd.run.outcome import Outcome
 from migd.run.reboot import revive_gate
-from migd.run.record import record_cards, record_gpus, record_verdict, write_metrics
+from migd.run.record import record_cards, record_gpus, record_verdict, right_to_record, verdict_stamp, write_metrics
 from migd.run.status import facts_after_a_run, facts_at_a_look, facts_of_the_node
-from migd.run.steps import Report, Session, run
+from migd.run.steps import Report, carry_out
 from migd.slices import leases
 from migd.state.journal import Journal
-from migd.state.node import is_same_driver, manual_layout, step_in_progress
+from migd.state.node import is_same_driver, run_in_progress
 from migd.system import log, process, sysfs
 from migd.system.host import Host
 
@@ -32,14 +33,15 @@ def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> Pa
         send(Settled(result))
         return True
 
-    with Machine(host, lambda: load_settings(host, os.environ), lambda *step: send(StepTaken(*step))) as machine:
+    inputs = read_inputs(host, errand.request.kind)
+    with Machine(host, inputs.daemon_settings, lambda *step: send(StepTaken(*step))) as machine:
         for warning in (*machine.settings.warnings, *machine.settings.overridden):
             log.warning(warning)
         if errand.only_undrain:
-            errors = drain.leave(machine, Outcome(resolve(host, machine.settings, errand.request)))
+            errors = drain.leave(machine, Outcome(resolve(inputs, errand.request)))
             return PassResult(None, undrain_owed=any(isinstance(error, NotReady) for error in errors))
         try:
-            return _result(host, _keep(machine, errand.request, errand.occasion, settled))
+            return _result(host, _keep(machine, inputs, errand, settled))
         except BeingEdited:
             return PassResult(None, Retry.WHEN_QUIET)
         except Interrupted:
@@ -55,139 +57,133 @@ def _result(host: Host, report: Report) -> PassResult:
         disturbed=outcome.disturbed,
         awaited=holders.traces(outcome.holders),
         rebooting=report.rebooting,
-        outage=outcome.cut_off,
+        cluster_outage=outcome.cluster_outage,
         undrain_owed=any(isinstance(error, NotReady) for error in outcome.errors),
     )
 
 
-def _keep(machine: Machine, request: Request, occasion: Occasion, settled: Callable[[Report], bool]) -> Report:
+def _keep(machine: Machine, inputs: Inputs, errand: Errand, settled: Callable[[Report], bool]) -> Report:
     """Raises Interrupted or BeingEdited if there is nothing to report."""
+    request, occasion = errand.request, errand.occasion
     try:
-        report = _without_a_run(machine, request, occasion) or run(machine, request, settled)
+        report = None if occasion is Occasion.APPLY else _Look(machine, resolve(inputs, request)).take(occasion)
+        report = report or carry_out(machine, request, settled)
     except (Interrupted, BeingEdited):
         raise
     except MigdError as error:  # the lock could not be had
-        return _conclude(machine, Outcome(resolve(machine.host, machine.settings, request), (error,)))
+        outcome = Outcome(resolve(inputs, request), (error,))
+        return Report(outcome, record_verdict(machine, inputs.selection, facts_after_a_run(machine.host, outcome)))
     if report.verdict.ready and not process.stopping() and occasion is not Occasion.STOP:
         revive_gate(machine)
     return report
 
 
-def _without_a_run(machine: Machine, request: Request, occasion: Occasion) -> Report | None:
-    """Gives None if a run is called for."""
-    if occasion is Occasion.APPLY:
-        return None
-    goal = resolve(machine.host, machine.settings, request)
-    if occasion is Occasion.STOP:
-        return _stop(machine, goal)
-    if occasion is Occasion.DRIVER_GONE or (occasion is Occasion.UNDRAIN and _driver_has_gone(machine.host)):
-        return _driver_gone(machine, goal)
-    if occasion is Occasion.UNDRAIN:
-        return _still_not_ready(machine, goal)
-    if goal.kind is not Kind.SELECTED:
-        return None
-    if occasion is Occasion.BUSY:
-        return _still_busy(machine, goal)
-    return _check_for_drift(
-        machine, goal, repair=occasion is Occasion.DRIFT and machine.settings.drift_action == "repair"
-    )
+class _Look:
+    """The part of a pass that needs no run. Each method gives None if one is called for after all."""
 
+    def __init__(self, machine: Machine, goal: Goal) -> None:
+        self._machine, self._host, self._goal, self._selection = machine, machine.host, goal, goal.selection
+        self._since = verdict_stamp(machine.host)
 
-def _still_busy(machine: Machine, goal: Goal) -> Report | None:
-    """A run would call the site's hooks at each look, and hold the lock against commands."""
-    session = Session(machine, goal)
-    try:
-        found = session.look(draining=True)
-        busy = session.hindrance(found)
-    except MigdError as error:
-        return _conclude(machine, Outcome(goal, (error,))) if _driver_is_absent(error) else None
-    record_gpus(machine.host, found.plan.gpus)
-    return _conclude(machine, Outcome(goal, (busy,))) if busy else None
+    def take(self, occasion: Occasion) -> Report | None:
+        if occasion is Occasion.STOP:
+            return self._stop()
+        if occasion is Occasion.DRIVER_GONE or (occasion is Occasion.UNDRAIN and _driver_has_gone(self._host)):
+            return self._driver_gone()
+        if occasion is Occasion.UNDRAIN:
+            return self._still_not_ready()
+        if not self._goal.kind.is_daemons:
+            return None
+        if occasion is Occasion.BUSY:
+            return self._still_busy()
+        return self._check_for_drift(repair=occasion is Occasion.DRIFT and self._goal.settings.drift_action == "repair")
 
+    def _still_busy(self) -> Report | None:
+        try:
+            found = look(self._machine, self._goal, draining=True)
+        except MigdError as error:
+            return self._conclude(Outcome(self._goal, (error,))) if error.trouble is Trouble.NO_DRIVER else None
+        self._record_gpus(found.whole.plan.gpus)
+        return self._conclude(Outcome(self._goal, (found.busy,))) if found.busy else None
 
-def _check_for_drift(machine: Machine, goal: Goal, repair: bool) -> Report | None:
-    host, selection = machine.host, goal.selection
-    last = facts_at_a_look(host, selection, None).last
-    was_in_place = last is not None and (last.in_place or last.state is State.DRIFTED) and is_same_driver(host)
-    someone_runs = bool(step_in_progress(host))
-    owed = (not Journal(host).empty and not someone_runs) or drain.is_left_to(host, goal.request.owner)
-    owed = owed or bool(drain.not_ready(host))
-    if not last or not was_in_place or owed:
-        return None
+    def _check_for_drift(self, repair: bool) -> Report | None:
+        host, goal, selection = self._host, self._goal, self._selection
+        last = facts_at_a_look(host, selection, None).last
+        was_in_place = last is not None and (last.in_place or last.state is State.DRIFTED) and is_same_driver(host)
+        owed = (not Journal(host).empty and not run_in_progress(host)) or drain.is_left_to(host, goal.request.owner)
+        if not last or not was_in_place or owed or drain.not_ready(host):
+            return None
+        try:
+            gpus = self._machine.observe()
+        except MigdError as error:
+            if error.trouble is Trouble.NO_DRIVER:
+                return self._conclude(self._with_follow_up(Outcome(goal, (error,))))
+            log.warning(f"cannot check for drift: {error}")  # that says nothing about the layout, so the verdict stands
+            return Report(Outcome(goal), last)
+        with right_to_record(host, self._since) as may_record:
+            if not may_record:
+                return Report(Outcome(goal), last)  # a command got in between, and the daemon will hear of its verdict
+            record_gpus(host, gpus)
+            known = facts_at_a_look(host, selection, gpus)
+            # After an upgrade from the first release, no run has done these two things yet.
+            if known.differing == ():
+                record_cards(host, selection, gpus)
+            if not host.path(leases.FOLDER).exists():
+                leases.offer(host, gpus)
+        drifted = [index for index in known.differing or () if not gpus[index].lost]
+        if drifted and repair:
+            return self._still_busy()
+        outcome = self._with_follow_up(Outcome(goal, known.errors))
+        if drifted:
+            # A lost GPU calls for a run, which would repair the others unasked.
+            known, outcome = replace(known, errors=()), Outcome(goal)
+        return Report(outcome, self._record(known))
 
-    try:
-        gpus = machine.observe()
-    except MigdError as error:
-        if _driver_is_absent(error):
-            return _conclude(machine, _with_follow_up(machine, Outcome(goal, (error,))))
-        log.warning(f"cannot check for drift: {error}")  # that says nothing about the layout, so the verdict stands
-        return Report(Outcome(goal), last)
-    if step_in_progress(host) or manual_layout(host, selection.fingerprint):
-        return Report(Outcome(goal), last)  # a command got in between, and the daemon will hear of its verdict
-    record_gpus(host, gpus)
+    def _still_not_ready(self) -> Report | None:
+        """Asks the schedulers alone, with no driver call. Once they are content, a run clears the verdict."""
+        errors = drain.leave(self._machine, Outcome(self._goal))
+        if not errors or not all(isinstance(error, NotReady) for error in errors):
+            return None
+        known = facts_at_a_look(self._host, self._selection, None)
+        still_in_place = known.last is not None and known.last.in_place
+        known = replace(known, differing=() if still_in_place else None)
+        return Report(Outcome(self._goal, errors), self._record(known))
 
-    known = facts_at_a_look(host, selection, gpus)
-    # After an upgrade from the first release, no run has done these two things yet.
-    if known.differing == ():
-        record_cards(host, gpus)
-    if not host.path(leases.FOLDER).exists():
-        leases.offer(host, gpus)
-    drifted = [index for index in known.differing or () if not gpus[index].lost]
-    if drifted and repair:
-        return _still_busy(machine, goal)
-    outcome = _with_follow_up(machine, Outcome(goal, known.errors))
-    if drifted:
-        # A lost GPU calls for a run, which would repair the others unasked.
-        known, outcome = replace(known, errors=()), Outcome(goal)
-    return Report(outcome, record_verdict(machine, selection, known))
+    def _driver_gone(self) -> Report:
+        """It makes no driver call, which would load the module again in the middle of an upgrade."""
+        self._record_gpus(())
+        gone = DriverError("the NVIDIA driver was unloaded; waiting for it", "DRIVER_NOT_LOADED")
+        return self._conclude(self._with_follow_up(Outcome(self._goal, (gone,) if self._selection.label else ())))
 
+    def _with_follow_up(self, outcome: Outcome) -> Outcome:
+        """An outage that a look finds must keep jobs away as one that a run finds does."""
+        if not outcome.gpu_outage or self._goal.request.booting:
+            return outcome
+        return outcome.adding(drain.leave(self._machine, outcome))
 
-def _still_not_ready(machine: Machine, goal: Goal) -> Report | None:
-    """Asks the schedulers alone, with no driver call. Once they are content, a run clears the verdict."""
-    errors = drain.leave(machine, Outcome(goal))
-    if not errors or not all(isinstance(error, NotReady) for error in errors):
-        return None
-    known = facts_at_a_look(machine.host, goal.selection, None)
-    still_in_place = known.last is not None and known.last.in_place
-    known = replace(known, differing=() if still_in_place else None)
-    return Report(Outcome(goal, errors), record_verdict(machine, goal.selection, known))
+    def _stop(self) -> Report:
+        """Withdraw a change that was waiting, and leave no metric that says "in place" with nobody keeping it so."""
+        unwatched = replace(facts_of_the_node(self._host, self._selection), daemon_runs=False)
+        if self._goal.request.owner in drain.waiters(self._host):
+            for error in drain.leave(self._machine, Outcome(self._goal)):
+                log.error(str(error))
+            return Report(Outcome(self._goal), self._record(unwatched))
+        # The stored verdict stays, since it tells the next daemon that an upgrade is no reason to change a GPU.
+        write_metrics(self._host, self._machine.settings, self._selection.label, judge(unwatched))
+        return Report(Outcome(self._goal), judge(unwatched))
 
+    def _conclude(self, outcome: Outcome) -> Report:
+        return Report(outcome, self._record(facts_after_a_run(self._host, outcome)))
 
-def _driver_gone(machine: Machine, goal: Goal) -> Report:
-    """It makes no driver call, which would load the module again in the middle of an upgrade."""
-    record_gpus(machine.host, ())
-    gone = DriverError("the NVIDIA driver was unloaded; waiting for it", "DRIVER_NOT_LOADED")
-    return _conclude(machine, _with_follow_up(machine, Outcome(goal, (gone,) if goal.selection.label else ())))
+    def _record_gpus(self, gpus: Sequence[Gpu]) -> None:
+        with right_to_record(self._host, self._since) as may_record:
+            if may_record:
+                record_gpus(self._host, gpus)
+
+    def _record(self, known: Facts) -> Verdict:
+        with right_to_record(self._host, self._since) as may_record:
+            return record_verdict(self._machine, self._selection, known) if may_record else judge(known)
 
 
 def _driver_has_gone(host: Host) -> bool:
     return not sysfs.driver_identity(host) and bool(sysfs.gpus(host))
-
-
-def _with_follow_up(machine: Machine, outcome: Outcome) -> Outcome:
-    """An outage that a look finds must keep jobs away as one that a run finds does."""
-    if not outcome.outage or outcome.goal.request.booting:
-        return outcome
-    return outcome.adding(drain.leave(machine, outcome))
-
-
-def _stop(machine: Machine, goal: Goal) -> Report:
-    """Withdraw a change that was waiting, and leave no metric that says "in place" with nobody keeping it so."""
-    host, selection = machine.host, goal.selection
-    unwatched = replace(facts_of_the_node(host, selection), daemon_runs=False)
-    if goal.request.owner in drain.waiters(host):
-        for error in drain.leave(machine, Outcome(goal)):
-            log.error(str(error))
-        return Report(Outcome(goal), record_verdict(machine, selection, unwatched))
-    # The stored verdict stays, since it tells the next daemon that an upgrade is no reason to change a GPU.
-    write_metrics(host, machine.settings, selection.label, judge(unwatched))
-    return Report(Outcome(goal), judge(unwatched))
-
-
-def _conclude(machine: Machine, outcome: Outcome) -> Report:
-    known = facts_after_a_run(machine.host, outcome)
-    return Report(outcome, record_verdict(machine, outcome.goal.selection, known))
-
-
-def _driver_is_absent(error: MigdError) -> bool:
-    return isinstance(error, DriverError) and error.no_driver

@@ -69,7 +69,7 @@ class Schedule:
             self.unless_sooner(UNDRAIN_PROBE, Occasion.UNDRAIN)
         elif result.retry is Retry.WHEN_DRIVER_COMES and not sysfs.driver_identity(self._host):
             pass  # the loop sees it come; a try would load the module in the middle of an upgrade
-        elif result.outage and not result.disturbed:
+        elif result.cluster_outage and not result.disturbed:
             self.unless_sooner(OUTAGE_PROBE, Occasion.APPLY)
         else:
             self._back_off(result)

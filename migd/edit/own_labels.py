@@ -16,12 +16,11 @@ from migd.core.errors import BadInput, Impossible
 from migd.core.labels import Layout
 from migd.core.model import Gpu, Instance, devices
 from migd.core.planner import plan_node
-from migd.core.settings import OWN_LABELS, Settings
+from migd.core.settings import OWN_LABELS
 from migd.formats import config, export
-from migd.run import inputs
 from migd.run.goal import Proposal
-from migd.system import files, log
-from migd.system.host import Host
+from migd.run.inputs import Inputs
+from migd.system import log
 
 HEADER = (
     "# Written by `migd set` and `migd undo`, which rewrite this file and drop its oldest labels.\n"
@@ -94,7 +93,7 @@ def _render(labels: Mapping[str, list[Body]]) -> bytes:
 
 
 def compose(
-    host: Host, settings: Settings, base: Layout | None, gpus: Sequence[Gpu], changed: Mapping[int, Share], verb: str
+    inputs: Inputs, base: Layout | None, gpus: Sequence[Gpu], changed: Mapping[int, Share], verb: str
 ) -> Proposal:
     """Each result gets a label of its own, so that the file can be written before the conf, and a crash between
     the two leaves the old selection whole.
@@ -103,9 +102,9 @@ def compose(
     if base and all(index in shares and shares[index].body == share.body for index, share in changed.items()):
         return Proposal(base)
 
-    path = host.path(OWN_LABELS)
-    kept = _own_labels(host)
-    label = _next_label(base, verb, kept, inputs.load_labels(host, settings))
+    path, settings = inputs.host.path(OWN_LABELS), inputs.daemon_settings
+    kept = _own_labels(inputs)
+    label = _next_label(base, verb, kept, inputs.labels(settings))
     still_needed = {*list(kept)[1 - MOST_LABELS :], base.label if base else "", settings.selected_config}
     written = {name: as_written(entries) for name, entries in kept.items() if name in still_needed}
     data = _render(written | {label: as_entries(shares | dict(changed))})
@@ -116,9 +115,9 @@ def compose(
     return Proposal(Layout(label, entries), own_labels=data)
 
 
-def _own_labels(host: Host) -> dict[str, tuple[Entry, ...]]:
-    path = host.path(OWN_LABELS)
-    data = files.read(path) if os.path.exists(path) else b""
+def _own_labels(inputs: Inputs) -> dict[str, tuple[Entry, ...]]:
+    path = inputs.host.path(OWN_LABELS)
+    data = inputs.read(path) if os.path.exists(path) else b""
     if data.strip() and HEADER.partition("\n")[0].encode() not in data:
         raise BadInput(f"{path} was not written by migd, which needs that name for its own labels; rename the file")
     return config.parse([(str(path), data)])

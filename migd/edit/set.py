@@ -9,13 +9,11 @@ from migd.core.errors import BadInput, Impossible, quote, refuse
 from migd.core.labels import Layout
 from migd.core.model import Gpu, losses
 from migd.core.profiles import ProfileKind, name_advice, parse_kind, resolve_kind
-from migd.core.settings import Settings
 from migd.core.slices import claims_of
 from migd.edit import own_labels
 from migd.edit.own_labels import Share, by_index, compose
 from migd.run.goal import Proposal
-from migd.run.inputs import Selection
-from migd.system.host import Host
+from migd.run.inputs import Inputs
 
 MOST_PROFILES = 64  # far beyond any GPU, so that a list which merely does not fit is told why
 
@@ -49,13 +47,14 @@ def parse_wish(gpus: str, profiles: str) -> Wish:
     return Wish(devices, tuple(filter(None, parsed)))
 
 
-def propose_set(host: Host, gpus: Sequence[Gpu], wish: Wish, settings: Settings, selection: Selection) -> Proposal:
+def propose_set(gpus: Sequence[Gpu], wish: Wish, inputs: Inputs) -> Proposal:
+    selection = inputs.selection
     if selection.problem:
         raise selection.problem  # what the other GPUs are to be is not known
     if selection.mode_only and wish.profiles:
         raise BadInput("with MIGD_MODE_ONLY another program makes the instances, so `migd set` takes only on or off")
     changed = {gpu.index: Share(device, _body(gpu, wish, selection.layout, gpus)) for gpu, device in _meant(gpus, wish)}
-    proposal = compose(host, settings, selection.layout, gpus, changed, "set")
+    proposal = compose(inputs, selection.layout, gpus, changed, "set")
     _require_none_lost(proposal.layout, gpus)
     return proposal._replace(required=frozenset(changed))
 

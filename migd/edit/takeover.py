@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from migd.formats import config, export
 from migd.formats import hooks as hooks_format
 from migd.formats.hooks import Hook, Hooks
 from migd.run import inputs
+from migd.state.journal import Journal
 from migd.system import files, log, trust
 from migd.system.host import Host
 from migd.system.systemd import MIG_MANAGER
@@ -43,19 +45,25 @@ _ENABLED_IN = ("multi-user.target.wants", "nvidia-gpu-reset.target.wants")  # `s
 @dataclass(frozen=True)
 class Takeover:
     label: str
+    mode_only: bool
     files: Files
-    from_rival: bool  # else there was nothing to take over but the GPUs as they are
+    from_mig_manager: bool  # else there was nothing to take over but the GPUs as they are
 
 
 def prepare(host: Host, observe: Observe) -> Takeover:
     """Only reads."""
-    seen = inputs.daemon_settings(host)  # this shell's variables may name the old files
+    seen = inputs.Inputs(host).daemon_settings  # this shell's variables may name the old files
     refuse(seen.problems)
+    if Journal(host).gpus:
+        raise MigdError("a run of migd has left a GPU half done; finish that with `migd apply`, and import again")
     layouts = {path: files.read(path) for path in inputs.expand(inputs.config_paths(host, seen)) if path.exists()}
     new: Files = {}
-    label, from_rival = None, mig_manager.installed(host)
-    if from_rival:
+    label, from_mig_manager = None, mig_manager.installed(host)
+    mode_only = False
+    if from_mig_manager:
         theirs = mig_manager.environment(host)
+        with suppress(ValueError):
+            mode_only = settings.boolean(theirs.get("MIG_PARTED_MODE_CHANGE_ONLY", ""))
         their_config = theirs.get("MIG_PARTED_CONFIG_FILE") or f"{MIG_MANAGER_FOLDER}/config.yaml"
         if custom := _custom_config(host, their_config):
             main = host.setting_path(seen, "config_file", settings.CONFIG_FILE)
@@ -63,7 +71,9 @@ def prepare(host: Host, observe: Observe) -> Takeover:
         if hooks := _site_hooks(host, theirs.get("MIG_PARTED_HOOKS_FILE") or f"{MIG_MANAGER_FOLDER}/hooks.yaml"):
             new[inputs.hooks_path(host, seen)] = export.render(hooks_format.document(hooks)).encode()
         if their_config in MIG_MANAGER_FILES or custom is not None:
-            label = _label_in_place(theirs.get("MIG_PARTED_SELECTED_CONFIG") or "all-disabled", layouts, observe)
+            label = _label_in_place(
+                theirs.get("MIG_PARTED_SELECTED_CONFIG") or "all-disabled", mode_only, layouts, observe
+            )
     elif seen.selected_config not in ("", LIVE_LABEL):
         # Adopting the GPUs would replace a label that may name slices, and services may be bound to those.
         raise BadInput(
@@ -79,7 +89,7 @@ def prepare(host: Host, observe: Observe) -> Takeover:
         _parse(layouts | {path: new[path]})  # another file may have a label of that name
     if taken := [str(path) for path, data in new.items() if path.exists() and files.read(path) != data]:
         raise BadInput(f"not overwriting {', '.join(taken)}; move that away and import again")
-    return Takeover(label, new, from_rival)
+    return Takeover(label, mode_only, new, from_mig_manager)
 
 
 def carry_out(host: Host, takeover: Takeover) -> None:
@@ -87,7 +97,7 @@ def carry_out(host: Host, takeover: Takeover) -> None:
     host.require_root("write to /etc")
     for path, data in takeover.files.items():
         files.write(path, data)
-    inputs.save_selection(host, takeover.label)
+    inputs.Inputs(host).save_selection(takeover.label, mode_only=takeover.mode_only)
 
 
 def _parse(layouts: Files) -> Labels:
@@ -144,7 +154,7 @@ def _paths_in(hook: Hook) -> set[str]:
     return {os.path.normpath(os.path.join(hook.workdir or "/", word)) for word in words}
 
 
-def _label_in_place(label: str, layouts: Files, observe: Observe) -> str | None:
+def _label_in_place(label: str, mode_only: bool, layouts: Files, observe: Observe) -> str | None:
     """The old service's label, unless it cannot be used or would change a GPU."""
     known = _parse(layouts)
     try:
@@ -159,7 +169,8 @@ def _label_in_place(label: str, layouts: Files, observe: Observe) -> str | None:
         log.warning(f"cannot check that {layout.label} is in place: {error}")
         return layout.label
     try:
-        if not plan_node(gpus, layout.select(gpus)).changes:
+        selected = layout.select(gpus)
+        if not plan_node(gpus, selected.modes_only() if mode_only else selected).changes:
             return layout.label
     except Impossible as error:
         log.warning(str(error))

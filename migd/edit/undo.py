@@ -9,41 +9,40 @@ from migd.core.errors import BadInput, Impossible, MigdError
 from migd.core.model import Gpu
 from migd.core.planner import Selected, Target, plan_gpu
 from migd.core.saved import Saved
-from migd.core.settings import Settings
 from migd.edit import own_labels
 from migd.edit.own_labels import Share, by_index, compose
-from migd.formats import checkpoint
-from migd.run import history, inputs
+from migd.run import history
 from migd.run.goal import Proposal
-from migd.run.inputs import Selection
+from migd.run.inputs import Inputs
+from migd.run.status import plan_of
 from migd.state import history as stored_history
 from migd.state.history import UndoPoint
-from migd.state.node import load_last_placements
+from migd.state.node import load_last_good
+from migd.state.store import STATE
 from migd.system import log
-from migd.system.host import Host
 
 
-def propose_undo(
-    host: Host, gpus: Sequence[Gpu], asked: UndoPoint, settings: Settings, selection: Selection
-) -> Proposal:
+def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Proposal:
     """`asked` is the record as it was when the command began."""
+    host, selection = inputs.host, inputs.selection
     record = history.undo_point(host, selection)
     if (record.label, record.devices) != (asked.label, asked.devices):
         raise MigdError("the layout was changed while this undo waited, so it gives way")
     present = {gpu.uuid: saved.save(gpu) for gpu in gpus if gpu.mode is not None and not (gpu.lost or gpu.ignored)}
 
-    if record.now_label and record.now_fingerprint != selection.fingerprint:
+    is_unfollowed = bool(record.now_label) and record.now_fingerprint != selection.fingerprint
+    if is_unfollowed:
         # The last change is an edit that no GPU has followed yet, so the GPUs stay as they are.
         label, placements, names = record.now_label, present, stored_history.names_now(host)
     elif record.label or record.devices:
-        label, placements, names = record.label, checkpoint.load(record.devices), record.names
+        label, placements, names = record.label, record.devices, record.names
     else:
-        raise MigdError("there is no change to undo")
+        raise MigdError(f"there is no change to undo, or none could be stored in {host.path(STATE)}")
 
-    base, selected = _earlier_label(host, settings, label, gpus)
+    base, selected = _earlier_label(inputs, label, gpus)
     if not base:
         # The new label is all that will keep the selection's other GPUs over a reboot. The rest are not migd's.
-        kept = load_last_placements(host)
+        kept = load_last_good(host).devices
         placements = {uuid: layout for uuid, layout in present.items() if uuid in kept} | placements
     exact: Saved = {}
     changed = {}
@@ -57,16 +56,27 @@ def propose_undo(
         if not base or (target and not _describes(target, before, gpu)):
             exact[gpu.uuid] = _without_empty_instances(placements[gpu.uuid], gpu)
             changed[gpu.index] = Share(by_index(gpu), _pinned(before, gpu, names))
+    if is_unfollowed and (changed or label == selection.label) and _is_in_place(inputs, gpus):
+        raise MigdError(
+            f"the change to {selection.label} has no undo point, as when {host.path(STATE)} was full or read-only; "
+            f"`migd switch {label}` selects that label again, with any placements"
+        )
     if not base and not changed:
         raise Impossible("none of the GPUs of the last change is here now")
-    return compose(host, settings, base, gpus, changed, "undo")._replace(exact=exact)
+    return compose(inputs, base, gpus, changed, "undo")._replace(exact=exact)
 
 
-def _earlier_label(
-    host: Host, settings: Settings, label: str, gpus: Sequence[Gpu]
-) -> tuple[labels.Layout | None, Selected]:
+def _is_in_place(inputs: Inputs, gpus: Sequence[Gpu]) -> bool:
+    with suppress(Impossible):
+        plan = plan_of(inputs.host, inputs.selection, gpus)
+        return bool(plan and plan.selected and not plan.changes)
+    return False
+
+
+def _earlier_label(inputs: Inputs, label: str, gpus: Sequence[Gpu]) -> tuple[labels.Layout | None, Selected]:
     """As the files define it now. It may have been removed since, or edited until it does not fit."""
-    known = inputs.load_labels(host, settings)
+    settings = inputs.daemon_settings
+    known = inputs.labels(settings)
     with suppress(BadInput):
         layout = labels.find(label, known)
         selected = layout.select(gpus)

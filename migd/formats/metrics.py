@@ -2,20 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from migd.core.seen import SeenGpu
 from migd.core.verdict import State, Verdict
 
 
 def render(
     label: str,
     verdict: Verdict,
-    gpus: Sequence[Mapping[str, Any]],
+    gpus: Sequence[SeenGpu],
     failures: int,
     last_apply: float,
     last_seconds: float,
 ) -> str:
-    slices = Counter((gpu["index"], each["profile"]) for gpu in gpus for each in gpu["slices"] if each["uuid"])
+    slices = Counter((gpu.index, each.profile) for gpu in gpus for each in gpu.slices if each.uuid)
     state = verdict.state
     well = verdict.ready and state is not State.FALLBACK
     families: list[tuple[str, str, list[tuple[dict[str, object], float]]]] = [
@@ -37,20 +37,20 @@ def render(
     return "\n".join(lines) + "\n"
 
 
-def _named(gpus: Sequence[Mapping[str, Any]]) -> list[dict[str, object]]:
+def _named(gpus: Sequence[SeenGpu]) -> list[dict[str, object]]:
     return [
         {
-            "name": each["name"],
-            "uuid": each["uuid"],
-            "profile": each["profile"],
-            "gpu": gpu["index"],
-            "gpu_uuid": gpu["uuid"],
-            "gpu_instance": each["gpu_instance"],
-            "compute_instance": each["compute_instance"],
+            "name": each.name,
+            "uuid": each.uuid,
+            "profile": each.profile,
+            "gpu": gpu.index,
+            "gpu_uuid": gpu.uuid,
+            "gpu_instance": each.gpu_instance,
+            "compute_instance": each.compute_instance,
         }
         for gpu in gpus
-        for each in gpu["slices"]
-        if each.get("name")  # the first release stored slices without this field
+        for each in gpu.slices
+        if each.name
     ]
 
 

@@ -1,4 +1,4 @@
-"""The NVIDIA driver as the flow sees it: observe, set a mode, take a step, reset, let go."""
+"""The NVIDIA driver as a run sees it: observe, set a mode, take a step, reset, let go."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from migd.core import catalogue
-from migd.core.errors import DriverError, DriverHung, MigdError
+from migd.core.errors import DriverError, DriverHung, MigdError, Trouble
 from migd.core.model import DriverCall, Gpu
 from migd.core.planner import Step
 from migd.gpu.worker import Worker
@@ -16,7 +16,6 @@ from migd.system.host import Host
 
 RESET_BACKOFF = (0.5, 1.5)  # a client that has just been stopped may take a moment to detach
 _SMI_UNSUPPORTED, _NOT_INSTALLED = 3, 127
-_NO_DRIVER = ("DRIVER_NOT_LOADED", "LIBRARY_NOT_FOUND")
 
 
 class Driver:
@@ -140,7 +139,7 @@ class Driver:
         except DriverError as error:
             if error.code in ("CRASHED", "UNINITIALIZED"):
                 self._drop()
-            if error.code in _NO_DRIVER:
+            if error.trouble is Trouble.NO_DRIVER:
                 raise DriverError(f"{error}{sysfs.foreign_note(self._host)}", error.code) from None
             raise
         self._working = True

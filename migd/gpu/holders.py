@@ -19,7 +19,6 @@ NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change;
 _GPU_MAJOR = 195
 _FABRIC_MANAGER = "nv-fabricmanage"  # the kernel cuts names at 15 characters
 _FABRIC_MANAGER_UNIT = "nvidia-fabricmanager.service"
-_DRM_HOLDER = f"the kernel module {DRM}"
 _EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/.*)")
 # These answer stat() from memory. A network or FUSE file system asks its server, and may wait for ever.
 _LOCAL_FILE_SYSTEMS = ("devtmpfs", "tmpfs", "ramfs", "rootfs", "ext4", "xfs", "btrfs", "zfs")
@@ -59,13 +58,13 @@ def drm_may_hold(host: Host) -> bool:
 
 
 def drm_holder(remedy: str) -> Holder:
-    return Holder(None, f"{_DRM_HOLDER}; {remedy}")
+    return Holder(None, f"the kernel module {DRM}; {remedy}", module=DRM)
 
 
 def traces(holders: Sequence[Holder]) -> tuple[str, ...]:
     """Names by which `remains` can tell, with no driver call, whether these processes and modules are gone."""
     processes = [process.identity(each.pid) for each in holders if each.pid]
-    modules = [DRM for each in holders if each.command.startswith(_DRM_HOLDER)]
+    modules = [holder.module for holder in holders if holder.module]
     return (*processes, *modules)
 
 

@@ -17,14 +17,13 @@ Listener = Callable[[str, bool], None]  # hears each step, and whether it is par
 
 
 class Machine:
-    def __init__(self, host: Host, read_settings: Callable[[], Settings], listener: Listener | None = None) -> None:
-        self.host, self.settings = host, read_settings()
-        host.driver_root = self.settings.driver_root
-        self.driver = Driver(host, self.settings.driver_timeout)
+    def __init__(self, host: Host, settings: Settings, listener: Listener | None = None) -> None:
+        self.host, self._listener = host, listener
+        self.use(settings)
+        self.driver = Driver(host, settings.driver_timeout)
         bus = host.system_bus()
         self.systemd = Systemd(bus) if bus else None
-        self._read_settings, self._listener = read_settings, listener
-        self._locked = False
+        self._locked = self._looking = False
 
     def __enter__(self) -> "Machine":
         return self
@@ -34,10 +33,8 @@ class Machine:
         if self.systemd:
             self.systemd.close()
 
-    def read_settings_again(self) -> Settings:
-        self.settings = self._read_settings()
-        self.host.driver_root = self.settings.driver_root
-        return self.settings
+    def use(self, settings: Settings) -> None:
+        self.settings, self.host.driver_root = settings, settings.driver_root
 
     def report(self, step: str, quietly: bool = False) -> None:
         """Tell the log, `migd status` and systemd what happens now."""
@@ -45,17 +42,18 @@ class Machine:
             log.debug(step)
         else:
             log.info(step)
+            self._looking = False
         if self._locked:
-            store.save(self.host, Progress(process.own_identity(), step))
+            store.save(self.host, Progress(process.own_identity(), step, self._looking))
         if self._listener:
             self._listener(step, self._locked)
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The right to change GPUs and units."""
+    def locked(self, looking: bool = False) -> Iterator[None]:
+        """The right to change GPUs and units. One who is `looking` may well find nothing to do, and shows as idle."""
         self.host.require_root("change GPUs")
-        with locks.run_lock(self.host, self.settings.lock_timeout):
-            self._locked = True
+        with locks.run_lock(self.host, self.settings.lock_timeout), store.under_the_lock():
+            self._locked, self._looking = True, looking
             self.report("reading the GPUs", quietly=True)
             try:
                 yield

@@ -17,7 +17,7 @@ from migd.gpu.driver import Driver
 from migd.qualify import checks, client
 from migd.qualify.card import Card
 from migd.qualify.report import Answer, HardwareReport, Observation, render
-from migd.run.inputs import load_settings
+from migd.run.inputs import Inputs
 from migd.system import files, locks, log, process
 from migd.system.host import Host
 
@@ -47,7 +47,7 @@ def main(argv: list[str], host: Host | None = None) -> int:
 
 def _run(host: Host, options: Namespace) -> int:
     host.require_root("test a GPU")
-    settings = load_settings(host, os.environ)
+    settings = Inputs(host).settings(os.environ)
     calls: list[DriverCall] = []
     driver = Driver(host, settings.driver_timeout, calls)
     # The question comes before the lock, so that an unanswered one does not keep the daemon waiting.

@@ -17,7 +17,7 @@ from migd.core.errors import (
     refuse,
 )
 from migd.core.model import Gpu, name_gpus
-from migd.core.planner import Plan, Target, snapshot
+from migd.core.planner import Plan, Target, plan_gpu, snapshot
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.converge import Converger
@@ -41,7 +41,7 @@ def ends_the_run(error: MigdError | None) -> bool:
     return fatal or isinstance(error, Busy | DriverHung | Interrupted | Halted)
 
 
-def untouched(plan: Plan) -> list[GpuResult]:
+def unchanged_results(plan: Plan) -> list[GpuResult]:
     """The result of each selected GPU for as long as nothing is done."""
     results = [GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost]
     for change in plan.selected:
@@ -52,13 +52,13 @@ def untouched(plan: Plan) -> list[GpuResult]:
 class Changer:
     """The changes of one plan."""
 
-    def __init__(self, machine: Machine, journal: Journal, units: Units, goal: Goal, found: Survey) -> None:
-        self._machine, self._journal, self._goal, self._found = machine, journal, goal, found
-        self._before = found.plan.gpus
-        self._wanted = {change.gpu.index: change.target for change in found.plan.changes}
+    def __init__(self, machine: Machine, journal: Journal, units: Units, goal: Goal, survey: Survey) -> None:
+        self._machine, self._journal, self._goal, self._survey = machine, journal, goal, survey
+        self._before = survey.plan.gpus
+        self._wanted = {change.gpu.index: change.target for change in survey.plan.changes}
         self._owed_before = dict(journal.gpus)
-        in_use = blockers.staying(found.impact, found.inspection) if found.impact else []
-        self._converger = Converger(machine, units, self._before, in_use)
+        self._in_use = blockers.staying(survey.impact, survey.inspection) if survey.impact else []
+        self._converger = Converger(machine, units, self._before, self._in_use)
 
     def change(self, batches: Sequence[Batch]) -> tuple[list[GpuResult], list[MigdError]]:
         """Gives the results of the GPUs that were begun, and every error."""
@@ -83,7 +83,7 @@ class Changer:
 
     def _require_no_new_job(self, indexes: Sequence[int]) -> None:
         """A job may have come since the survey. It must be seen before its GPU's idle neighbours are destroyed."""
-        impact = self._found.impact
+        impact = self._survey.impact
         if not impact:
             return
         gpus = self._machine.driver.refresh_jobs([self._converger.gpus[index] for index in indexes])
@@ -93,8 +93,8 @@ class Changer:
 
     def _change_batch(self, batch: Batch) -> list[GpuResult]:
         converger = self._converger
-        old = {index: _old_layout(self._journal, self._before[index]) for index in batch}
-        self._journal.owe_gpus([self._before[index] for index in batch], self._found.inspection.restart_units)
+        old = {index: self._rollback_target(self._before[index]) for index in batch}
+        self._journal.owe_gpus([self._before[index] for index in batch], self._survey.inspection.restart_units)
         errors = converger.converge(batch, self._target_of, self._goal.request.skip_reset)
 
         failed = [index for index, error in errors.items() if not isinstance(error, ModePending)]
@@ -104,7 +104,7 @@ class Changer:
             self._machine.report(f"{name_gpus(failed)}: putting the old layout back")
             # The rollback may need a reset, which wipes the healthy peers too. They are built again as they are now.
             targets = {index: snapshot(converger.gpus[index]) for index in batch if index not in errors}
-            targets |= {index: old[index] for index in failed}
+            targets |= {index: old[index] or snapshot(self._before[index]) for index in failed}
             rollback_errors = converger.converge(sorted(targets), lambda gpu: targets[gpu.index], read_first=True)
         else:
             rollback_errors = {}
@@ -112,9 +112,15 @@ class Changer:
         results = [self._result(index, errors.get(index), rollback_errors.get(index)) for index in batch]
         for result in results:
             # A pending mode stays in the journal until the run knows that its label is kept.
-            if result.ending not in (Ending.STRANDED, Ending.MODE_PENDING):
+            still_half_done = result.ending is Ending.PUT_BACK and not old[result.index]
+            if result.ending not in (Ending.STRANDED, Ending.MODE_PENDING) and not still_half_done:
                 self._journal.settle(result.before.uuid)
         return results
+
+    def _rollback_target(self, gpu: Gpu) -> Target | None:
+        """None if a job or a lease has come since an earlier run left it half done, and is in the way of that."""
+        old = _old_layout(self._journal, gpu)
+        return None if any(map(plan_gpu(gpu, old).disturbs, self._in_use)) else old
 
     def _target_of(self, gpu: Gpu) -> Target:
         before = self._before[gpu.index]
@@ -132,7 +138,9 @@ class Changer:
     def _result(self, index: int, error: MigdError | None, rollback_error: MigdError | None) -> GpuResult:
         converger, before = self._converger, self._before[index]
         after = converger.gpus[index]
-        if rollback_error:
+        if isinstance(rollback_error, ModePending) and after.mode == before.mode:
+            ending, error = Ending.MODE_PENDING, ModePending(f"{before}: {error}\n{rollback_error}")
+        elif rollback_error:
             ending, after, error = Ending.STRANDED, _unknown(after), _stranded(before, error, rollback_error)
         elif isinstance(error, ModePending):
             ending = Ending.MODE_PENDING
@@ -152,6 +160,8 @@ def withdraw_mode(
     old = _old_layout(journal, result.before)
     with process.uninterrupted():
         error = converger.converge([index], lambda _: old, skip_reset=True, read_first=True).get(index)
+    if isinstance(error, ModePending):
+        return replace(result, after=converger.gpus[index], error=error)
     if error:
         stranded = _stranded(result.before, MigdError("its new mode is pending"), error)
         return replace(result, after=_unknown(result.after), ending=Ending.STRANDED, error=stranded)

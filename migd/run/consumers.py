@@ -1,6 +1,6 @@
 """The consumers of one run, spoken to as one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
 from migd.consumers.hooks import SiteHooks
@@ -8,13 +8,13 @@ from migd.consumers.protocol import Consumer, News
 from migd.consumers.units import Units
 from migd.core.blockers import Impact, Inspection
 from migd.core.errors import MigdError, errors_of
-from migd.core.model import Gpu
-from migd.core.planner import Plan, Selected
+from migd.core.planner import Plan
 from migd.core.settings import SlurmMode
 from migd.gpu.machine import Machine
-from migd.slices.cdi import Cdi
+from migd.run.goal import Goal, hook_variables
 from migd.slices.names import Names
 from migd.state import cluster as stored_cluster
+from migd.state.journal import Journal
 
 Errors = tuple[MigdError, ...]
 
@@ -56,12 +56,14 @@ def guards(machine: Machine) -> list[Consumer]:
 class Consumers:
     """Before a change, the first failure ends the run. After it, every consumer has its turn, and errors are given."""
 
-    def __init__(self, machine: Machine, units: Units, hooks: SiteHooks) -> None:
-        self._machine, self.units, self.hooks = machine, units, hooks
+    def __init__(self, machine: Machine, goal: Goal, journal: Journal) -> None:
+        self._machine = machine
+        self.units = Units(machine, journal)
+        self.names = Names(machine, self.units)
         self.schedulers = managed(machine)
-        containers = [Cdi(machine)] if machine.settings.cdi else []
+        self.hooks = SiteHooks(machine, goal.hooks, hook_variables(goal))
         # The site's hooks come last, so that they find units stopped before a change and files written after it.
-        self._all: list[Consumer] = [units, *containers, Names(machine, units), *self.schedulers, hooks]
+        self._all: list[Consumer] = [self.units, self.names, *self.schedulers, self.hooks]
 
     @cached_property
     def _guards(self) -> list[Consumer]:
@@ -70,11 +72,6 @@ class Consumers:
     def begin(self) -> None:
         for each in self._all:
             each.begin()
-
-    def steer(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
-        for each in self._all:
-            selected = each.steer(selected, gpus)
-        return selected
 
     def advise(self, plan: Plan) -> list[str]:
         return [line for each in (*self._all, *self._guards) for line in each.advise(plan)]
@@ -88,9 +85,6 @@ class Consumers:
     def prepare(self, impact: Impact, found: Inspection) -> None:
         for each in self._all:
             each.prepare(impact, found)
-
-    def remember(self, news: News) -> Errors:
-        return _every(partial(each.remember, news) for each in self._all)
 
     def publish(self, news: News) -> Errors:
         return _every(partial(each.publish, news) for each in self._all)

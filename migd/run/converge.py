@@ -15,6 +15,7 @@ TRIES = 3  # of one mode, or of one layout, before a driver that keeps disagreei
 # After these the reading was stale, or the worker died, so a new reading and plan may well work.
 _WORTH_REPLANNING = ("INSUFFICIENT_RESOURCES", "INVALID_ARGUMENT", "UNINITIALIZED", "NOT_FOUND", "CRASHED")
 
+_NEEDS_A_RESET = ("RESET_REQUIRED", "NOT_SUPPORTED")
 TargetOf = Callable[[Gpu], Target]  # asked again after a mode switch, when the driver may know more
 
 
@@ -49,6 +50,9 @@ class Converger:
             attempt([index], self._set_mode, index, target_of)
 
         pending = [index for index in batch if index not in errors and self._is_pending(index)]
+        # A reset would bring about the very mode that is not wanted.
+        unwithdrawn = [index for index in pending if self.gpus[index].mode == target_of(self.gpus[index]).enabled]
+        pending = [index for index in pending if index not in unwithdrawn]
         if pending and skip_reset:
             errors.update({index: self._mode_pending(index, "the reset was skipped") for index in pending})
         elif pending:
@@ -56,6 +60,8 @@ class Converger:
 
         for index in batch:
             attempt([index], self._build, index, target_of)
+        for index in filter(self._is_pending, unwithdrawn):
+            errors.setdefault(index, self._mode_pending(index, "the driver will not withdraw it"))
         return errors
 
     def _refresh(self, index: int) -> None:
@@ -71,6 +77,7 @@ class Converger:
         enabled = target_of(self.gpus[index]).enabled
         if self.gpus[index].mode == self.gpus[index].pending == enabled:
             return
+        withdraws = self.gpus[index].mode == enabled
         if self.gpus[index].mode and not enabled:
             self._build(index, lambda _: Target(True, {}))  # the driver refuses while there are instances
         self._machine.report(f"{self.gpus[index]}: turning MIG {'on' if enabled else 'off'}")
@@ -79,11 +86,14 @@ class Converger:
             try:
                 self._driver.set_mode(self.gpus[index], enabled)
             except DriverError as error:
+                if withdraws and error.code in _NEEDS_A_RESET:
+                    return
                 raise self._explained(error, [index]) from None
             self._refresh(index)
             if self.gpus[index].pending == enabled:
                 return
-        raise DriverError("the driver accepts the new MIG mode, but does not store it")
+        if not withdraws:
+            raise DriverError("the driver accepts the new MIG mode, but does not store it")
 
     def _reset(self, batch: Sequence[int], pending: Sequence[int]) -> None:
         if using := [each for each in self._holders_of(batch) if not blockers.is_persistenced(each)]:

@@ -10,12 +10,11 @@ from functools import partial
 from migd.consumers.hooks import SiteHooks
 from migd.consumers.protocol import Consumer
 from migd.core.blockers import Impact
-from migd.core.errors import Interrupted, MigdError, NotReady, errors_of
+from migd.core.errors import Interrupted, MigdError, NotReady, errors_of, trouble_of
 from migd.formats.hooks import HookPoint
 from migd.gpu.machine import Machine
-from migd.run import inputs
 from migd.run.consumers import Consumers, managed, schedulers
-from migd.run.goal import Goal, Kind, hook_variables
+from migd.run.goal import Goal, hook_variables
 from migd.run.outcome import Outcome
 from migd.state import store
 from migd.state.journal import Debts, Drained, Unready
@@ -58,8 +57,9 @@ def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> 
             consumer.drain(impact)
 
 
-def not_ready(host: Host) -> str:
-    return store.load(host, Unready).reason
+def not_ready(host: Host) -> NotReady | None:
+    stored = store.load(host, Unready)
+    return NotReady(stored.reason).caused_by(stored.trouble) if stored.reason else None
 
 
 def stay(host: Host) -> None:
@@ -80,8 +80,8 @@ def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
                 errors += errors_of(partial(consumer.follow_up, outcome.news, is_open(host)))
             errors += _leave(machine, outcome)
             if not any(isinstance(each, Interrupted) for each in errors):
-                reasons = [str(each) for each in errors if isinstance(each, NotReady)]
-                store.save(host, Unready("\n".join(reasons)))
+                reasons = [error for error in errors if isinstance(error, NotReady)]
+                store.save(host, Unready("\n".join(map(str, reasons)), trouble_of(reasons)))
     except MigdError as error:
         errors += (error,)
     return errors
@@ -102,7 +102,7 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
 
     # A command stays on the list until it has undrained. If it fails to, or dies, that is how the daemon notices.
     request = outcome.goal.request
-    store.save(host, replace(record, process="", waiters=[] if request.kind is Kind.SELECTED else [request.owner]))
+    store.save(host, replace(record, process="", waiters=[] if request.kind.is_daemons else [request.owner]))
     errors: tuple[MigdError, ...] = ()
     for consumer in _those_that_drained(machine, outcome.goal, record):
         errors += errors_of(partial(consumer.undrain, outcome.news))
@@ -113,7 +113,7 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
 
 def _is_unfinished(host: Host, outcome: Outcome) -> bool:
     """No work may come to a GPU that is half done, or whose mode the next reset would change."""
-    half_done = {each["UUID"] for each in store.load(host, Debts).devices}
+    half_done = set(store.load(host, Debts).devices)
     if outcome.reached:
         # A card that has died must not keep the others out of service once a layout that omits it is in place.
         selected = {each.before.uuid for each in outcome.results or ()}
@@ -122,15 +122,14 @@ def _is_unfinished(host: Host, outcome: Outcome) -> bool:
 
 
 def _those_that_drained(machine: Machine, goal: Goal, record: Drained) -> list[Consumer]:
-    host, settings = machine.host, machine.settings
     found = schedulers(machine, record.shipped)
-    variables = hook_variables(host, settings, goal)
+    variables = hook_variables(goal)
     own_file = os.path.abspath(goal.hooks_file) if goal.hooks_file else ""
     for file in record.hooks_files or [own_file]:
         if file == own_file:
             hooks = goal.hooks
         else:
-            hooks = inputs.load_hooks(host, settings, file) if os.path.exists(file) else {}
+            hooks = goal.inputs.hooks(goal.settings, file) if os.path.exists(file) else {}
         if record.hooks_files and not (hooks.get(HookPoint.UNDRAIN) or hooks.get(HookPoint.DRAIN)):
             log.warning(f"a drain hook of {file} has run, and the file has no undrain hook now; undrain by hand")
         found.append(SiteHooks(machine, hooks, variables))

@@ -45,7 +45,7 @@ def apply(machine: Machine, goal: Goal) -> Outcome:
 
     due = {index: each for index, each in selected.targets.items() if modes[index] != (each.enabled, each.enabled)}
     before = {index: replace(gpus[index], mode=modes[index][0], pending=modes[index][1]) for index in due}
-    history.adopt_line_draft(host)
+    history.adopt_drafts(host, goal.selection)
     if due:
         history.draft_line(host, goal, list(before.values()))
     for index, target in due.items():

@@ -1,5 +1,6 @@
 """What should this node be? A caller's request becomes a goal, under the lock and anew at every try."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,10 +14,10 @@ from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
 from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
 from migd.formats.hooks import Hooks
-from migd.run import inputs
-from migd.run.inputs import Selection
+from migd.run.inputs import Inputs, Selection, Stamps, config_paths, expand, hooks_path
 from migd.state import cluster as stored_cluster
-from migd.state.node import has_begun, last_switch, load_last_good, load_last_placements, manual_layout, open_roll
+from migd.state import store
+from migd.state.node import Switched, has_begun, load_last_good, manual_layout, open_roll
 from migd.system import log, procfs, sysfs, systemd
 from migd.system.host import Host
 
@@ -26,12 +27,23 @@ NO_ROLL_UNDER_SLURM = (
 )
 
 
-class Kind(Enum):
-    SELECTED = "selected"  # the daemon keeps the selection in place
-    SWITCH = "switch"  # a label is applied, and becomes the selection if that works
-    MANUAL = "manual"  # `apply` or `restore`, which leave the selection as it is
-    FALLBACK = "fallback"  # the last good layout, since the selection cannot be used at boot
-    RECOVERY = "recovery"  # nothing but what an earlier run left undone
+class Conduct(NamedTuple):
+    """What sets one kind of goal apart from the others."""
+
+    is_daemons: bool = False  # it speaks for the selection, and gives way to the fallback if it cannot be used at boot
+    is_a_choice: bool = False  # a person asks for it now, so it gives advice, and counts for `undo`
+    saves_label: bool = False  # it becomes the selection once it is in place
+    outranks_selection: bool = False  # it stands until the next boot or edit, even if only in part
+    stands_in: bool = False  # the selection cannot be used, and this takes its place
+    has_layout: bool = True  # else there are only debts to pay
+
+
+class Kind(Conduct, Enum):
+    SELECTED = Conduct(is_daemons=True)
+    SWITCH = Conduct(is_a_choice=True, saves_label=True)  # also `set` and `undo`
+    MANUAL = Conduct(is_a_choice=True, outranks_selection=True)  # `apply` and `restore`
+    FALLBACK = Conduct(stands_in=True)  # the last good layout
+    RECOVERY = Conduct(has_layout=False)
 
 
 class Proposal(NamedTuple):
@@ -43,7 +55,7 @@ class Proposal(NamedTuple):
     required: frozenset[int] = frozenset()  # GPUs that must change at once, even in a roll
 
 
-Proposer = Callable[[Settings, Selection], Proposal]
+Proposer = Callable[[Inputs], Proposal]
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,7 @@ class Request:
     began: float = 0.0  # when a switch was asked for, on the monotonic clock
     selected_then: str | None = None  # the label that was selected when it first had to wait
 
-    stamps: inputs.Stamps | None = None  # of the files, when the daemon found them quiet
+    stamps: Stamps | None = None  # of the files, when the daemon found them quiet
     reload: bool = False  # `systemctl reload`: the selection is meant, whatever stands against it
     booting: bool = False  # the boot is waiting for this run
 
@@ -81,7 +93,8 @@ class Goal:
     request: Request
     kind: Kind
     label: str
-    selection: Selection
+    inputs: Inputs
+    settings: Settings  # those of whoever asks
     layout: labels.Layout | None = None
     exact: Saved | None = None  # placements by GPU UUID, in place of a layout or before it
     mode_only: bool = False
@@ -92,7 +105,12 @@ class Goal:
     problem: MigdError | None = None  # why this is a fallback or a recovery, and not what was asked for
     hooks: Hooks = field(default_factory=dict)
     hooks_file: str = ""
-    last_placements: Saved = field(default_factory=dict)
+    last_placements: Saved = field(default_factory=dict)  # of the last good layout
+    wishes: Saved = field(default_factory=dict)  # placements to prefer to those
+
+    @property
+    def selection(self) -> Selection:
+        return self.inputs.selection
 
     @property
     def is_selection(self) -> bool:
@@ -104,14 +122,14 @@ class Goal:
     def select(self, host: Host, gpus: Sequence[Gpu], owed: Saved) -> Selected:
         """A target for each GPU that this goal is about. `owed` has the GPUs that a run left half done."""
         origin = self.request.checkpoint_file or self.label
-        selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind is Kind.MANUAL)
+        selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind.outranks_selection)
         if self.layout:
             selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
         if self.mode_only:
             # A half-done GPU needs whole instances again even so, and gets those that it had.
             selected, placements = selected.modes_only(), owed
         else:
-            placements = self.last_placements
+            placements = self.last_placements | self.wishes
         targets = {index: _steered(each, gpus[index], placements) for index, each in selected.targets.items()}
         return replace(selected, targets=targets)
 
@@ -143,24 +161,32 @@ def _steered(target: Target, gpu: Gpu, placements: Saved) -> Target:
     return target
 
 
-def resolve(host: Host, settings: Settings, request: Request) -> Goal:
-    """Never raises. A request that cannot be met gives a recovery, so that a drain or a debt is still seen to."""
-    daemons = settings if request.kind is Kind.SELECTED else inputs.daemon_settings(host)
-    selection = inputs.load_selection(host, daemons)
-    goal = Goal(request, Kind.RECOVERY, request.label or selection.label, selection)
-    goal = replace(goal, last_placements=load_last_placements(host))
-    try:
-        hooks_file = request.hooks_file or str(inputs.hooks_path(host, settings))
-        goal = replace(goal, hooks=inputs.load_hooks(host, settings, request.hooks_file), hooks_file=hooks_file)
-    except BadInput as error:
-        if request.kind is not Kind.SELECTED:  # the daemon has this as the selection's problem
-            return replace(goal, problem=error)
+def settings_for(inputs: Inputs, kind: Kind) -> Settings:
+    if kind.is_daemons:
+        return inputs.daemon_settings
+    return inputs.switch_settings if kind.saves_label else inputs.command_settings
 
-    if request.kind is Kind.SELECTED:
+
+def read_inputs(host: Host, kind: Kind) -> Inputs:
+    return Inputs(host, daemons=os.environ if kind.is_daemons else None)
+
+
+def resolve(inputs: Inputs, request: Request) -> Goal:
+    """Never raises. A request that cannot be met gives a recovery, so that a drain or a debt is still seen to."""
+    host, settings, last = inputs.host, settings_for(inputs, request.kind), load_last_good(inputs.host)
+    goal = Goal(request, Kind.RECOVERY, request.label or inputs.selection.label, inputs, settings)
+    goal = replace(goal, last_placements=last.devices, wishes=last.wishes)
+    try:
+        hooks_file = request.hooks_file or str(hooks_path(host, settings))
+        goal = replace(goal, hooks=inputs.hooks(settings, request.hooks_file), hooks_file=hooks_file)
+    except BadInput as error:
+        if not request.kind.is_daemons:  # the daemon has this as the selection's problem
+            return replace(goal, problem=error)
+    if request.kind.is_daemons:
         return _for_the_daemon(host, settings, goal)
     try:
         refuse(settings.problems)
-        wanted = _for_a_switch(host, daemons, goal) if request.kind is Kind.SWITCH else _by_hand(goal)
+        wanted = _for_a_switch(goal) if request.kind.saves_label else _by_hand(goal)
         return replace(wanted, rolling=_rolls(host, settings, wanted))
     except MigdError as error:
         return replace(goal, problem=error)
@@ -176,7 +202,7 @@ def _rolls(host: Host, settings: Settings, goal: Goal) -> bool:
     """Whether a command's goal does. A `set` in the middle of a roll must not have to wait for the end of it."""
     if goal.exact is not None:
         return False  # the daemon, which finishes a roll, knows only labels
-    within_a_roll = bool(goal.required) and bool(open_roll(host, goal.selection.fingerprint))
+    within_a_roll = bool(goal.required) and bool(open_roll(host, goal.selection.layout))
     return _command_rolls(host, settings, goal.request.rolling or within_a_roll)
 
 
@@ -190,7 +216,7 @@ def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
         return recovery
     if not sysfs.driver_identity(host) and not sysfs.gpus(host):
         return recovery
-    rolls = _daemon_rolls(host, settings, asked=bool(open_roll(host, selection.fingerprint)))
+    rolls = _daemon_rolls(host, settings, asked=bool(open_roll(host, selection.layout)))
     return replace(recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolls)
 
 
@@ -210,14 +236,15 @@ def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
     )
 
 
-def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
+def _for_a_switch(recovery: Goal) -> Goal:
     """The daemon has to find the label again, so it is looked up as the daemon will."""
-    request = recovery.request
-    require_conf_decides(host, daemons, request.label)
+    request, inputs = recovery.request, recovery.inputs
+    host, daemons = inputs.host, inputs.daemon_settings
+    require_conf_decides(inputs, request.label)
     if request.propose:
-        proposal = request.propose(daemons, recovery.selection)
+        proposal = request.propose(inputs)
     else:
-        proposal = Proposal(labels.find(request.label, inputs.load_labels(host, daemons)))
+        proposal = Proposal(labels.find(request.label, inputs.labels(daemons)))
     layout = proposal.layout
     if request.selected_then is not None:
         require_no_newer_choice(host, daemons, layout.label, request.began, request.selected_then)
@@ -225,13 +252,13 @@ def _for_a_switch(host: Host, daemons: Settings, recovery: Goal) -> Goal:
     return replace(goal, exact=proposal.exact, required=proposal.required, own_labels=proposal.own_labels)
 
 
-def hook_variables(host: Host, settings: Settings, goal: Goal) -> dict[str, str]:
+def hook_variables(goal: Goal) -> dict[str, str]:
     """The same names for the daemon and for every command. Those of mig-parted stand for its flags."""
     request = goal.request
     variables = {
         "MIGD_RUN_LABEL": goal.label,
         "MIG_PARTED_SELECTED_CONFIG": "" if request.checkpoint_file else goal.label,
-        "MIG_PARTED_CONFIG_FILE": request.config_file or str(inputs.config_paths(host, settings)[0]),
+        "MIG_PARTED_CONFIG_FILE": request.config_file or str(config_paths(goal.inputs.host, goal.settings)[0]),
         "MIG_PARTED_HOOKS_FILE": goal.hooks_file,
         "MIG_PARTED_DEBUG": str(request.debug).lower(),
         "MIG_PARTED_MODE_CHANGE_ONLY": str(goal.mode_only).lower(),
@@ -242,8 +269,9 @@ def hook_variables(host: Host, settings: Settings, goal: Goal) -> dict[str, str]
     return variables
 
 
-def require_conf_decides(host: Host, daemons: Settings, label: str) -> None:
+def require_conf_decides(inputs: Inputs, label: str) -> None:
     """A label that is saved in the conf must be the one that the daemon then finds and keeps."""
+    host, daemons = inputs.host, inputs.daemon_settings
     refuse(daemons.problems)
     if daemons.origins.get("selected_config") == ENVIRONMENT:
         raise BadInput(
@@ -257,14 +285,12 @@ def require_conf_decides(host: Host, daemons: Settings, label: str) -> None:
             f"the node label {selecting.key} selects {quote(selecting.value)} and outranks {CONF}; run\n"
             f"kubectl label node {selecting.node} {selecting.key}={value} --overwrite"
         )
-    inputs.require_daemon_sees(
-        host, [*inputs.expand(inputs.config_paths(host, daemons)), inputs.hooks_path(host, daemons)]
-    )
+    inputs.require_daemon_sees([*expand(config_paths(host, daemons)), hooks_path(host, daemons)])
 
 
 def require_no_newer_choice(host: Host, daemons: Settings, label: str, began: float, selected_then: str) -> None:
     """For a switch that has waited since `began`. Of two that wait, the later one wins."""
-    selected, last = daemons.selected_config, last_switch(host)
+    selected, last = daemons.selected_config, store.load(host, Switched)
     if daemons.blank or selected.lower() == label.lower():
         return
     # If an earlier switch got through meanwhile, only an edit since then counts.

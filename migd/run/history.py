@@ -10,23 +10,42 @@ A run drafts both before it touches a GPU. A draft counts once a GPU has changed
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from migd.core import saved
 from migd.core.model import Gpu, devices
+from migd.core.planner import Plan
 from migd.core.saved import Saved
-from migd.formats import checkpoint
-from migd.run.goal import Goal, Kind, Request
+from migd.run.goal import Goal, Request
 from migd.run.inputs import Selection
 from migd.run.outcome import Ending, Outcome
 from migd.state import cluster as stored_cluster
 from migd.state import history as stored_history
 from migd.state import store
-from migd.state.history import UndoDraft, UndoPoint
-from migd.state.node import Applied, StoredVerdict, has_begun, load_last_good, open_roll, step_in_progress
+from migd.state.history import GpuChange, HistoryLine, Side, UndoDraft, UndoPoint
+from migd.state.node import Applied, StoredVerdict, has_begun, load_last_good, open_roll, run_in_progress
 from migd.system.host import Host
 
 INTERRUPTED = "interrupted"
+
+
+def draft(host: Host, goal: Goal, now: Plan, whole: Plan, owed: Saved) -> None:
+    """Just before GPUs are changed: those of `now` in this run, and the rest of `whole` as a roll goes on.
+
+    `owed` has those that an earlier run left half done.
+    """
+    draft_line(host, goal, [change.gpu for change in now.changes])
+    changing = {change.gpu.index for change in (*whole.changes, *now.changes)}
+    if point := _undo_point_from(host, goal, now.gpus, changing, owed):
+        store.save(host, UndoDraft(**vars(point)))
+
+
+def adopt_drafts(host: Host, selection: Selection) -> None:
+    """First under the lock, where any draft must be of a run that was killed, and may have changed its GPUs."""
+    if change := stored_history.take_draft(host):
+        stored_history.append(host, change)
+    if killed := _killed_draft(host, selection):
+        store.save(host, killed)
+    store.save(host, UndoDraft())
 
 
 def draft_line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
@@ -34,16 +53,16 @@ def draft_line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
     if stored_history.draft(host):
         return  # the run has gone on from its goal to a recovery
     cause, user = _cause(host, goal)
-    change = {
-        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "label": goal.label,
-        "who": f"{user} (migd {cause})" if user else cause,
-        "cause": cause,
-        "user": user or None,
-        "state": INTERRUPTED,
-        "error": None,
-        "gpus": [_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
-    }
+    change = HistoryLine(
+        time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        label=goal.label,
+        who=f"{user} (migd {cause})" if user else cause,
+        cause=cause,
+        user=user or None,
+        state=INTERRUPTED,
+        error=None,
+        gpus=[_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
+    )
     stored_history.save_draft(host, change)
 
 
@@ -56,38 +75,31 @@ def keep_line(host: Host, outcome: Outcome) -> None:
     gpus = [
         _gpu(each.before, None if each.ending is Ending.STRANDED else each.after, each.ending.value) for each in results
     ]
-    stored_history.append(
-        host, change | {"state": outcome.state.value, "error": outcome.reason[:2000] or None, "gpus": gpus}
-    )
+    error = outcome.reason[:2000] or None
+    stored_history.append(host, replace(change, state=outcome.state.value, error=error, gpus=gpus))
 
 
-def adopt_line_draft(host: Host) -> None:
-    """Of a run that was killed."""
-    if change := stored_history.take_draft(host):
-        stored_history.append(host, change)
-
-
-def recorded_changes(host: Host) -> tuple[list[stored_history.HistoryLine], int]:
+def recorded_changes(host: Host) -> tuple[list[HistoryLine], int]:
     """Oldest first, and how many lines could not be read. A run that was killed counts even if none has followed."""
     found, unreadable = stored_history.read(host)
-    killed = None if step_in_progress(host) else stored_history.draft(host)
+    killed = None if run_in_progress(host) else stored_history.draft(host)
     return [*found, killed] if killed else found, unreadable
 
 
 def _cause(host: Host, goal: Goal) -> tuple[str, str]:
     """What brought this run about, and the user if it was a command."""
     request, selection = goal.request, goal.selection
-    if goal.kind is Kind.RECOVERY:
+    if not goal.kind.has_layout:
         return "recovery", ""
-    if request.kind is not Kind.SELECTED:
+    if request.kind.is_a_choice:
         return request.command, request.user
     wiped = not has_begun(host)
     if request.booting and wiped:
         return "boot", ""
-    if (roll := open_roll(host, selection.fingerprint)) and roll.user:
+    if (roll := open_roll(host, selection.layout)) and roll.user:
         return "switch", roll.user
     last = stored_undo_point(host, selection)
-    if goal.kind is Kind.SELECTED and (last.now_fingerprint != selection.fingerprint or last.unfinished):
+    if goal.kind.is_daemons and (last.now_fingerprint != selection.fingerprint or last.unfinished):
         return "node label" if selection.source.startswith(stored_cluster.LABEL_SOURCE) else "edit", ""
     if wiped:
         return "driver load", ""
@@ -102,25 +114,17 @@ def _was_edited(host: Host, request: Request) -> bool:
     return any(0 < judged < stamp.changed_ns / 1e9 for stamp in request.stamps or () if stamp)
 
 
-def _gpu(before: Gpu, after: Gpu | None, ending: str) -> dict[str, Any]:
-    return {
-        "index": before.index,
-        "address": before.address,
-        "uuid": before.uuid,
-        "before": _layout(before),
-        "after": after and _layout(after),
-        "ending": ending,
-    }
+def _gpu(before: Gpu, after: Gpu | None, ending: str) -> GpuChange:
+    return GpuChange(before.index, before.address, before.uuid, _side(before), _side(after) if after else None, ending)
 
 
-def _layout(gpu: Gpu) -> dict[str, Any]:
-    ordered = sorted(gpu.instances, key=lambda each: each.start)
-    placements = [f"{each.profile.name}@{each.start}" for each in ordered]
-    return {"mig": gpu.mode, "devices": devices(ordered), "placements": placements}
+def _side(gpu: Gpu) -> Side:
+    ordered = sorted(gpu.instances, key=lambda instance: instance.start)
+    return Side(gpu.mode, devices(ordered), [f"{instance.profile.name}@{instance.start}" for instance in ordered])
 
 
 def stored_undo_point(host: Host, selection: Selection) -> UndoPoint:
-    """The first release kept no way back, but what it did keep tells which selection was last in place."""
+    """The first release kept no undo point, but what it did keep tells which selection was last in place."""
     record = store.load(host, UndoPoint)
     if record != UndoPoint() or not (good := load_last_good(host)).selected:
         return record
@@ -131,30 +135,17 @@ def stored_undo_point(host: Host, selection: Selection) -> UndoPoint:
 
 def undo_point(host: Host, selection: Selection) -> UndoPoint:
     """For one who may not hold the lock. With no run in progress, a draft is of one that was killed."""
-    killed = None if step_in_progress(host) else _drafted(host, label_saved=False)
+    killed = None if run_in_progress(host) else _killed_draft(host, selection)
     return killed or stored_undo_point(host, selection)
 
 
-def adopt_undo_draft(host: Host) -> None:
-    """Of a run that was killed, and that may have changed any of its GPUs."""
-    if killed := _drafted(host, label_saved=False):
-        store.save(host, killed)
-    store.save(host, UndoDraft())
-
-
-def draft_undo_point(host: Host, goal: Goal, gpus: Sequence[Gpu], changing: Collection[int], owed: Saved) -> None:
-    """Before some of the node's GPUs are changed. `owed` has those that an earlier run left half done."""
-    if record := _undo_point_from(host, goal, gpus, changing, owed):
-        store.save(host, UndoDraft(**vars(record)))
-
-
 def keep_undo_point(host: Host, outcome: Outcome) -> None:
-    """At the end of a run."""
+    """As soon as the GPUs are changed and the label is saved, since the closing hooks may never end."""
     goal, selection = outcome.goal, outcome.goal.selection
     last = stored_undo_point(host, selection)
     moved = bool(outcome.changed or outcome.ended(Ending.STRANDED))
     took_effect = goal.is_selection and (outcome.reached or moved or goal.saved)
-    removed = goal.request.kind is Kind.SELECTED and not selection.label and not selection.problem
+    removed = goal.request.kind.is_daemons and not selection.label and not selection.problem
 
     record = _drafted(host, goal.saved) if moved else None
     if goal.saved and not moved and not outcome.reached:  # a roll that found every GPU busy
@@ -171,13 +162,24 @@ def keep_undo_point(host: Host, outcome: Outcome) -> None:
             now_fingerprint=selection.fingerprint,
             unfinished=not outcome.reached and (record.unfinished or is_new),
             unsaved="",
+            saving="",
         )
     store.save(host, record)
     store.save(host, UndoDraft())
 
 
+def _killed_draft(host: Host, selection: Selection) -> UndoPoint | None:
+    """The conf tells whether that run got as far as saving its label."""
+    found = store.load(host, UndoDraft)
+    label_saved = bool(found.saving) and found.now_fingerprint != found.saving == selection.fingerprint
+    point = _drafted(host, label_saved)
+    if point and label_saved:
+        return replace(point, now_label=selection.label, now_fingerprint=point.saving, unfinished=True, unsaved="")
+    return point
+
+
 def _drafted(host: Host, label_saved: bool) -> UndoPoint | None:
-    """An undo that stopped part of the way leaves the way back alone, so that the next undo finishes it."""
+    """An undo that stopped part of the way leaves the undo point alone, so that the next undo finishes it."""
     found = store.load(host, UndoDraft)
     if found == UndoDraft() or (found.unsaved == "undo" and not label_saved):
         return None
@@ -188,7 +190,7 @@ def _undo_point_from(
     host: Host, goal: Goal, gpus: Sequence[Gpu], changing: Collection[int], owed: Saved
 ) -> UndoPoint | None:
     """None if this run is no change that somebody chose."""
-    selection, by_daemon = goal.selection, goal.kind is Kind.SELECTED
+    selection, by_daemon = goal.selection, goal.kind.is_daemons
     last = stored_undo_point(host, selection)
     if _is_part_of(last, goal):
         start = last
@@ -200,11 +202,12 @@ def _undo_point_from(
     placements = _placements(host, gpus, changing, goal.last_placements if start.label else {}, owed)
     return replace(
         start,
-        devices=checkpoint.dump(placements | checkpoint.load(start.devices)),
+        devices=placements | start.devices,
         now_label=selection.label if selection.layout else last.now_label,
         now_fingerprint=selection.fingerprint,
         unfinished=by_daemon or start.unfinished,
-        unsaved=goal.request.command if goal.kind is Kind.SWITCH else "",
+        unsaved=goal.request.command if goal.kind.saves_label else "",
+        saving=goal.layout.fingerprint if goal.layout and goal.kind.saves_label else "",
         owner="" if by_daemon else goal.request.owner,
     )
 
@@ -212,15 +215,15 @@ def _undo_point_from(
 def _is_part_of(last: UndoPoint, goal: Goal) -> bool:
     if last.unfinished and goal.is_selection and last.now_fingerprint == goal.selection.fingerprint:
         return True
-    if goal.kind is Kind.MANUAL:
+    if goal.kind.outranks_selection:
         return last.owner == goal.request.owner
     return bool(last.unsaved) and _is_chosen(last, goal)  # nobody wants to go back to half of a switch
 
 
 def _is_chosen(last: UndoPoint, goal: Goal) -> bool:
-    if goal.kind is Kind.SELECTED:
+    if goal.kind.is_daemons:
         return goal.request.reload or last.now_fingerprint != goal.selection.fingerprint
-    return goal.kind in (Kind.SWITCH, Kind.MANUAL)
+    return goal.kind.is_a_choice
 
 
 def _label_before(last: UndoPoint, goal: Goal) -> str:

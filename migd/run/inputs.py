@@ -3,98 +3,252 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from migd.core import labels, settings
 from migd.core.entries import Labels
-from migd.core.errors import BadInput, MigdError, refuse
-from migd.core.settings import CONF, CONFIG_FILE, ENVIRONMENT, HOOKS_FILE, Settings
+from migd.core.errors import BadInput, MigdError, Trouble, refuse
+from migd.core.labels import Layout, find
+from migd.core.settings import CONF, CONFIG_FILE, CONFIG_FOLDER, ENVIRONMENT, HOOKS_FILE, OWN_LABELS, Settings
 from migd.formats import conf, config
 from migd.formats import hooks as hooks_format
 from migd.formats.conf import NAMES
 from migd.formats.hooks import Hooks
 from migd.state import cluster as stored_cluster
 from migd.state import store
-from migd.state.node import daemon_environment, load_last_good, running_daemon
+from migd.state.node import DaemonInfo, load_last_good, running_daemon
 from migd.system import files, procfs, trust
 from migd.system.host import Host
 
 Stamps = tuple[files.Stamp | None, ...]
+Environment = Mapping[str, str]
+
+# A command checks its request before it waits for the lock, and mostly finds the same bytes once it has that.
+_parse_labels = lru_cache(maxsize=1)(config.parse)
 
 
-def load_settings(host: Host, *environments: Mapping[str, str]) -> settings.Settings:
-    path = host.path(settings.CONF)
-    try:
-        chosen = conf.parse(_read_conf(host), str(path), *environments)
-        return _with_node_label(host, _without_untrusted_paths(host, chosen))
-    except BadInput as error:
-        return replace(conf.parse(b"", str(path), *environments), problems=(str(error),))
+@dataclass(frozen=True)
+class Selection:
+    """What the daemon is to keep in place."""
+
+    settings: Settings  # the daemon's
+    layout: Layout | None = None
+    problem: BadInput | None = None  # why it cannot be used; a mistake in the hooks leaves the layout known
+
+    @property
+    def label(self) -> str:
+        return self.settings.selected_config
+
+    @property
+    def source(self) -> str:
+        return self.settings.origins.get("selected_config", "")
+
+    @property
+    def mode_only(self) -> bool:
+        return self.settings.mode_only
+
+    @property
+    def fingerprint(self) -> str:
+        return self.layout.fingerprint if self.layout else ""
 
 
-def _without_untrusted_paths(host: Host, chosen: settings.Settings) -> settings.Settings:
+class Inputs:
+    """One reading of the site's files. Each is read when it is first needed, and not again."""
+
+    def __init__(self, host: Host, daemons: Environment | None = None, if_no_daemon: Environment | None = None) -> None:
+        """The daemon gives its own environment as `daemons`. Anybody else finds that out."""
+        self.host = host
+        self._daemons, self._if_no_daemon = daemons, if_no_daemon or {}
+        self._files: dict[Path, bytes] = {}
+
+    def read(self, path: Path) -> bytes:
+        if path not in self._files:
+            self._files[path] = files.read(path)
+        return self._files[path]
+
+    @cached_property
+    def daemon(self) -> DaemonInfo | None:
+        return running_daemon(self.host)
+
+    @property
+    def _daemon_environment(self) -> Environment:
+        if self._daemons is not None:
+            return self._daemons
+        return self.daemon.environment if self.daemon else self._if_no_daemon
+
+    @cached_property
+    def daemon_settings(self) -> Settings:
+        """As the daemon sees them, whose environment is not this shell's."""
+        return self.settings(self._daemon_environment)
+
+    @cached_property
+    def command_settings(self) -> Settings:
+        """A command is as careful as the daemon, unless its own environment says otherwise."""
+        return self.settings(_without(self._daemon_environment, "selected_config"), os.environ)
+
+    @cached_property
+    def switch_settings(self) -> Settings:
+        """The daemon has to keep what a switch makes, so its environment outranks the shell's."""
+        shell = _without(os.environ, "selected_config", "config_file", "mode_only")
+        return self.settings(shell, self._daemon_environment)
+
+    def settings(self, *environments: Environment) -> Settings:
+        path = self.host.path(CONF)
+        try:
+            chosen = conf.parse(self._conf(), str(path), *environments)
+        except BadInput as error:
+            return replace(conf.parse(b"", str(path), *environments), problems=(str(error),), trouble=error.trouble)
+        return _with_node_label(self.host, _without_untrusted_paths(self.host, chosen))
+
+    def _conf(self) -> bytes:
+        path = self.host.path(CONF)
+        return self.read(path) if path in self._files or os.path.exists(path) else b""
+
+    def labels(self, settings: Settings, file: str = "") -> Labels:
+        """The labels of one file, or else those of the node's own files and its ConfigMap."""
+        if file or settings.config_file == "-":
+            return read_labels([file or "-"])
+        paths = config_paths(self.host, settings)
+        if settings.config_file in ("", CONFIG_FILE) and not os.path.lexists(paths[0]):
+            del paths[0]
+        own = [(str(path), self.read(path)) for path in expand(paths)]
+        return _parse_labels((*own, *self._configmap_files(settings)))
+
+    def _configmap_files(self, settings: Settings) -> list[tuple[str, bytes]]:
+        stored = stored_cluster.configmap_files(self.host, settings)
+        return [(name, text.encode(errors="replace")) for name, text in stored.items()]
+
+    def hooks(self, settings: Settings, file: str = "") -> Hooks:
+        """Those of one file, or else the node's own."""
+        path = Path(file) if file else hooks_path(self.host, settings)
+        if not file and settings.hooks_file in ("", HOOKS_FILE) and not os.path.lexists(path):
+            return {}
+        if self.host.runs_hooks:
+            if not file and settings.origins.get("hooks_file", ENVIRONMENT) != ENVIRONMENT:
+                trust.require(self.host.path(CONF), "which names a hooks file")
+            trust.require(path, "a hooks file")
+        return hooks_format.parse(str(path), self.read(path))
+
+    @cached_property
+    def selection(self) -> Selection:
+        """Never raises."""
+        host, settings = self.host, self.daemon_settings
+        label, problems, trouble, layout = settings.selected_config, list(settings.problems), settings.trouble, None
+        if settings.blank and not label and not problems and load_last_good(host).selected:
+            problems.append(f"{host.path(CONF)} is empty or missing")  # commenting a selection out is what removes it
+        try:
+            if label:
+                self.require_daemon_sees(expand(config_paths(host, settings)))
+                found = find(label, self.labels(settings), settings.origins["selected_config"])
+                self.require_definition(found)
+                layout = None if problems else found
+                self.require_daemon_sees([hooks_path(host, settings)])
+                self.hooks(settings)
+        except BadInput as error:
+            problems += str(error).split("\n")
+            trouble = error.trouble if trouble is Trouble.OTHER else trouble
+            if stored_cluster.followed_configmap(settings) and not self._configmap_files(settings):
+                why = store.load(host, stored_cluster.WatchTrouble).configmap
+                problems.append(why or f"migd has no layouts from the ConfigMap {settings.configmap}")
+        try:
+            refuse(problems)
+        except BadInput as error:
+            return Selection(settings, layout, error.caused_by(trouble))
+        return Selection(settings, layout)
+
+    def require_daemon_sees(self, paths: Iterable[Path]) -> None:
+        """A command is not sandboxed, so it would find all well with a file that the daemon cannot read at boot."""
+        for path in paths:
+            if self.daemon and not procfs.sees(self.host, self.daemon.process.partition(":")[0], path):
+                raise BadInput(
+                    f"the daemon's sandbox hides {os.path.realpath(path)}; move the file below /etc/migd, "
+                    "or widen the sandbox with `systemctl edit migd`"
+                )
+
+    def require_definition(self, layout: Layout) -> None:
+        """A file that overrode a built-in label must not hand over to it by being lost or emptied."""
+        if layout.entries is not None:
+            return
+        last = load_last_good(self.host)
+        if not (last.selected and last.from_file and last.label.lower() == layout.label):
+            return
+        if os.path.exists(last.file) and config.parse([(last.file, self.read(Path(last.file)))]):
+            return  # the label was taken out of the file on purpose
+        if config.parse([file for file in self._configmap_files(self.daemon_settings) if file[0] == last.file]):
+            return  # or out of the ConfigMap
+        raise BadInput(
+            f"{last.file or 'the file'}, which defined {layout.label}, is empty or missing; "
+            f"`migd switch {layout.label}` or `systemctl reload migd` selects the built-in layout instead"
+        )
+
+    def save_selection(self, label: str, own_labels: bytes = b"", mode_only: bool = False) -> "Inputs":
+        """Gives the inputs as they are then. The conf is read anew, so that an edit made during the run is kept."""
+        after = Inputs(self.host, self._daemons, self._if_no_daemon)
+        path = self.host.path(CONF)
+        after._files = {other: data for other, data in self._files.items() if other != path}
+        if own_labels:
+            after._write(self.host.path(OWN_LABELS), own_labels)
+        old = after._conf()
+        new = conf.assign(old, str(path), "selected_config", label)
+        if mode_only:
+            new = conf.assign(new, str(path), "mode_only", "yes")
+        if new != old:
+            after._write(path, new)
+        return after
+
+    def _write(self, path: Path, data: bytes) -> None:
+        try:
+            files.write(path, data)
+        except OSError as error:
+            raise MigdError(f"cannot save {path}: {error.strerror}") from None
+        self._files[path] = data
+
+
+def _without(environment: Environment, *names: str) -> dict[str, str]:
+    return {key: value for key, value in environment.items() if NAMES.get(key) not in names}
+
+
+def _without_untrusted_paths(host: Host, chosen: Settings) -> Settings:
     """Whoever may write the conf may choose a layout, but not what root loads or writes."""
     for name in ("driver_root", "kubeconfig", "metrics_file"):
-        if host.runs_hooks and chosen.origins.get(name, settings.ENVIRONMENT) != settings.ENVIRONMENT:
+        if host.runs_hooks and chosen.origins.get(name, ENVIRONMENT) != ENVIRONMENT:
             try:
-                trust.require(host.path(settings.CONF), f"for the setting MIGD_{name.upper()}")
+                trust.require(host.path(CONF), f"for the setting MIGD_{name.upper()}")
             except BadInput as error:
                 unset: dict[str, Any] = {name: ""}
                 chosen = replace(chosen, **unset, warnings=(*chosen.warnings, str(error)))
     return chosen
 
 
-def _with_node_label(host: Host, chosen: settings.Settings) -> settings.Settings:
+def _with_node_label(host: Host, chosen: Settings) -> Settings:
     """The environment outranks the node's label, and the label outranks the conf."""
     label = stored_cluster.node_label(host, chosen)
-    if not label.value or chosen.origins.get("selected_config") == settings.ENVIRONMENT:
+    if not label.value or chosen.origins.get("selected_config") == ENVIRONMENT:
         return chosen
     origins = {**chosen.origins, "selected_config": f"{stored_cluster.LABEL_SOURCE} {label.key}"}
     return replace(chosen, selected_config=label.value, origins=origins)
 
 
-def save_selection(host: Host, label: str) -> None:
-    path, old = host.path(settings.CONF), _read_conf(host)
-    new = conf.assign(old, str(path), "selected_config", label)
-    try:
-        if new != old:
-            files.write(path, new)
-    except OSError as error:
-        raise MigdError(f"cannot save {path}: {error.strerror}") from None
-
-
-def save_own_labels(host: Host, data: bytes) -> None:
-    path = host.path(settings.OWN_LABELS)
-    try:
-        files.write(path, data)
-    except OSError as error:
-        raise MigdError(f"cannot save {path}: {error.strerror}") from None
-
-
-def require_writable(host: Host, name: str = settings.CONF) -> None:
+def require_writable(host: Host, name: str = CONF) -> None:
     path = host.path(name)
     nearest_folder = next(filter(os.path.exists, Path(os.path.realpath(path)).parents))
     if not os.access(nearest_folder, os.W_OK):
         raise MigdError(f"cannot save {path}: its folder is read-only")
 
 
-def _read_conf(host: Host) -> bytes:
-    path = host.path(settings.CONF)
-    return files.read(path) if os.path.exists(path) else b""
-
-
 def yaml_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
 
 
-def config_paths(host: Host, chosen: settings.Settings) -> list[Path]:
+def config_paths(host: Host, settings: Settings) -> list[Path]:
     """Every file or folder that may hold labels, whether or not the first exists."""
-    main = host.setting_path(chosen, "config_file", settings.CONFIG_FILE)
-    return list(dict.fromkeys([main, *yaml_files(host.path(settings.CONFIG_FOLDER))]))
+    main = host.setting_path(settings, "config_file", CONFIG_FILE)
+    return list(dict.fromkeys([main, *yaml_files(host.path(CONFIG_FOLDER))]))
 
 
-def hooks_path(host: Host, chosen: settings.Settings) -> Path:
-    return host.setting_path(chosen, "hooks_file", settings.HOOKS_FILE)
+def hooks_path(host: Host, settings: Settings) -> Path:
+    return host.setting_path(settings, "hooks_file", HOOKS_FILE)
 
 
 def expand(paths: Iterable[Path]) -> list[Path]:
@@ -102,144 +256,22 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     return [file for path in paths for file in (yaml_files(path) if os.path.isdir(path) else [path])]
 
 
-def file_stamps(host: Host, chosen: settings.Settings) -> Stamps:
+def file_stamps(host: Host, settings: Settings) -> Stamps:
     """Differs after any edit of the conf, the layouts or the hooks, and of what is followed in Kubernetes.
 
     A few stat calls see through renames and symlinks, where inotify would need a watch for each.
     """
-    paths = [host.path(settings.CONF), hooks_path(host, chosen), *expand(config_paths(host, chosen))]
-    paths += map(host.path, stored_cluster.followed_paths(chosen))
+    paths = [host.path(CONF), hooks_path(host, settings), *expand(config_paths(host, settings))]
+    paths += map(host.path, stored_cluster.followed_paths(settings))
     return tuple(map(files.stamp, paths))
 
 
-@dataclass(frozen=True)
-class Selection:
-    """What the daemon is to keep in place."""
-
-    label: str = ""
-    source: str = ""
-    layout: labels.Layout | None = None
-    problem: BadInput | None = None  # why it cannot be used; a mistake in the hooks leaves the layout known
-    mode_only: bool = False
-
-    @property
-    def fingerprint(self) -> str:
-        return self.layout.fingerprint if self.layout else ""
-
-
-def daemon_settings(host: Host, if_no_daemon: Mapping[str, str] | None = None) -> Settings:
-    """As the daemon sees them, whose environment is not this shell's."""
-    environment = daemon_environment(host)
-    return load_settings(host, (if_no_daemon or {}) if environment is None else environment)
-
-
-def command_settings(host: Host, shell: Mapping[str, str]) -> Settings:
-    """A command is as careful as the daemon, unless its own environment says otherwise."""
-    return load_settings(host, _without(daemon_environment(host) or {}, "selected_config"), shell)
-
-
-def switch_settings(host: Host, shell: Mapping[str, str]) -> Settings:
-    """The daemon has to keep what a switch makes, so its environment outranks the shell's."""
-    shell = _without(shell, "selected_config", "config_file", "mode_only")
-    return load_settings(host, shell, daemon_environment(host) or {})
-
-
-def _without(environment: Mapping[str, str], *names: str) -> dict[str, str]:
-    return {key: value for key, value in environment.items() if NAMES.get(key) not in names}
-
-
-def load_labels(host: Host, settings: Settings, file: str = "") -> Labels:
-    """The labels of one file, or else those of the node's own files and its ConfigMap."""
-    if file or settings.config_file == "-":
-        return read_labels([file or "-"])
-    paths = config_paths(host, settings)
-    if settings.config_file in ("", CONFIG_FILE) and not os.path.lexists(paths[0]):
-        del paths[0]
-    return config.parse([*_read_files(map(str, paths)), *_configmap_files(host, settings)])
-
-
 def read_labels(names: Iterable[str]) -> Labels:
-    """Of files that are named on the command line."""
-    return config.parse(_read_files(names, named=True))
-
-
-def _read_files(names: Iterable[str], named: bool = False) -> list[tuple[str, bytes]]:
-    """`-` is standard input, and a folder stands for the YAML files in it."""
+    """Of files that are named on the command line. `-` is standard input, and a folder stands for its YAML files."""
     found = []
     for name in names:
         if os.path.isdir(name):
             found += [(str(path), files.read(path)) for path in yaml_files(Path(name))]
         else:
-            found.append(("<stdin>" if name == "-" else name, files.read(name, named)))
-    return found
-
-
-def _configmap_files(host: Host, settings: Settings) -> list[tuple[str, bytes]]:
-    stored = stored_cluster.configmap_files(host, settings)
-    return [(name, text.encode(errors="replace")) for name, text in stored.items()]
-
-
-def load_hooks(host: Host, settings: Settings, file: str = "") -> Hooks:
-    """Those of one file, or else the node's own."""
-    path = Path(file) if file else hooks_path(host, settings)
-    if not file and settings.hooks_file in ("", HOOKS_FILE) and not os.path.lexists(path):
-        return {}
-    if host.runs_hooks:
-        if not file and settings.origins.get("hooks_file", ENVIRONMENT) != ENVIRONMENT:
-            trust.require(host.path(CONF), "which names a hooks file")
-        trust.require(path, "a hooks file")
-    return hooks_format.parse(str(path), files.read(path))
-
-
-def load_selection(host: Host, settings: Settings) -> Selection:
-    """Never raises. `settings` must be the daemon's."""
-    label, source = settings.selected_config, settings.origins.get("selected_config", "")
-    problems, layout = list(settings.problems), None
-    if settings.blank and not label and not problems and load_last_good(host).selected:
-        problems.append(f"{host.path(CONF)} is empty or missing")  # commenting a selection out is what removes it
-    try:
-        if label:
-            require_daemon_sees(host, expand(config_paths(host, settings)))
-            found = labels.find(label, load_labels(host, settings), source)
-            require_definition(host, found)
-            layout = None if problems else found
-            require_daemon_sees(host, [hooks_path(host, settings)])
-            load_hooks(host, settings)
-    except BadInput as error:
-        problems += str(error).split("\n")
-        if stored_cluster.followed_configmap(settings) and not stored_cluster.configmap_files(host, settings):
-            trouble = store.load(host, stored_cluster.WatchTrouble).configmap
-            problems.append(trouble or f"migd has no layouts from the ConfigMap {settings.configmap}")
-    try:
-        refuse(problems)
-    except BadInput as error:
-        return Selection(label, source, layout, error, settings.mode_only)
-    return Selection(label, source, layout, None, settings.mode_only)
-
-
-def require_daemon_sees(host: Host, paths: Iterable[Path]) -> None:
-    """A command is not sandboxed, so it would find all well with a file that the daemon cannot read at boot."""
-    running = running_daemon(host)
-    for path in paths:
-        if running and not procfs.sees(host, running.process.partition(":")[0], path):
-            raise BadInput(
-                f"the daemon's sandbox hides {os.path.realpath(path)}; move the file below /etc/migd, "
-                "or widen the sandbox with `systemctl edit migd`"
-            )
-
-
-def require_definition(host: Host, layout: labels.Layout) -> None:
-    """A file that overrode a built-in label must not hand over to it by being lost or emptied."""
-    if layout.entries is not None:
-        return
-    last = load_last_good(host)
-    if not (last.selected and last.from_file and last.label.lower() == layout.label):
-        return
-    if os.path.exists(last.file) and config.parse(_read_files([last.file])):
-        return  # the label was taken out of the file on purpose
-    if config.parse([each for each in _configmap_files(host, daemon_settings(host)) if each[0] == last.file]):
-        return  # or out of the ConfigMap
-    raise BadInput(
-        f"{last.file or 'the file'}, which defined {layout.label}, is empty or missing; "
-        f"`migd switch {layout.label}` or `systemctl reload migd` selects the built-in layout instead"
-    )
+            found.append(("<stdin>" if name == "-" else name, files.read(name, named=True)))
+    return config.parse(found)

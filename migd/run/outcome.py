@@ -1,11 +1,11 @@
 """What came of a run, for each GPU and as a whole."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from migd.consumers.protocol import News
-from migd.core.errors import Busy, DriverError, GpuLost, MigdError, ModePending, NotReady, exit_code
+from migd.core.errors import Busy, GpuLost, MigdError, ModePending, NotReady, Trouble, exit_code, trouble_of
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Target
 from migd.core.verdict import Facts, State, judge
@@ -62,22 +62,11 @@ class Outcome:
     seconds: float = 0.0
 
     def adding(self, errors: Iterable[MigdError]) -> "Outcome":
-        known = set(map(str, self.errors))
-        return replace(self, errors=self.errors + tuple(each for each in errors if str(each) not in known))
-
-    def planned(self, targets: Mapping[int, Target], results: Sequence[GpuResult]) -> "Outcome":
-        return replace(self, targets=targets, results=tuple(sorted(results, key=lambda each: each.index)))
-
-    def with_results(self, new: Sequence[GpuResult]) -> "Outcome":
-        """With these results in place of earlier ones for the same GPUs."""
-        by_index = {each.index: each for each in new}
-        selected = {each.index for each in self.results or ()}
-        return replace(
-            self,
-            gpus=tuple(by_index[gpu.index].after if gpu.index in by_index else gpu for gpu in self.gpus or ()),
-            results=tuple(by_index.get(each.index, each) for each in self.results or ()),
-            side_results=self.side_results + tuple(each for each in new if each.index not in selected),
-        )
+        """Each once, though two steps may have met it."""
+        by_text = {str(error): error for error in self.errors}
+        for error in errors:
+            by_text.setdefault(str(error), error)
+        return replace(self, errors=tuple(by_text.values()))
 
     @property
     def every_result(self) -> tuple[GpuResult, ...]:
@@ -120,10 +109,9 @@ class Outcome:
         return self.exit_code == Busy.exit_code
 
     @property
-    def cut_off(self) -> bool:
+    def cluster_outage(self) -> bool:
         """Nothing is wrong but that the cluster is out of reach, which may also keep a drain from ending."""
-        causes = [each for each in self.errors if not isinstance(each, NotReady)]
-        return bool(causes) and all(each.is_outage for each in causes)
+        return trouble_of(error for error in self.errors if not isinstance(error, NotReady)) is Trouble.CLUSTER_AWAY
 
     @property
     def reason(self) -> str:
@@ -148,14 +136,14 @@ class Outcome:
             touched=self.unpublished,
             succeeded=not self.failures,
             waited=self.blocked,
-            outage=self.outage,
-            whole=not self.outage and (self.reached or nothing_selected),
+            gpu_outage=self.gpu_outage,
+            whole=not self.gpu_outage and (self.reached or nothing_selected),
             first=self.first,
         )
 
     @property
-    def outage(self) -> str:
+    def gpu_outage(self) -> str:
         for error in self.errors:
-            if isinstance(error, GpuLost) or (isinstance(error, DriverError) and error.no_driver):
+            if isinstance(error, GpuLost) or error.trouble is Trouble.NO_DRIVER:
                 return str(error) if isinstance(error, GpuLost) else "the NVIDIA GPU driver is gone"
         return ""

@@ -1,22 +1,22 @@
 """The one writer of what runs leave behind: the selection, stored layouts, verdict and metrics."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from migd.core import saved
+from migd.core import labels, saved
 from migd.core.entries import is_counted_on, pci_address
-from migd.core.errors import MigdError
+from migd.core.errors import BadInput, MigdError
 from migd.core.model import Gpu
-from migd.core.planner import Plan
 from migd.core.settings import Settings
 from migd.core.verdict import Facts, State, Verdict, judge
-from migd.formats import checkpoint, metrics
+from migd.formats import metrics
 from migd.gpu import caps, cards, inventory
 from migd.gpu.machine import Machine
-from migd.run import history, inputs
-from migd.run.goal import Goal, Kind
-from migd.run.inputs import Selection
+from migd.run import history
+from migd.run.goal import Goal
+from migd.run.inputs import Inputs, Selection
 from migd.run.outcome import Ending, Outcome
 from migd.run.status import facts_after_a_run, facts_at_a_look, verdict_of
 from migd.state import store
@@ -35,42 +35,45 @@ from migd.state.node import (
     manual_layout,
     open_roll,
 )
-from migd.system import files, log, process
+from migd.system import files, locks, log, process
 from migd.system.host import Host
 
 
-def save_selection(host: Host, goal: Goal) -> Goal:
+def save_selection(goal: Goal) -> Goal:
     """Make the label of a switch the selection. Gives the goal as it is now that it is selected."""
+    host = goal.inputs.host
     try:
-        if goal.own_labels:
-            inputs.save_own_labels(host, goal.own_labels)
-        inputs.save_selection(host, goal.label)
+        inputs = goal.inputs.save_selection(goal.label, goal.own_labels)
     except MigdError as error:
         raise MigdError(f"{error}; the layout will not outlast a reboot") from None
     store.save(host, Switched(goal.label, goal.request.began, time.monotonic()))
     if goal.layout and not goal.layout.entries:
         _accept_built_in(host)
-    selection = inputs.load_selection(host, inputs.daemon_settings(host))
-    store.save(host, Roll(selection.fingerprint, _roller(host, goal)) if goal.rolling else Roll())
-    if goal.rolling:
+    if goal.rolling and goal.layout:
+        store.save(host, Roll(goal.layout.fingerprint, goal.layout.shape, _roller(host, goal)))
         _end_manual(host)  # even if every GPU is busy, or the daemon would not go on with the roll
-    return replace(goal, selection=selection, saved=True)
+    else:
+        store.save(host, Roll())
+    return replace(goal, inputs=inputs, saved=True)
 
 
 def _roller(host: Host, goal: Goal) -> str:
     """Whose roll this is. A `set` changes its own GPUs at once, so what is left was asked for before it."""
     if not goal.required:
         return goal.request.user
-    earlier = open_roll(host, goal.selection.fingerprint)
+    earlier = open_roll(host, goal.selection.layout)
     return earlier.user if earlier else ""
 
 
-def record_reload(host: Host) -> None:
+def record_reload(inputs: Inputs) -> None:
     """The administrator means the selection as the files have it now."""
-    _end_manual(host)
-    layout = inputs.load_selection(host, inputs.daemon_settings(host)).layout
-    if not (layout and layout.entries):  # while a file defines the label, a reload says nothing of its later loss
-        _accept_built_in(host)
+    settings = inputs.daemon_settings
+    _end_manual(inputs.host)
+    with suppress(BadInput):
+        # While a file defines the label, a reload says nothing of its later loss.
+        if labels.find(settings.selected_config, inputs.labels(settings)).entries:
+            return
+    _accept_built_in(inputs.host)
 
 
 def _end_manual(host: Host) -> None:
@@ -81,25 +84,11 @@ def _accept_built_in(host: Host) -> None:
     store.save(host, replace(load_last_good(host), from_file=False, file=""))
 
 
-def record_killed_run(host: Host) -> None:
-    """First under the lock, where any draft must be of a run that died."""
-    history.adopt_line_draft(host)
-    history.adopt_undo_draft(host)
-
-
-def record_intent(host: Host, goal: Goal, now: Plan, whole: Plan, owed: saved.Saved) -> None:
-    """Just before GPUs are changed: those of `now` in this run, and the rest of `whole` as a roll goes on."""
-    history.draft_line(host, goal, [change.gpu for change in now.changes])
-    history.draft_undo_point(
-        host, goal, now.gpus, {change.gpu.index for change in (*whole.changes, *now.changes)}, owed
-    )
-
-
 def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
     """For `status` without root, the metrics and the consumers."""
     table = caps.minors(host)
     caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there
-    store.save(host, Seen(inventory.node(host, gpus, table)))
+    store.save(host, Seen(inventory.describe(host, gpus, table)))
 
 
 def record_layout(host: Host, outcome: Outcome) -> None:
@@ -108,46 +97,45 @@ def record_layout(host: Host, outcome: Outcome) -> None:
         return
     goal, load = outcome.goal, outcome.driver_load
     record_gpus(host, outcome.gpus)
+
     applied = store.load(host, Applied)
-
     if outcome.ended(Ending.MODE_PENDING):
-        applied.mode_pending = load
+        applied = replace(applied, mode_pending=load)
     elif all(gpu.mode == gpu.pending for gpu in outcome.gpus if not gpu.ignored):
-        applied.mode_pending = ""
+        applied = replace(applied, mode_pending="")
 
-    changed = any(each.changed for each in outcome.results or ())
+    changed = any(result.changed for result in outcome.results or ())
     if goal.is_selection and outcome.results is not None:
-        applied.begun = load
-        if outcome.reached or changed:
-            applied.manual = ""
+        applied = replace(applied, begun=load, manual="" if outcome.reached or changed else applied.manual)
         if outcome.reached:
-            applied.driver, applied.selection = load, goal.selection.fingerprint
+            applied = replace(applied, driver=load, selection=goal.selection.fingerprint)
             store.save(host, Roll())
         if outcome.reached or outcome.touched:
+            record_cards(host, goal.selection, outcome.gpus, write_off=goal.kind.saves_label)
             _record_last_good(host, outcome)
-            record_cards(host, outcome.gpus, write_off=goal.kind is Kind.SWITCH)
-    elif goal.kind in (Kind.MANUAL, Kind.SWITCH):
+    elif goal.kind.is_a_choice:
         if changed:
-            applied.begun = load
+            applied = replace(applied, begun=load)
         # A switch that failed part of the way was not meant to stand, so it counts as drift.
-        if outcome.reached or (changed and goal.kind is Kind.MANUAL):
+        if outcome.reached or (changed and goal.kind.outranks_selection):
             is_as_selected = facts_at_a_look(host, goal.selection, outcome.gpus).differing == ()
-            applied.driver, applied.selection = load, goal.selection.fingerprint
-            applied.manual = "" if is_as_selected else goal.label
+            manual = "" if is_as_selected else goal.label
+            applied = replace(applied, driver=load, selection=goal.selection.fingerprint, manual=manual)
     store.save(host, applied)
 
 
 def _record_last_good(host: Host, outcome: Outcome) -> None:
     """For each GPU by itself, so that one which fails costs no other its placements."""
     goal, results = outcome.goal, outcome.results or ()
-    good = [each.after for each in results if each.as_wanted]
+    good = [result.after for result in results if result.as_wanted]
     if not good and not outcome.reached:
+        store.save(host, replace(load_last_good(host), wishes=_wishes(host, outcome)))
         return
     devices = dict(goal.last_placements)
     if outcome.reached:
         store.save(host, RebootGuard())
-        selected = {each.before.uuid for each in results}
-        devices = {uuid: layout for uuid, layout in devices.items() if uuid in selected}
+        ours = {result.before.uuid for result in results} | {gpu.uuid for gpu in outcome.gpus or () if gpu.ignored}
+        devices = {uuid: layout for uuid, layout in devices.items() if uuid in ours}
     for gpu in good:
         if goal.selection.mode_only:
             devices[gpu.uuid] = saved.save(replace(gpu, instances=()))  # they are another program's
@@ -155,7 +143,6 @@ def _record_last_good(host: Host, outcome: Outcome) -> None:
         if gpu.uuid in devices:
             _warn_of_new_uuids(gpu, devices[gpu.uuid])
         devices[gpu.uuid] = saved.save(gpu)
-
     entries = goal.layout.entries if goal.layout else None
     record = LastGood(
         label=goal.label,
@@ -163,19 +150,28 @@ def _record_last_good(host: Host, outcome: Outcome) -> None:
         file=entries[0].origin.rpartition(":")[0] if entries else "",
         mode_only=goal.selection.mode_only,
         selected=True,
-        devices=checkpoint.dump(devices),
+        devices=devices,
+        wishes=_wishes(host, outcome),
     )
     store.save(host, record)
 
 
-def record_cards(host: Host, gpus: Sequence[Gpu], write_off: bool = False) -> None:
+def _wishes(host: Host, outcome: Outcome) -> saved.Saved:
+    """The placements of each card that is away, and those that an undo asked for and a reboot is to bring."""
+    goal, present = outcome.goal, {gpu.uuid for gpu in outcome.gpus or ()}
+    away = set(store.load(host, Cards).uuids.values()) - present
+    unfinished = {result.before.uuid for result in outcome.results or () if not result.as_wanted}
+    wishes = {uuid: layout for uuid, layout in (goal.last_placements | goal.wishes).items() if uuid in away}
+    return wishes | {uuid: layout for uuid, layout in (goal.wishes | (goal.exact or {})).items() if uuid in unfinished}
+
+
+def record_cards(host: Host, selection: Selection, gpus: Sequence[Gpu], write_off: bool = False) -> None:
     """A card that has left the bus stays on the list, or the first boot without it would hide the loss.
 
     A switch writes it off, since somebody has then chosen a layout for the node as it is. A card that
     MIGD_IGNORE_GPUS counts on stays even so, or an index there would come to mean a healthy card.
     """
-    gone = cards.departed(host, gpus)
-    ignored = inputs.daemon_settings(host).ignore_gpus if gone else ()
+    gone, ignored = cards.departed(host, gpus), selection.settings.ignore_gpus
     listed = list(gpus)
     for gpu in gone:
         absent = not cards.is_on_the_bus(host, gpu)
@@ -198,21 +194,16 @@ def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
                 log.warning(f"{gpu}: the UUID of {name} changed from {before} to {compute.uuid}")
 
 
-def record_before_fallback(host: Host, outcome: Outcome) -> None:
-    """The run goes on with a new outcome. This one may hold a recovery, which is a change of its own."""
-    history.keep_line(host, outcome)
-
-
 def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     """At the end of a run, under the lock."""
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
     history.keep_line(host, outcome)
-    history.keep_undo_point(host, outcome)
     _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
-    if goal.request.kind is Kind.SELECTED:
+    if goal.request.kind.is_daemons:
         if not manual_layout(host, selection.fingerprint):
             _end_manual(host)  # or it would stand again if the edit that ended it were undone
-        if not selection.problem and not open_roll(host, selection.fingerprint):
+        if not selection.problem and not open_roll(host, selection.layout) and store.load(host, Roll) != Roll():
+            log.info("an edit has ended the rolling change, so the GPUs that are left will change together")
             store.save(host, Roll())  # likewise
         if not selection.label and not selection.problem:
             store.save(host, replace(load_last_good(host), selected=False))  # so that no boot falls back to it
@@ -227,7 +218,7 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
 
 
 def _speaks_for_the_selection(outcome: Outcome) -> bool:
-    if outcome.goal.request.kind is Kind.SELECTED:
+    if outcome.goal.request.kind.is_daemons:
         return True
     # `waiting` means that the daemon waits, as it does for the rest of a roll.
     return outcome.goal.is_selection and (not outcome.blocked or outcome.goal.saved)
@@ -246,6 +237,17 @@ def record_aftermath(machine: Machine, outcome: Outcome, verdict: Verdict) -> Ve
     return record_verdict(machine, selection, known)
 
 
+def verdict_stamp(host: Host) -> files.Stamp | None:
+    return files.stamp(host.path(StoredVerdict.PATHS[0]))
+
+
+@contextmanager
+def right_to_record(host: Host, since: files.Stamp | None) -> Iterator[bool]:
+    """For a look, which holds no lock. It has none if a run is under way, or has had its say since the look began."""
+    with locks.run_lock_if_free(host) as is_free:
+        yield is_free and verdict_stamp(host) == since
+
+
 def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verdict:
     verdict = judge(known)
     store.save(machine.host, _stored(verdict, selection))
@@ -255,8 +257,8 @@ def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verd
 
 def record_crash(host: Host, settings: Settings, reason: str) -> Verdict:
     """For a pass that died. It reads none of the site's files, since they may be what killed the pass."""
-    verdict = judge(Facts(obstacle=reason))
-    selection = Selection(settings.selected_config, settings.origins.get("selected_config", ""))
+    verdict = judge(Facts(obstacle=MigdError(reason)))
+    selection = Selection(settings)
     _count(host, failed=True)
     store.save(host, replace(_stored(verdict, selection), crashed=True))
     write_metrics(host, settings, selection.label, verdict)
@@ -273,12 +275,13 @@ def _stored(verdict: Verdict, selection: Selection) -> StoredVerdict:
     return StoredVerdict(
         state=verdict.state.value,
         reason=verdict.reason,
+        trouble=verdict.trouble,
         label=selection.label,
         source=selection.source,
         fingerprint=selection.fingerprint,
         in_place=verdict.in_place,
         only_absence=verdict.only_absence,
-        holders=[dict(each) for each in verdict.holders],
+        holders=list(verdict.holders),
         time=time.time(),
         process=process.own_identity(),
     )
@@ -287,9 +290,9 @@ def _stored(verdict: Verdict, selection: Selection) -> StoredVerdict:
 def _count(host: Host, failed: bool, outcome: Outcome | None = None) -> None:
     tally = store.load(host, Tally)
     if failed:
-        tally.failures += 1
+        tally = replace(tally, failures=tally.failures + 1)
     if outcome and outcome.touched:
-        tally.last_apply, tally.last_seconds = time.time(), outcome.seconds
+        tally = replace(tally, last_apply=time.time(), last_seconds=outcome.seconds)
     store.save(host, tally)
 
 

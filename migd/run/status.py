@@ -4,19 +4,20 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from migd.core.entries import is_listed
-from migd.core.errors import GpuLost, Impossible, MigdError
+from migd.core.errors import GpuLost, Impossible, MigdError, Trouble
 from migd.core.model import Gpu, losses
 from migd.core.planner import Plan, plan_node
+from migd.core.seen import SeenGpu, SeenHolder
+from migd.core.settings import Settings
 from migd.core.slices import names_are_given
 from migd.core.verdict import Facts, State, Verdict, judge, manual_reason
 from migd.gpu import cards, inventory
 from migd.gpu.machine import Machine
-from migd.run import drain, inputs
-from migd.run.goal import NO_ROLL_UNDER_SLURM, Kind, under_slurm
-from migd.run.inputs import Selection
+from migd.run import drain
+from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.run.inputs import Inputs, Selection
 from migd.run.outcome import Outcome
 from migd.slices import leases
 from migd.state import cluster as stored_cluster
@@ -31,8 +32,8 @@ from migd.state.node import (
     manual_layout,
     open_roll,
     present_driver_load,
+    run_in_progress,
     running_daemon,
-    step_in_progress,
 )
 from migd.system import sysfs, systemd
 from migd.system.host import Host
@@ -51,7 +52,7 @@ class Status:
     daemon: bool
     live: bool  # the GPUs were read from the driver just now, and are not as the last run saw them
     notes: list[str]
-    gpus: list[dict[str, Any]]
+    gpus: list[SeenGpu]
     absent: list[Gpu]  # the cards that have left the bus since the last good layout
 
     @property
@@ -60,16 +61,16 @@ class Status:
 
 
 def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
-    settings = inputs.daemon_settings(host, if_no_daemon=own_environment)
-    selection = inputs.load_selection(host, settings)
+    selection = Inputs(host, if_no_daemon=own_environment).selection
+    settings = selection.settings
     privileged = host.simulated or os.geteuid() == 0
-    step = step_in_progress(host)
+    progress = run_in_progress(host)
 
     gpus: tuple[Gpu, ...] | None = None
     errors: list[MigdError] = []
-    if privileged and not step:
+    if privileged and (not progress or progress.looking):
         try:
-            with Machine(host, lambda: settings) as machine:
+            with Machine(host, settings) as machine:
                 gpus = machine.observe()
         except MigdError as error:
             errors.append(error)
@@ -77,7 +78,7 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     notes = [*settings.overridden, *settings.warnings, *stored_cluster.watch_trouble(host)]
     if drain.is_open(host):
         notes.append("the node is still drained for a change")
-    if Journal(host).gpus and not step:
+    if Journal(host).gpus and not progress:
         notes.append("a run left a GPU half done; the next one that can will finish or undo that")
     with suppress(Impossible):  # the verdict has it
         plan = plan_of(host, selection, gpus)
@@ -92,10 +93,10 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     notes += cards.unmatched(host, gpus, settings.ignore_gpus) if gpus else []
 
     known = facts_at_a_look(host, selection, gpus, errors if selection.label else ())
-    if open_roll(host, selection.fingerprint) and not known.daemon_runs:
+    if open_roll(host, selection.layout) and not known.daemon_runs:
         notes.append("no daemon runs, so only the next boot or switch goes on with the rolling change")
     label, source = selection.label, selection.source
-    if not privileged and "Permission denied" in known.problem:
+    if not privileged and selection.problem and selection.problem.trouble is Trouble.DENIED:
         # The files are fine for all that this user can tell, so the last verdict is all there is.
         stored = store.load(host, StoredVerdict)
         label, source = stored.label, stored.source
@@ -103,41 +104,39 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
         known = replace(known, last=verdict_of(stored))
 
     if gpus is not None:
-        shown = inventory.node(host, gpus)
+        shown = inventory.describe(host, gpus)
     elif errors:
         shown = []  # the driver has just failed, so what it once said is no guide
     else:
         shown = store.load(host, Seen).gpus
-    verdict = judge(replace(known, step=step))
-    absent = absent_cards(host, gpus)
+    verdict = judge(known)
+    if progress and not (progress.looking and verdict.state.well):
+        verdict = judge(replace(known, step=progress.step))
+    absent = absent_cards(host, settings, gpus)
     for gpu in absent:
-        if cards.describe_absence(gpu) not in verdict.reason:
+        if gpu.ignored or not verdict.only_absence:
             notes.append(cards.describe_absence(gpu) + ("; it is ignored" if gpu.ignored else ""))
     return Status(label, source, verdict, known.daemon_runs, gpus is not None, notes, shown, absent)
 
 
-def with_users(host: Host, found: Status) -> list[dict[str, Any]]:
+def with_users(host: Host, status: Status) -> list[SeenGpu]:
     """The GPUs, with None for the users that cannot be known. Jobs come and go, so the last run's are no guide."""
-    gpus = leases.with_leases(host, found.gpus)
-    if found.live:
-        return gpus
-
-    def unknown(part: dict[str, Any]) -> dict[str, Any]:
-        return part | {"users": [part["lease"]] if part["lease"] else None}
-
-    return [{"ignored": False, **gpu, "users": None, "slices": [*map(unknown, gpu["slices"])]} for gpu in gpus]
+    gpus = status.gpus
+    if not status.live:
+        gpus = [replace(gpu, users=None, slices=[replace(slice_, users=None) for slice_ in gpu.slices]) for gpu in gpus]
+    return leases.with_leases(host, gpus)
 
 
 def facts_of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | None = None) -> Facts:
     """What holds whoever asks."""
     driver_not_asked = gpus is None and bool(sysfs.driver_identity(host))
     has_gpus = bool(gpus) or driver_not_asked or bool(sysfs.gpus(host))
-    gone = absent_cards(host, gpus)
+    gone = absent_cards(host, selection.settings, gpus)
     all_written_off = bool(gone) and all(gpu.ignored for gpu in gone)
     return Facts(
         selected=bool(selection.label),
         problem=str(selection.problem or ""),
-        obstacle=MIG_MANAGER_REASON if systemd.mig_manager_enabled(host) else drain.not_ready(host),
+        obstacle=MigdError(MIG_MANAGER_REASON) if systemd.mig_manager_enabled(host) else drain.not_ready(host),
         manual=manual_layout(host, selection.fingerprint),
         has_gpus=has_gpus,
         had_gpus=not has_gpus and not all_written_off and bool(load_last_good(host).devices),
@@ -147,10 +146,8 @@ def facts_of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | No
     )
 
 
-def absent_cards(host: Host, gpus: Sequence[Gpu] | None) -> list[Gpu]:
-    gone = cards.absent(host, gpus)
-    ignored = inputs.daemon_settings(host).ignore_gpus if gone else ()
-    return [replace(gpu, ignored=is_listed(gpu, ignored)) for gpu in gone]
+def absent_cards(host: Host, settings: Settings, gpus: Sequence[Gpu] | None) -> list[Gpu]:
+    return [replace(gpu, ignored=is_listed(gpu, settings.ignore_gpus)) for gpu in cards.absent(host, gpus)]
 
 
 def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
@@ -163,9 +160,9 @@ def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
         facts_of_the_node(host, goal.selection, outcome.gpus),
         differing=differing,
         errors=outcome.errors,
-        holders=tuple(map(inventory.holder, outcome.holders)),
+        holders=tuple(map(SeenHolder.of, outcome.holders)),
     )
-    if goal.kind is not Kind.FALLBACK:
+    if not goal.kind.stands_in:
         return facts
     ignored = {gpu.uuid for gpu in outcome.gpus or () if gpu.ignored}
     all_there = len(outcome.results or ()) == len((goal.exact or {}).keys() - ignored)
@@ -188,16 +185,16 @@ def facts_at_a_look(
 
     stored = store.load(host, StoredVerdict)
     if stored.crashed and stored.label == selection.label:
-        facts = replace(facts, obstacle=stored.reason)
+        facts = replace(facts, obstacle=MigdError(stored.reason))
     about_this = (stored.label, stored.fingerprint) == (selection.label, selection.fingerprint)
     return replace(facts, differing=differing, errors=errors, last=verdict_of(stored) if about_this else None)
 
 
 def _misnamed(host: Host, plan: Plan) -> list[Gpu]:
     """Names are part of a label. Services depend on them, though they do not show on the GPUs."""
-    homes = stored_names.named_slices(host, stored_names.CurrentNames)
-    named = [(each.gpu, each.target.names) for each in plan.selected]
-    return [gpu for gpu, names in named if names is not None and not names_are_given(names, gpu, homes)]
+    named = stored_names.named_slices(host, stored_names.CurrentNames)
+    asked = [(change.gpu, change.target.names) for change in plan.selected]
+    return [gpu for gpu, names in asked if names is not None and not names_are_given(names, gpu, named)]
 
 
 def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Plan | None:
@@ -213,4 +210,4 @@ def verdict_of(stored: StoredVerdict) -> Verdict | None:
         return None
     if stored.only_absence:
         return Verdict(State.IN_PLACE, in_place=True)
-    return Verdict(State(stored.state), stored.reason, stored.in_place, tuple(stored.holders))
+    return Verdict(State(stored.state), stored.reason, stored.in_place, tuple(stored.holders), trouble=stored.trouble)

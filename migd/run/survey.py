@@ -1,6 +1,6 @@
 """Everything that a change would take, found out before any of it is done. Nothing here changes the node."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from migd.core import blockers
@@ -12,6 +12,7 @@ from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.consumers import Consumers
 from migd.run.goal import Goal
+from migd.state.journal import Journal
 from migd.state.node import is_mode_pending
 from migd.system import log, sysfs
 from migd.system.host import Host
@@ -29,88 +30,94 @@ class Survey:
     blockers: tuple[Holder, ...] = ()
 
 
-def read_gpus(machine: Machine, goal: Goal) -> tuple[Gpu, ...]:
-    return tuple(map(goal.in_creation_order, machine.observe()))
+class Surveyor:
+    """A run, a preview and a look at a busy node all ask the same questions of it, so they cannot disagree."""
+
+    def __init__(self, machine: Machine, goal: Goal, journal: Journal, consumers: Consumers) -> None:
+        self._machine, self._goal, self._journal, self._consumers = machine, goal, journal, consumers
+
+    def read_gpus(self) -> tuple[Gpu, ...]:
+        return tuple(map(self._goal.in_creation_order, self._machine.observe()))
+
+    def plan(self, gpus: Sequence[Gpu], second_look: bool = False, only: Collection[int] | None = None) -> Survey:
+        """Plan the whole node, or `only` some GPUs. Raises Impossible if the goal does not fit."""
+        machine, host = self._machine, self._machine.host
+        selected = self._goal.select(host, gpus, self._journal.gpus)
+        selected = self._consumers.names.keeping(selected if only is None else selected.only(only), gpus)
+        plan = plan_node(gpus, selected)
+        for warning in plan.warnings:
+            log.warning(warning)
+        if not plan.disruptive:
+            return Survey(selected, plan)
+        if machine.systemd:
+            machine.systemd.system_state()  # without the bus, nothing may change, even if no unit is listed
+
+        # Only now is it worth going through every process. Of equal instances, the new plan keeps those in use.
+        using = tuple(holders.find(host, gpus))
+        if using:
+            plan = plan_node(gpus, selected, using)
+        may_reset = not self._goal.request.skip_reset
+        resets = [change.gpu.index for change in plan.disruptive if change.needs_reset and may_reset]
+        linked = bool(resets) and sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host)
+        if linked:
+            resets = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.lost and not gpu.ignored]
+        impact = Impact(plan.gpus, tuple(plan.disruptive), tuple(resets), using, selected.targets, second_look)
+        return Survey(selected, plan, impact, linked)
+
+    def inspect(self, survey: Survey) -> Survey:
+        """Ask the consumers, plan around what they have allocated, and find who is in the way."""
+        if not survey.impact:
+            return survey
+        inspection = self._consumers.inspect(survey.impact)
+        plan = survey.plan
+        if survey.impact.holders or inspection.allocations or inspection.leases:
+            plan = plan_node(plan.gpus, survey.selected, blockers.staying(survey.impact, inspection))
+        impact = replace(survey.impact, changes=tuple(plan.disruptive))
+        if impact.devices != survey.impact.devices:
+            inspection = self._consumers.inspect(impact)  # their answers were about devices that now stay
+        in_the_way = tuple(blockers.find(impact, inspection))
+        return replace(survey, plan=plan, impact=impact, inspection=inspection, blockers=in_the_way)
+
+    def free_part(self, whole: Survey) -> Survey:
+        """What may change now. That is all or nothing, unless the goal rolls. Raises Busy if it is nothing."""
+        if not whole.blockers:
+            return whole
+        if not self._goal.rolling:
+            raise Busy(whole.blockers)
+        free, second_look = whole, bool(whole.impact and whole.impact.second_look)
+        while held := _held_back(free):
+            # With fewer GPUs, other units may have to stop.
+            free = self.inspect(self.plan(whole.plan.gpus, second_look, only=free.selected.targets.keys() - held))
+        if not self._goal.required <= free.selected.targets.keys():
+            raise Busy(whole.blockers)
+        # A blocker that is still there is in the way of any change: a scheduler, or a job in a unit that must stop.
+        if free.blockers or all(_waits_for_a_reboot(self._machine.host, change) for change in free.plan.changes):
+            raise still_busy(whole, None)
+        return free
 
 
-def survey(machine: Machine, goal: Goal, gpus: Sequence[Gpu], selected: Selected, second_look: bool = False) -> Survey:
-    """Plan the whole node. Raises Impossible if the goal does not fit."""
-    host = machine.host
-    plan = plan_node(gpus, selected)
-    for warning in plan.warnings:
-        log.warning(warning)
-    if not plan.disruptive:
-        return Survey(selected, plan)
-    if machine.systemd:
-        machine.systemd.system_state()  # without the bus, nothing may change, even if no unit is listed
-
-    # Only now is it worth going through every process. Of equal instances, the new plan keeps those in use.
-    using = tuple(holders.find(host, gpus))
-    if using:
-        plan = plan_node(gpus, selected, using)
-
-    resets = [] if goal.request.skip_reset else [change.gpu.index for change in plan.disruptive if change.needs_reset]
-    linked = bool(resets) and sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host)
-    if linked:
-        resets = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.lost and not gpu.ignored]
-    return Survey(selected, plan, Impact(plan.gpus, tuple(plan.disruptive), tuple(resets), using, second_look), linked)
-
-
-def inspect(found: Survey, consumers: Consumers) -> Survey:
-    """Ask the consumers, plan around what they have allocated, and find who is in the way."""
-    if not found.impact:
-        return found
-    inspection = consumers.inspect(found.impact)
-    plan = found.plan
-    if found.impact.holders or inspection.allocations or inspection.leases:
-        plan = plan_node(plan.gpus, found.selected, blockers.staying(found.impact, inspection))
-    impact = replace(found.impact, changes=tuple(plan.disruptive))
-    if impact.devices != found.impact.devices:
-        inspection = consumers.inspect(impact)  # their answers were about devices that now stay
-    in_the_way = tuple(blockers.find(impact, inspection))
-    return replace(found, plan=plan, impact=impact, inspection=inspection, blockers=in_the_way)
-
-
-def require_no_job_in_units(machine: Machine, found: Survey) -> None:
+def require_no_job_in_units(machine: Machine, survey: Survey) -> None:
     """Drains and inspections take time, and a job that has started in a unit since would end with it."""
-    if not found.impact or not found.inspection.stops:
+    if not survey.impact or not survey.inspection.stops:
         return
-    gpus = machine.driver.refresh_jobs(found.plan.gpus)
-    impact = replace(found.impact, holders=tuple(holders.jobs(machine.host, gpus)))
-    if late := blockers.find(impact, found.inspection):
+    gpus = machine.driver.refresh_jobs(survey.plan.gpus)
+    impact = replace(survey.impact, holders=tuple(holders.jobs(machine.host, gpus)))
+    if late := blockers.find(impact, survey.inspection):
         raise Busy(late)
 
 
-def batches(found: Survey) -> list[Batch]:
-    together = found.impact.resets if found.impact and found.linked else ()
-    alone: list[Batch] = [(change.gpu.index,) for change in found.plan.changes if change.gpu.index not in together]
+def batches(survey: Survey) -> list[Batch]:
+    together = survey.impact.resets if survey.impact and survey.linked else ()
+    alone: list[Batch] = [(change.gpu.index,) for change in survey.plan.changes if change.gpu.index not in together]
     return [together, *alone] if together else alone
 
 
-def free_part(host: Host, goal: Goal, whole: Survey, survey_only: Callable[[Collection[int]], Survey]) -> Survey:
-    """Raises Busy if it is nothing. `survey_only` plans and inspects again, for some of the GPUs."""
-    if not whole.blockers:
-        return whole
-    if not goal.rolling:
-        raise Busy(whole.blockers)
-
-    found = whole
-    while held := _held_back(found):
-        found = survey_only(found.selected.targets.keys() - held)  # with fewer GPUs, other units may have to stop
-    if not goal.required <= found.selected.targets.keys():
-        raise Busy(whole.blockers)
-    # A blocker that is still there is in the way of any change: a whole scheduler, or a job in a unit that must stop.
-    if found.blockers or all(_waits_for_a_reboot(host, change) for change in found.plan.changes):
-        raise still_busy(whole, None)
-    return found
-
-
-def _held_back(found: Survey) -> set[int]:
+def _held_back(survey: Survey) -> set[int]:
     """The selected GPUs that have to wait."""
-    held = {holder.gpu for holder in found.blockers if holder.gpu is not None}
-    if found.linked and found.impact and held & set(found.impact.resets):
-        held |= set(found.impact.resets)
-    return held & found.selected.targets.keys()
+    held = {holder.gpu for holder in survey.blockers if holder.gpu is not None}
+    if survey.linked and survey.impact and held & set(survey.impact.resets):
+        held |= set(survey.impact.resets)
+    return held & survey.selected.targets.keys()
 
 
 def _waits_for_a_reboot(host: Host, change: Change) -> bool:

@@ -3,13 +3,14 @@
 import time
 from dataclasses import replace
 
-from migd.core.errors import Interrupted, MigdError
+from migd.core.errors import Interrupted, MigdError, Trouble
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run import drain
-from migd.run.goal import Request, resolve
+from migd.run.goal import Request, read_inputs, resolve
+from migd.run.look import look
 from migd.run.outcome import Outcome
-from migd.run.steps import Session, run
+from migd.run.steps import carry_out
 from migd.system import log, process
 
 POLL = 2.0
@@ -18,15 +19,15 @@ HIDDEN_HOLDER_PAUSE = 300.0
 
 def run_when_free(machine: Machine, request: Request, patience: float) -> Outcome:
     deadline = time.monotonic() + patience
-    outcome = run(machine, request).outcome
+    outcome = carry_out(machine, request).outcome
     request = replace(request, selected_then=outcome.goal.selection.label)
     # An outage that struck once the way was being cleared could do so at every try, and bounce the units each time.
-    while request.waits and (outcome.blocked or (outcome.cut_off and not outcome.disturbed)):
+    while request.waits and (outcome.blocked or (outcome.cluster_outage and not outcome.disturbed)):
         outcome, worth_a_try = _wait(machine, request, outcome, deadline)
         if not worth_a_try:
             return outcome.adding(drain.leave(machine, outcome))
         try:
-            outcome = _following(outcome, run(machine, request).outcome)
+            outcome = _following(outcome, carry_out(machine, request).outcome)
         except MigdError as error:  # the lock could not be had
             return replace(outcome, errors=(error, *drain.leave(machine, outcome)))
     return outcome
@@ -53,19 +54,19 @@ def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float)
             log.info("\n".join(f"waiting: {line}" for line in told.split("\n")))
         try:
             process.pause(min(POLL, deadline - time.monotonic()))
-            goal = resolve(host, machine.read_settings_again(), request)
+            goal = resolve(read_inputs(host, request.kind), request)
+            machine.use(goal.settings)
             if goal.problem:
                 process.pause(POLL)  # it may be a file that is half saved; if not, the try reports it
                 return outcome, True
             same_layout = goal.layout == outcome.goal.layout
             if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, each) for each in hidden):
                 continue
-            session = Session(machine, goal)
-            busy = session.hindrance(session.look(draining=True))
+            busy = look(machine, goal, draining=True).busy
         except Interrupted:
             break
         except MigdError as error:
-            if error.is_outage:
+            if error.trouble is Trouble.CLUSTER_AWAY:
                 outcome = replace(outcome, errors=(error,))
                 continue
             return outcome, not process.stopping()  # the try reports it, under the lock

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from migd.consumers.protocol import Consumer, News
+from migd.consumers.protocol import News
 from migd.core.errors import MigdError
+from migd.core.seen import SeenGpu
 from migd.core.settings import Settings
 from migd.gpu.machine import Machine
 from migd.state import names as stored_names
@@ -75,19 +76,17 @@ def render(devices: Mapping[str, Sequence[str]], shared: Shared) -> bytes:
     return f"{json.dumps(spec, indent=2, default=str)}\n".encode()
 
 
-def publish(host: Host, gpus: Sequence[Mapping[str, Any]], leave_out: Collection[str] = ()) -> None:
-    """A device for each named slice of these GPUs, which are as in `migd status --json`. With none, no file."""
+def publish(host: Host, gpus: Sequence[SeenGpu], leave_out: Collection[str] = ()) -> None:
+    """A device for each named slice of these GPUs. With none, no file."""
     devices = {}
     for gpu in gpus:
-        for each in gpu["slices"]:
-            if not each.get("name") or each["name"] in leave_out:
+        for slice_ in gpu.slices:
+            if not slice_.name or slice_.name in leave_out:
                 continue
-            if gpu["minor"] is None or len(each["files"]) != 2:
-                log.warning(f"{each['name']} gets no CDI device, since the driver does not tell its device files")
+            if not (nodes := gpu.device_files(slice_)):
+                log.warning(f"{slice_.name} gets no CDI device, since the driver does not tell its device files")
                 continue
-            graphics = _graphics_nodes(host, gpu["address"]) if "+gfx" in each["profile"] else []
-            devices[each["name"]] = [f"/dev/nvidia{gpu['minor']}", *each["files"], *graphics]
-
+            devices[slice_.name] = nodes + (_graphics_nodes(host, gpu.address) if "+gfx" in slice_.profile else [])
     path = host.path(SPEC)
     try:
         if devices:
@@ -120,60 +119,57 @@ def _graphics_nodes(host: Host, address: str) -> list[str]:
     return [f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD"))]
 
 
-class Cdi(Consumer):
-    name = "cdi"
+def tend_nvidias_spec(machine: Machine, news: News) -> None:
+    """After a run: have it made anew, and have migd's own follow it."""
+    try:
+        _watch_nvidias_spec(machine)
+    except MigdError as error:
+        log.warning(f"the CDI devices of named slices will not follow NVIDIA's spec: {error}")
+    # A refresh opens every GPU. After a run that only waited, it would be the next thing in the way.
+    if not news.touched and (news.waited or not news.first):
+        return
+    try:
+        _refresh_nvidias_spec(machine)
+    except MigdError as error:  # it can fail with MIG on and no instances, which is no fault of the layout
+        log.warning(f"the CDI spec is not refreshed: {error}")
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
 
-    def publish(self, news: News) -> None:
-        try:
-            self._watch_nvidias_spec()
-        except MigdError as error:
-            log.warning(f"the CDI devices of named slices will not follow NVIDIA's spec: {error}")
-        # A refresh opens every GPU. After a run that only waited, it would be the next thing in the way.
-        if not news.touched and (news.waited or not news.first):
-            return
-        try:
-            self._refresh()
-        except MigdError as error:  # it can fail with MIG on and no instances, which is no fault of the layout
-            log.warning(f"the CDI spec is not refreshed: {error}")
+def _watch_nvidias_spec(machine: Machine) -> None:
+    """The named devices repeat a part of that spec, which at boot or after an upgrade is written after migd."""
+    host, systemd = machine.host, machine.systemd
+    program = host.find_program("migd") if systemd and stored_names.uuids(host) else None
+    if not systemd or not program or systemd.units([f"{WATCH}.path"])[0].running:
+        return
+    command = ["systemd-run", "--collect", f"--unit={WATCH}", "--description=Refresh the CDI devices of MIG slices"]
+    # Whole folders: with two files of one folder to watch, systemd 252 misses it when one is replaced.
+    command += [f"--path-property=PathChanged={folder}" for folder in FOLDERS]
+    command += ["--property=StartLimitIntervalSec=0", str(program), "refresh-cdi"]
+    host.ask(command, machine.settings.unit_timeout)
 
-    def _watch_nvidias_spec(self) -> None:
-        """The named devices repeat a part of that spec, which at boot or after an upgrade is written after migd."""
-        host, systemd = self._machine.host, self._machine.systemd
-        program = host.find_program("migd") if systemd and stored_names.uuids(host) else None
-        if not systemd or not program or systemd.units([f"{WATCH}.path"])[0].running:
-            return
-        command = ["systemd-run", "--collect", f"--unit={WATCH}", "--description=Refresh the CDI devices of MIG slices"]
-        # Whole folders: with two files of one folder to watch, systemd 252 misses it when one is replaced.
-        command += [f"--path-property=PathChanged={folder}" for folder in FOLDERS]
-        command += ["--property=StartLimitIntervalSec=0", str(program), "refresh-cdi"]
-        host.ask(command, self._machine.settings.unit_timeout)
 
-    def _refresh(self) -> None:
-        """Queued and never awaited: the unit is ordered after migd, and in some releases after the whole boot."""
-        host, systemd, timeout = self._machine.host, self._machine.systemd, self._machine.settings.hook_timeout
-        toolkit = host.find_program("nvidia-ctk")
-        if not toolkit and not any(os.path.lexists(host.path(f"{folder}/{UNIT}")) for folder in UNIT_FOLDERS):
-            return
-        load = systemd.units([UNIT])[0].load if systemd else ""
-        if load == "masked":
-            log.debug(f"{UNIT} is masked, so the CDI spec is left alone")
-        elif systemd and load == "loaded":
-            systemd.restart(UNIT)
-        elif systemd and toolkit:
-            outside_the_sandbox = ["systemd-run", "--no-block", "--collect", "--description=Refresh the CDI spec"]
-            host.ask([*outside_the_sandbox, str(toolkit), *GENERATE], timeout)
-        elif toolkit:
-            host.ask([str(toolkit), *GENERATE], timeout)
+def _refresh_nvidias_spec(machine: Machine) -> None:
+    """Queued and never awaited: the unit is ordered after migd, and in some releases after the whole boot."""
+    host, systemd, timeout = machine.host, machine.systemd, machine.settings.hook_timeout
+    toolkit = host.find_program("nvidia-ctk")
+    if not toolkit and not any(os.path.lexists(host.path(f"{folder}/{UNIT}")) for folder in UNIT_FOLDERS):
+        return
+    load = systemd.units([UNIT])[0].load if systemd else ""
+    if load == "masked":
+        log.debug(f"{UNIT} is masked, so the CDI spec is left alone")
+    elif systemd and load == "loaded":
+        systemd.restart(UNIT)
+    elif systemd and toolkit:
+        outside_the_sandbox = ["systemd-run", "--no-block", "--collect", "--description=Refresh the CDI spec"]
+        host.ask([*outside_the_sandbox, str(toolkit), *GENERATE], timeout)
+    elif toolkit:
+        host.ask([str(toolkit), *GENERATE], timeout)
 
 
 def refresh_names(host: Host, settings: Settings) -> None:
     """Write the devices of the named slices again, from what the last run saw. It makes no driver call."""
     with locks.run_lock(host, settings.lock_timeout):
         closed = store.load(host, Closed).uuids  # a run died there, so its slices are not known
-        gpus = [gpu for gpu in store.load(host, Seen).gpus if gpu["uuid"] not in closed and settings.cdi]
+        gpus = [gpu for gpu in store.load(host, Seen).gpus if gpu.uuid not in closed and settings.cdi]
         # systemd drops a change that comes while the service of its path unit still runs.
         for _ in range(TRIES):
             before = [*map(files.stamp, other_specs(host))]

@@ -17,11 +17,12 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from migd.core.errors import MigdError
 from migd.core.model import Gpu, Holder, Process
+from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.state import store
 from migd.system import files, log, process
 from migd.system.host import Host
@@ -34,21 +35,19 @@ TABLE_READINGS = 5
 KEEPER_POLL = 0.05  # only on kernels before 5.3, which cannot signal the end of another process
 
 
-def with_leases(host: Host, gpus: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_leases(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
     """Leases come and go without migd, so they are never stored, and are added when somebody asks."""
 
-    from migd.gpu import inventory  # not before now, since `migd run` has no use for it
-
-    def completed(index: int, part: dict[str, Any]) -> dict[str, Any]:
-        device = f"{part['profile']} at slice {part['start']}"
-        found = holder(host, index, part["uuid"], device) if part["uuid"] else None
-        lease = inventory.holder(found) if found else None
-        users = part["users"]
-        if lease and all(each["pid"] != lease["pid"] for each in users):
+    def completed(gpu: SeenGpu, slice_: SeenSlice) -> SeenSlice:
+        leaser = holder(host, gpu.index, slice_.uuid, slice_.place) if slice_.uuid else None
+        if not leaser:
+            return slice_
+        lease, users = SeenHolder.of(leaser), slice_.users or []
+        if all(user.pid != lease.pid for user in users):
             users = [*users, lease]
-        return {"name": None, **part, "users": users, "lease": lease}
+        return replace(slice_, users=users, lease=lease)
 
-    return [gpu | {"slices": [completed(gpu["index"], each) for each in gpu["slices"]]} for gpu in gpus]
+    return [replace(gpu, slices=[completed(gpu, slice_) for slice_ in gpu.slices]) for gpu in gpus]
 
 
 def path(host: Host, uuid: str) -> Path:

@@ -1,28 +1,29 @@
 """Named slices and leases: what follows a slice through a change, and what holds one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from migd.consumers import unitgraph
 from migd.consumers.protocol import Consumer, News
 from migd.consumers.units import Units
 from migd.core import blockers, saved
 from migd.core.blockers import Allocation, Impact, Inspection
 from migd.core.errors import Busy, MigdError, errors_of
 from migd.core.model import Gpu
-from migd.core.planner import Change, Plan, Selected, Target
+from migd.core.planner import Plan, Selected, Target
 from migd.core.slices import (
     Claim,
     NamedSlices,
     Spot,
     assign_spots,
     claims_of,
+    name_of_unit,
     names_on_gpu,
     replacing_names,
     slice_unit,
     spots_of,
     uuids_by_name,
 )
-from migd.formats import checkpoint
 from migd.gpu import holders, inventory
 from migd.gpu.machine import Machine
 from migd.slices import cdi, leases
@@ -36,48 +37,35 @@ class Names(Consumer):
 
     def __init__(self, machine: Machine, units: Units) -> None:
         self._machine, self._host, self._units = machine, machine.host, units
-        self._homes: NamedSlices = stored_names.named_slices(self._host, stored_names.CurrentNames)
+        self._named: NamedSlices = stored_names.named_slices(self._host, stored_names.CurrentNames)
         self._last_good = stored_names.named_slices(self._host, stored_names.LastGoodNames)
-        self._in_a_run = False  # as opposed to a look, which holds no lock
-        self._targets: Mapping[int, Target] = {}  # those that are being planned
-        self._asked: set[int] = set()  # the GPUs whose names the goal spells out
         self._withdrawn: set[str] = set()
 
-    def begin(self) -> None:
-        self._in_a_run = True
-
-    def steer(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
+    def keeping(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
         """Ask the planner to keep each slice whose name is wanted again, for a slice of the same kind."""
-        uuid_of = uuids_by_name(self._homes, gpus)
+        uuid_of = uuids_by_name(self._named, gpus)
         targets = {}
         for index, target in selected.targets.items():
             gpu = gpus[index]
-            here = names_on_gpu(self._homes, gpu)
+            here = names_on_gpu(self._named, gpu)
             claims = [each for each in claims_of(target.names or (), gpu) if each.name in here]
             staying = [each.name for each in claims if each.name in uuid_of and each.accepts(here[each.name])]
             targets[index] = replace(target, keep=frozenset(uuid_of[name] for name in staying))
-            if target.names is not None and not gpu.lost:
-                self._asked.add(index)
-        self._targets = targets
         return replace(selected, targets=targets)
 
     def advise(self, plan: Plan) -> Iterable[str]:
-        going = Impact(plan.gpus, tuple(plan.disruptive), (), ()).devices
-        for name, spot in self._displaced(plan.gpus, plan.selected, going).items():
+        targets = {change.gpu.index: change.target for change in plan.selected}
+        for name, spot in self._displaced(Impact(plan.gpus, tuple(plan.disruptive), (), (), targets)).items():
             if spot:
                 yield f"the UUID of {name} will change, as it gets another slice; services bound to it will restart"
             else:
                 yield f"the name {name} will go, and its UUID with it; services bound to it will stop"
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
-        if self._in_a_run:
-            # This has to come before the look for leases. Left to `prepare`, it would cost every change on every
-            # node a second attach to the driver, for the second look.
-            self._units.journal.close(impact.gpus[index] for index in impact.indexes)
         found = replace(found, leases=tuple(leases.find(self._host, impact.gpus)))
 
-        uuid_of = uuids_by_name(self._homes, impact.gpus)
-        displaced = {name: uuid_of[name] for name in self._displaced(impact.gpus, impact.changes, impact.devices)}
+        uuid_of = uuids_by_name(self._named, impact.gpus)
+        displaced = {name: uuid_of[name] for name in self._displaced(impact)}
         if impact.second_look:
             # A job that came meanwhile can turn the plan against a slice whose services and devices are still there.
             missed = [name for name in displaced if name not in self._withdrawn]
@@ -93,26 +81,25 @@ class Names(Consumer):
 
     def _vanished(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         """The published names whose slices went behind migd's back. A new slice would inherit their device numbers."""
-        present, lost = uuids_by_name(self._homes, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
+        present, lost = uuids_by_name(self._named, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
         published = stored_names.uuids(self._host)
-        missing = [name for name, spot in self._homes.items() if name not in present and spot.gpu not in lost]
+        missing = [name for name, spot in self._named.items() if name not in present and spot.gpu not in lost]
         return {name: published[name] for name in missing if name in published}
 
-    def _displaced(
-        self, gpus: Sequence[Gpu], changes: Sequence[Change], going: Sequence[str]
-    ) -> dict[str, Spot | None]:
+    def _displaced(self, impact: Impact) -> dict[str, Spot | None]:
         """The names that will not keep their slice, each with the spot that it gets instead."""
-        uuid_of = uuids_by_name(self._homes, gpus)
+        gpus, changes, going = impact.gpus, impact.changes, impact.devices
+        uuid_of = uuids_by_name(self._named, gpus)
         if not uuid_of:
             return {}
         layouts = {change.gpu.index: change.after for change in changes}
         after = [replace(gpu, instances=layouts.get(gpu.index, gpu.instances)) for gpu in gpus]
-        homes = self._assigned(after, self._targets, rebuilt=[each.gpu.index for each in changes if each.steps])
-        present = uuids_by_name(homes, after)
+        named = self._assigned(after, impact.targets, rebuilt=[each.gpu.index for each in changes if each.steps])
+        present = uuids_by_name(named, after)
         return {
-            name: homes[name] if name in present else None
+            name: named[name] if name in present else None
             for name, uuid in uuid_of.items()
-            if uuid in going or homes.get(name) != self._homes[name]
+            if uuid in going or named.get(name) != self._named[name]
         }
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
@@ -121,21 +108,23 @@ class Names(Consumer):
         if found.displaced:
             self._write_files(impact.gpus, leave_out=self._withdrawn)
 
-    def remember(self, news: News) -> None:
-        gpus, touched = news.gpus or (), self._units.journal.unpublished  # the news has these only from `publish` on
+    def assign(self, news: News, targets: Mapping[int, Target]) -> None:
+        """Give each name its slice on the GPUs as they are now, and store that. `targets` are all of the goal's."""
+        gpus, touched = news.gpus or (), news.touched
+        asked = {index for index, target in targets.items() if target.names is not None and not gpus[index].lost}
         rebuilt = [gpu.index for gpu in gpus if news.first or gpu.index in touched]
         # All or none: in a run that was held up or failed, a GPU that needed no change keeps its names as well.
-        whole = self._asked <= news.reached.keys() or (news.first and not news.waited)
+        whole = asked <= news.reached.keys() or (news.first and not news.waited)
         changed = {index: target for index, target in news.reached.items() if index in touched}
-        homes = self._assigned(gpus, news.reached if whole else changed, rebuilt)
+        named = self._assigned(gpus, news.reached if whole else changed, rebuilt)
         try:
-            self._stop_what_is_still_bound(gpus, homes)
+            self._stop_what_is_still_bound(gpus, named)
         except MigdError:
-            homes = self._assigned(gpus, changed, rebuilt)  # a service that runs on keeps its slice, if that is there
+            named = self._assigned(gpus, changed, rebuilt)  # a service that runs on keeps its slice, if that is there
             raise
         finally:
-            self._homes = homes
-            stored_names.save(self._host, stored_names.CurrentNames, homes, uuids_by_name(homes, gpus))
+            self._named = named
+            stored_names.save(self._host, stored_names.CurrentNames, named, uuids_by_name(named, gpus))
 
     def _assigned(self, gpus: Sequence[Gpu], targets: Mapping[int, Target], rebuilt: Sequence[int]) -> NamedSlices:
         """The names once these targets are reached. On any other GPU, each name stays with its spot."""
@@ -148,16 +137,16 @@ class Names(Consumer):
                 by_gpu[gpu.uuid] = self._assign(gpu, claims_of(target.names, gpu))
             elif target.layout is not None and index in rebuilt:
                 by_gpu[gpu.uuid] = self._carried_over(gpu)
-        return replacing_names(self._homes, by_gpu)
+        return replacing_names(self._named, by_gpu)
 
     def _carried_over(self, gpu: Gpu) -> NamedSlices:
         """For a checkpoint or a fallback, which has placements and no names."""
         if self._has_last_good_layout(gpu):
             # A name that has gone to another card since then stays there, and so do the services on it.
-            elsewhere = self._homes.keys() - names_on_gpu(self._homes, gpu).keys()
+            elsewhere = self._named.keys() - names_on_gpu(self._named, gpu).keys()
             earlier = names_on_gpu(self._last_good, gpu)
             return self._assign(gpu, [Claim(name, earlier[name].profile) for name in earlier if name not in elsewhere])
-        here = names_on_gpu(self._homes, gpu)
+        here = names_on_gpu(self._named, gpu)
         given = self._assign(gpu, [Claim(name, spot.profile) for name, spot in here.items()])
         return {name: spot for name, spot in here.items() if spot not in given.values()} | given
 
@@ -170,25 +159,25 @@ class Names(Consumer):
         slices = spots_of(gpu)
         existing = {spot: uuid for spot, uuid in slices.items() if uuid}  # one that is only planned has no UUID
         in_use = [spot for spot, uuid in existing.items() if uuid in busy or leases.is_leased(self._host, uuid)]
-        return assign_spots(claims, slices, self._homes, self._last_good, in_use)
+        return assign_spots(claims, slices, self._named, self._last_good, in_use)
 
     def _has_last_good_layout(self, gpu: Gpu) -> bool:
         def places(layout: saved.SavedGpu) -> set[tuple[int, int, frozenset[int | None]]]:
             return {(i.enum, i.start, frozenset(c.start for c in i.computes)) for i in layout.instances}
 
-        stored = checkpoint.load(store.load(self._host, LastGood).devices).get(gpu.uuid)
+        stored = store.load(self._host, LastGood).devices.get(gpu.uuid)
         return stored is not None and places(stored) == places(saved.save(gpu))
 
-    def _stop_what_is_still_bound(self, gpus: Sequence[Gpu], homes: NamedSlices) -> None:
+    def _stop_what_is_still_bound(self, gpus: Sequence[Gpu], named: NamedSlices) -> None:
         """A name can move or go with no change to any GPU, and then nothing has been prepared."""
-        after, lost = uuids_by_name(homes, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
+        after, lost = uuids_by_name(named, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
         stale = [
             name
             for name, uuid in stored_names.uuids(self._host).items()
-            if after.get(name) != uuid or homes[name] != self._homes.get(name) or name in self._withdrawn
+            if after.get(name) != uuid or named[name] != self._named.get(name) or name in self._withdrawn
         ]
         # A GPU that cannot be read may still be running its jobs.
-        stale = [name for name in stale if name not in homes or homes[name].gpu not in lost]
+        stale = [name for name in stale if name not in named or named[name].gpu not in lost]
         stops = self._units.going_down([slice_unit(name) for name in stale]) if stale else ()
         if not stops:
             return
@@ -197,19 +186,39 @@ class Names(Consumer):
             raise Busy(in_the_way, "a name cannot move, since more would stop than the services that are bound to it")
         self._units.stop(stops)
 
-    def publish(self, news: News) -> None:
+    def announce(self, news: News) -> None:
+        """Write the files through which leases, services and containers find their slices."""
         gpus = news.gpus or ()
         self._record_last_good(news)
         leases.offer(self._host, gpus)
-        self._units.journal.reopen()  # the ledger has described the new slices by now
+        self._units.journal.reopen()  # the new slices are on record by now
         errors = errors_of(lambda: self._write_files(gpus))
-        self._units.follow_names(uuids_by_name(self._homes, gpus).keys())
+        self._park_units(uuids_by_name(self._named, gpus).keys())
         if errors:
             raise errors[0]
 
+    def _park_units(self, names: Collection[str]) -> None:
+        """Owe a start to the units whose named slices exist, and park those that would miss one."""
+        host, systemd, journal = self._host, self._machine.systemd, self._units.journal
+        if not systemd:
+            return
+        parked = store.load(host, stored_names.Parked).units
+        owed = list(dict.fromkeys([*journal.start, *parked, *unitgraph.waiting_for(systemd, names)]))
+        if not parked and not any(map(name_of_unit, owed)):
+            return
+        removed = [unit.name for unit in systemd.units(parked) if unit.load != "loaded"]
+        owed = [unit for unit in owed if unit not in removed]
+        lacking = unitgraph.lacking_a_slice(systemd, owed, names)
+        if newly := [unit for unit in lacking if unit not in parked]:
+            self._machine.report(f"leaving {', '.join(newly)} stopped, for lack of a named slice")
+        # Each unit is in one of the two records at every moment, so that a crash forgets none.
+        journal.owe_units(owed)
+        store.save(host, stored_names.Parked(lacking))
+        journal.start = [unit for unit in owed if unit not in lacking]
+
     def _record_last_good(self, news: News) -> None:
-        """Only the selection's names are for the next boot. The ledger has just stored its label and placements."""
-        if not self._homes and not self._last_good:
+        """Only the selection's names are for the next boot. Its label and placements have just been stored."""
+        if not self._named and not self._last_good:
             return
         last = store.load(self._host, LastGood)
         by_gpu = {}
@@ -217,7 +226,7 @@ class Names(Consumer):
             target = news.reached.get(gpu.index)
             if not target or target.names is None:
                 continue
-            here = names_on_gpu(self._homes, gpu)
+            here = names_on_gpu(self._named, gpu)
             is_selection = (target.label, target.origin.rpartition(":")[0]) == (last.label, last.file)
             if is_selection and here.keys() == {each.name for each in target.names} and self._has_last_good_layout(gpu):
                 by_gpu[gpu.uuid] = here
@@ -226,7 +235,7 @@ class Names(Consumer):
 
     def _write_files(self, gpus: Sequence[Gpu], leave_out: Iterable[str] = ()) -> None:
         gone = set(leave_out)
-        uuid_of = {name: uuid for name, uuid in uuids_by_name(self._homes, gpus).items() if name not in gone}
+        uuid_of = {name: uuid for name, uuid in uuids_by_name(self._named, gpus).items() if name not in gone}
         stored_names.publish(self._host, uuid_of)
-        described = inventory.node(self._host, gpus) if uuid_of and self._machine.settings.cdi else []
+        described = inventory.describe(self._host, gpus) if uuid_of and self._machine.settings.cdi else []
         cdi.publish(self._host, described, gone)

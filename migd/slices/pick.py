@@ -78,17 +78,17 @@ def _slices(host: Host) -> list[Slice]:
         Slice(
             gb=profile.gb or 0,
             compute_slices=profile.compute,
-            gpu=gpu["index"],
-            start=each["start"],
-            uuid=each["uuid"],
-            gpu_uuid=gpu["uuid"],
-            profile=each["profile"],
-            name=each.get("name"),
+            gpu=gpu.index,
+            start=slice_.start,
+            uuid=uuid,
+            gpu_uuid=gpu.uuid,
+            profile=slice_.profile,
+            name=slice_.name,
         )
         for gpu in store.load(host, Seen).gpus
-        if not gpu.get("ignored")
-        for each in gpu["slices"]
-        if each["uuid"] and (profile := parse_name(each["profile"]))
+        if not gpu.ignored
+        for uuid, slice_ in gpu.devices.items()
+        if (profile := parse_name(slice_.profile))
     ]
 
 

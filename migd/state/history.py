@@ -3,32 +3,62 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from migd.core.model import Gpu, Instance
+from migd.core.saved import Saved
 from migd.core.slices import Spot, spots_of
 from migd.state import names as stored_names
 from migd.state import store
-from migd.state.store import RUNTIME, STATE, Record
+from migd.state.store import RUNTIME, STATE, RunRecord
 from migd.system import files, log
 from migd.system.host import Host
 
 PATH = f"{store.STATE}/history.jsonl"
 DRAFT = f"{store.STATE}/history-draft.json"  # the line for the run in progress, should it be killed
-VERSION = 1
 MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs takes about 4 KiB
 
-HistoryLine = dict[str, Any]
+
+@dataclass(frozen=True)
+class Side:
+    """A GPU before a change, or after it."""
+
+    mig: bool | None
+    devices: dict[str, int]
+    placements: list[str]
 
 
-def line(change: HistoryLine) -> str:
-    return json.dumps({"version": VERSION, **change}) + "\n"
+@dataclass(frozen=True)
+class GpuChange:
+    index: int
+    address: str
+    uuid: str
+    before: Side | None
+    after: Side | None  # None: unknown
+    ending: str
+
+
+@dataclass(frozen=True)
+class HistoryLine:
+    """The fields are those of `migd history --json`."""
+
+    time: str
+    label: str
+    who: str
+    cause: str
+    user: str | None
+    state: str
+    error: str | None
+    gpus: list[GpuChange]
+
+
+def line(change: HistoryLine) -> bytes:
+    return store.encoded(change) + b"\n"
 
 
 def append(host: Host, change: HistoryLine) -> None:
     """Like any record, it costs a warning and never the run."""
     path = host.path(PATH)
-    new = line(change).encode()
+    new = line(change)
     try:
         old = _tail(host)
         if len(old) + len(new) > MOST_BYTES:
@@ -42,7 +72,7 @@ def append(host: Host, change: HistoryLine) -> None:
 def save_draft(host: Host, change: HistoryLine) -> None:
     """It outlasts a reboot. It is not synced, since every boot would wait for that."""
     try:
-        files.write(host.path(DRAFT), line(change).encode(), durable=False)
+        files.write(host.path(DRAFT), line(change), durable=False)
     except OSError as error:
         log.warning(f"cannot write {host.path(DRAFT)}: {error.strerror}")
 
@@ -82,57 +112,43 @@ def _tail(host: Host) -> bytes:
 
 def parse(text: str) -> HistoryLine | None:
     try:
-        change = json.loads(text.strip("\0"))  # a power cut can leave zeros in a file
+        return store.checked(HistoryLine, json.loads(text.strip("\0")))  # a power cut can leave zeros in a file
     except (ValueError, RecursionError):
         return None
-    if not isinstance(change, dict) or change.pop("version", None) != VERSION:
-        return None
-    texts = all(isinstance(change.get(key), str) for key in ("time", "label", "who", "cause", "state"))
-    gpus = change.get("gpus")
-    return change if texts and isinstance(gpus, list) and all(map(_is_gpu, gpus)) else None
 
 
-def _is_gpu(gpu: Any) -> bool:
-    if not isinstance(gpu, dict) or not isinstance(gpu.get("index"), int) or not isinstance(gpu.get("ending"), str):
-        return False
-    sides = [gpu.get("before"), gpu.get("after", "")]
-    return all(side is None or (isinstance(side, dict) and isinstance(side.get("devices"), dict)) for side in sides)
-
-
-@dataclass
-class UndoPoint(Record):
+@dataclass(frozen=True)
+class UndoPoint(RunRecord):
     """The last change that somebody chose."""
 
-    PATHS = (f"{STATE}/undo.json",)
-
+    PATHS = (f"{STATE}/undo.json", f"{RUNTIME}/undo.json")
     # How things were before it.
     label: str = ""
-    devices: list[dict[str, Any]] = field(default_factory=list)  # the GPUs of that label, and those that changed
+    devices: Saved = field(default_factory=dict)  # the GPUs of that label, and those that changed
     names: dict[str, str] = field(default_factory=dict)  # where each named slice was
-
     # The selection since then.
     now_label: str = ""
     now_fingerprint: str = ""
-
     # Which later runs are part of it.
     unfinished: bool = False  # that selection is not in place yet, so each run for it is
     unsaved: str = ""  # this switch, set or undo did not get as far as the conf, so the next choice is
     owner: str = ""  # the process of the command, whose later tries are
+    saving: str = ""  # the fingerprint that such a command was to save, in case it is killed just after it has
 
 
-@dataclass
+@dataclass(frozen=True)
 class UndoDraft(UndoPoint):
-    """What the way back becomes if the run in progress changes a GPU."""
+    """What the undo point becomes if the run in progress changes a GPU."""
 
-    PATHS = (f"{RUNTIME}/undo-draft.json",)
+    PATHS = (f"{STATE}/undo-draft.json", f"{RUNTIME}/undo-draft.json")
 
 
 def names_now(host: Host) -> dict[str, str]:
     """Where each named slice is, or was before a boot wiped it."""
-    homes = stored_names.named_slices(host, stored_names.CurrentNames) or stored_names.named_slices(
+    named = stored_names.named_slices(host, stored_names.CurrentNames) or stored_names.named_slices(
         host, stored_names.LastGoodNames
     )
-    return {name: _where(spot) for name, spot in homes.items()}
+    return {name: _where(spot) for name, spot in named.items()}
 
 
 def names_on(gpu: Gpu, stored: dict[str, str], layout: Sequence[Instance]) -> dict[str, str]:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from migd.core import saved
+from migd.core.errors import Trouble
 from migd.core.model import Gpu
-from migd.formats import checkpoint
+from migd.core.saved import Saved
 from migd.state import store
-from migd.state.store import RUNTIME, STATE, Record
+from migd.state.store import RUNTIME, STATE, Record, RunRecord
 from migd.system import process
 from migd.system.host import Host
 
@@ -18,7 +18,7 @@ class Debts(Record):
     """What a run in progress owes: GPUs as they were before, units to start and modules to load."""
 
     PATHS = (f"{STATE}/journal.json", f"{RUNTIME}/journal.json")
-    devices: list[dict[str, Any]] = field(default_factory=list)
+    devices: Saved = field(default_factory=dict)
     start: list[str] = field(default_factory=list)
     restart: list[str] = field(default_factory=list)
     modules: list[str] = field(default_factory=list)
@@ -43,6 +43,15 @@ class Unready(Record):
 
     PATHS = (f"{RUNTIME}/unready.json",)
     reason: str = ""
+    trouble: Trouble = Trouble.OTHER
+
+
+@dataclass(frozen=True)
+class Closed(RunRecord):
+    """The UUIDs of the GPUs on which no lease may begin, because a run is about to change them."""
+
+    PATHS = (f"{RUNTIME}/closed.json",)
+    uuids: list[str] = field(default_factory=list)
 
 
 class Journal:
@@ -51,7 +60,8 @@ class Journal:
     def __init__(self, host: Host) -> None:
         self._host = host
         stored = store.load(host, Debts)
-        self.gpus = checkpoint.load(stored.devices)  # by UUID, as they were before their change began
+        self._stored: Debts | None = None  # as this run last wrote it
+        self.gpus = dict(stored.devices)  # by UUID, as they were before their change began
         self.start = stored.start  # units that migd stopped
         self.restart = stored.restart  # units that have not yet seen the new layout
         self.modules = stored.modules  # kernel modules that migd unloaded
@@ -94,19 +104,12 @@ class Journal:
 
     def save(self) -> None:
         record = Debts(
-            devices=checkpoint.dump(self.gpus),
+            devices=dict(self.gpus),
             start=self.start,
             restart=self.restart,
             modules=self.modules,
             untold=[str(index) for index in sorted(self.unpublished)],
             process="" if self.empty else process.own_identity(),
         )
-        store.save(self._host, record)
-
-
-@dataclass
-class Closed(store.Record):
-    """The UUIDs of the GPUs on which no lease may begin, because a run is about to change them."""
-
-    PATHS = (f"{store.RUNTIME}/closed.json",)
-    uuids: list[str] = field(default_factory=list)
+        if record != self._stored and store.save(self._host, record):
+            self._stored = record

@@ -1,19 +1,22 @@
 """The records of how the node stands, which run/record.py writes."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
+from migd.core.errors import Trouble
 from migd.core.saved import Saved
-from migd.formats import checkpoint
+from migd.core.seen import SeenGpu, SeenHolder
 from migd.state import store
-from migd.state.store import RUNTIME, STATE, Record
+from migd.state.store import RUNTIME, STATE, Record, RunRecord
 from migd.system import process, sysfs
 from migd.system.host import Host
 
+if TYPE_CHECKING:  # `migd run` reads these records, and has no time for the planner's imports
+    from migd.core.labels import Layout
 
-@dataclass
-class LastGood(Record):
+
+@dataclass(frozen=True)
+class LastGood(RunRecord):
     """The selected layout as it last stood, with placements in creation order."""
 
     PATHS = (f"{STATE}/last-good.json",)
@@ -22,34 +25,38 @@ class LastGood(Record):
     file: str = ""  # the one that defined it
     mode_only: bool = False
     selected: bool = False  # false once the selection was removed on purpose
-    devices: list[dict[str, Any]] = field(default_factory=list)
+    devices: Saved = field(default_factory=dict)
+    # Placements that are no part of it, and that a card is to get when it is next set up: it is absent, or its mode
+    # waits for a reboot.
+    wishes: Saved = field(default_factory=dict)
 
 
-@dataclass
-class Cards(Record):
+@dataclass(frozen=True)
+class Cards(RunRecord):
     """The cards that were here at the last good layout, with any that have left since and are not yet written off."""
 
     PATHS = (f"{STATE}/cards.json",)
     uuids: dict[str, str] = field(default_factory=dict)  # by PCI address
 
 
-@dataclass
-class RebootGuard(Record):
+@dataclass(frozen=True)
+class RebootGuard(RunRecord):
     PATHS = (f"{STATE}/reboot-guard.json",)
     tried: list[str] = field(default_factory=list)
 
 
-@dataclass
-class Roll(Record):
+@dataclass(frozen=True)
+class Roll(RunRecord):
     """A `switch --rolling` that has GPUs left to change. The daemon finishes it, whatever MIGD_ROLLING says."""
 
     PATHS = (f"{STATE}/roll.json", f"{RUNTIME}/roll.json")
     fingerprint: str = ""  # of the selection that it saved
+    shape: str = ""  # the same without its names, an edit of which does not end the roll
     user: str = ""
 
 
-@dataclass
-class Applied(Record):
+@dataclass(frozen=True)
+class Applied(RunRecord):
     """What runs have done to the GPUs. A field that holds a load of the driver counts only during that load."""
 
     PATHS = (f"{RUNTIME}/applied.json",)
@@ -60,8 +67,8 @@ class Applied(Record):
     selection: str = ""  # the fingerprint of the selection at that time
 
 
-@dataclass
-class Switched(Record):
+@dataclass(frozen=True)
+class Switched(RunRecord):
     """The last switch that was saved, for those that still wait. Times are on the monotonic clock."""
 
     PATHS = (f"{RUNTIME}/switched.json",)
@@ -70,34 +77,35 @@ class Switched(Record):
     ended: float = 0.0
 
 
-@dataclass
-class StoredVerdict(Record):
+@dataclass(frozen=True)
+class StoredVerdict(RunRecord):
     """How the selection stood after the last look."""
 
     PATHS = (f"{RUNTIME}/status.json",)
     state: str = ""
     reason: str = ""
+    trouble: Trouble = Trouble.OTHER
     label: str = ""
     source: str = ""
     fingerprint: str = ""
     in_place: bool = False
-    holders: list[dict[str, Any]] = field(default_factory=list)
+    holders: list[SeenHolder] = field(default_factory=list)
     time: float = 0.0
     process: str = ""
     only_absence: bool = False  # nothing is wrong but a card that has left, which every look finds out anew
     crashed: bool = False  # the daemon's pass died, so there is no fingerprint
 
 
-@dataclass
-class Seen(Record):
+@dataclass(frozen=True)
+class Seen(RunRecord):
     """The GPUs as last observed, for `status` without root and for the consumers."""
 
     PATHS = (f"{RUNTIME}/gpus.json",)
-    gpus: list[dict[str, Any]] = field(default_factory=list)
+    gpus: list[SeenGpu] = field(default_factory=list)
 
 
-@dataclass
-class Tally(Record):
+@dataclass(frozen=True)
+class Tally(RunRecord):
     PATHS = (f"{RUNTIME}/tally.json",)
     failures: int = 0
     last_apply: float = 0.0
@@ -111,6 +119,7 @@ class Progress(Record):
     PATHS = (f"{RUNTIME}/progress.json",)
     process: str = ""
     step: str = ""
+    looking: bool = False  # it is the daemon's, and has found nothing to do so far
 
 
 @dataclass
@@ -126,32 +135,21 @@ def running_daemon(host: Host) -> DaemonInfo | None:
     return stored if process.alive(stored.process) else None
 
 
-def daemon_environment(host: Host) -> Mapping[str, str] | None:
-    running = running_daemon(host)
-    return running.environment if running else None
-
-
-def step_in_progress(host: Host) -> str:
+def run_in_progress(host: Host) -> Progress | None:
     progress = store.load(host, Progress)
-    return progress.step if process.alive(progress.process) else ""
+    return progress if process.alive(progress.process) else None
 
 
 def load_last_good(host: Host) -> LastGood:
     return store.load(host, LastGood)
 
 
-def load_last_placements(host: Host) -> Saved:
-    return checkpoint.load(load_last_good(host).devices)
-
-
-def last_switch(host: Host) -> Switched:
-    return store.load(host, Switched)
-
-
-def open_roll(host: Host, fingerprint: str) -> Roll | None:
-    """The rolling switch to this selection, while it is unfinished."""
+def open_roll(host: Host, layout: "Layout | None") -> Roll | None:
+    """The rolling switch to this layout, while it is unfinished."""
     stored = store.load(host, Roll)
-    return stored if fingerprint and stored.fingerprint == fingerprint else None
+    if layout and stored.fingerprint and (stored.fingerprint == layout.fingerprint or stored.shape == layout.shape):
+        return stored
+    return None
 
 
 def is_same_driver(host: Host) -> bool:

@@ -4,11 +4,14 @@ A record that cannot be read or written costs a warning, never the run.
 """
 
 import json
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
+from migd.core.saved import Saved
 from migd.formats import checkpoint
 from migd.system import files, log
 from migd.system.host import Host
@@ -17,21 +20,48 @@ VERSION = 1
 STATE, RUNTIME = "/var/lib/migd", "/run/migd"
 
 
-@dataclass
 class Record:
+    """The base of a dataclass whose fields all have defaults. A record with only those has no file."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     PATHS: ClassVar[tuple[str, ...]]  # the first that can be written is used
 
 
+class RunRecord(Record):
+    """A frozen one that nobody else writes while a run holds the lock, so the run reads it once."""
+
+
 R = TypeVar("R", bound=Record)
+T = TypeVar("T")
+
+_kept: dict[type[Record], Record] | None = None
+
+
+@contextmanager
+def under_the_lock() -> Iterator[None]:
+    global _kept
+    _kept = {}
+    try:
+        yield
+    finally:
+        _kept = None
 
 
 def load(host: Host, kind: type[R]) -> R:
     """The stored record, or an empty one."""
+    if _kept is None or not issubclass(kind, RunRecord):
+        return _read(host, kind)
+    if kind not in _kept:
+        _kept[kind] = _read(host, kind)
+    return cast(R, _kept[kind])
+
+
+def _read(host: Host, kind: type[R]) -> R:
     for path in map(host.path, reversed(kind.PATHS)):
         try:
             data = json.loads(files.content(path))
             if not _is_newer(path, data):
-                return _checked(kind, data)
+                return checked(kind, data)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
@@ -41,9 +71,40 @@ def load(host: Host, kind: type[R]) -> R:
     return kind()
 
 
+def checked(kind: type[T], data: Any) -> T:
+    """Raises ValueError unless the data has this version and this dataclass's types."""
+    import dacite
+
+    if not isinstance(data, dict) or data.get("version") != VERSION:
+        raise ValueError("it has no known version")
+    try:
+        return dacite.from_dict(kind, data, dacite.Config(type_hooks={Saved: checkpoint.load}, cast=[Enum]))
+    except (dacite.DaciteError, TypeError) as error:
+        raise ValueError(str(error)[:200]) from None
+
+
+def encoded(record: Any) -> bytes:
+    """The reverse of `checked`."""
+    data: dict[str, Any] = {"version": VERSION}
+    for field in fields(record):
+        value = getattr(record, field.name)
+        data[field.name] = checkpoint.dump(value) if field.type == Saved else value
+    return json.dumps(data, default=lambda inner: inner.value if isinstance(inner, Enum) else vars(inner)).encode()
+
+
 def save(host: Host, record: Record) -> bool:
     """Store a record in the first place that takes it, or remove it if it is empty. Says whether that worked."""
-    data = json.dumps({"version": VERSION} | vars(record)).encode()
+    # An empty one may stand for a damaged file, which has to go.
+    if _kept is not None and _kept.get(type(record)) == record != type(record)():
+        return True
+    saved = _write(host, record)
+    if _kept is not None and saved and isinstance(record, RunRecord):
+        _kept[type(record)] = record
+    return saved
+
+
+def _write(host: Host, record: Record) -> bool:
+    data = encoded(record)
     wanted = None if record == type(record)() else data
     saved = False
     for name in record.PATHS:
@@ -71,21 +132,3 @@ def _is_newer(path: Path, data: Any) -> bool:
     if newer := isinstance(version, int) and version > VERSION:
         log.warning(f"{path} is from a newer migd (format {version}); it is neither used nor changed")
     return newer
-
-
-def _checked(kind: type[R], data: Any) -> R:
-    if not isinstance(data, dict) or data.get("version") != VERSION:
-        raise ValueError("it has no known version")
-    record = kind()
-    for name, default in dict(vars(record)).items():
-        value = data.get(name, default)
-        if type(value) is not type(default):
-            raise ValueError(f"'{name}' is of the wrong type")
-        inner = dict if name in ("devices", "holders", "gpus") else str
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if not all(isinstance(item, inner) for item in items):
-            raise ValueError(f"'{name}' holds something of the wrong type")
-        if name == "devices":
-            checkpoint.load(value)
-        setattr(record, name, value)
-    return record

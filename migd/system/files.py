@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from migd.core.errors import BadInput
+from migd.core.errors import BadInput, unreadable
 from migd.system import trust
 
 MOST_BYTES = 4 * 2**20
@@ -63,7 +63,7 @@ def read(path: Path | str, named: bool = False) -> bytes:
         else:
             data = content(Path(path), MOST_BYTES + 1)
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     if len(data) > MOST_BYTES:
         raise BadInput(f"{path}: larger than {MOST_BYTES // 2**20} MiB")
     return data

@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from migd.core.errors import BadInput
+from migd.core.errors import BadInput, unreadable
 
 MOST_LINKS = 40  # the kernel's own limit
 
@@ -63,7 +63,7 @@ def require(path: Path | str, role: str) -> None:
     try:
         part = weak_part(path)
     except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     if part:
         raise BadInput(
             f"refusing {path}, {role}: {part} is writable by users other than root; "

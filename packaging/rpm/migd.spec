@@ -46,6 +46,13 @@ mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site
 gzip -9n %{buildroot}/usr/share/man/man?/*
 mkdir -p %{buildroot}/var/lib/migd
 
+%pre
+# The daemon imports modules late, so it must not run while they are replaced.
+if [ "$1" != 1 ] && [ -d /run/systemd/system ] && systemctl --quiet is-active migd.service; then
+    touch /run/migd/stopped-for-upgrade
+    systemctl stop migd.service || :
+fi
+
 %post
 # For every interpreter that the command may choose among the distribution's.
 for python in /usr/bin/python3.[1-9][0-9]; do
@@ -79,7 +86,6 @@ fi
 %postun
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :
-    [ "$1" = 0 ] || systemctl try-restart migd.service || :
 fi
 
 %posttrans
@@ -89,6 +95,11 @@ find %{private} -name '*.pyc' | while read -r compiled; do
     [ -e "${compiled%%/__pycache__/*}/${name%%%%.*}.py" ] || find "$compiled" -delete
 done
 find %{private} -type d -empty -delete || :
+# Only now, since the old package's last script would restart it once more.
+if [ -e /run/migd/stopped-for-upgrade ]; then
+    find /run/migd/stopped-for-upgrade -delete
+    systemctl start migd.service || :
+fi
 
 %files
 %license /usr/share/licenses/migd

@@ -4,19 +4,23 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 from gpu_node import REPOSITORY, build
 
-FIRST_RELEASE = "74ca0251681d0e115b7aa130a78f13a22ee8174e"  # 0.1.0, whose deb had /etc/migd.conf as a conffile
+RELEASED = {
+    "0.1.0": "74ca0251681d0e115b7aa130a78f13a22ee8174e",  # its deb had /etc/migd.conf as a conffile
+    "0.2.0": "186305e981edf88b3225c4a90c7982da8811731b",
+}
 NEW_SETTING = "\n# A setting that only the next release describes.\n#MIGD_LATER=no\n"
 SOURCES = ("migd", "hooks", "packaging", "systemd", "docs", "examples", "README.md", "LICENSE")
 
 
-def build_first(kind, folder):
-    """The first release, built by its own scripts."""
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=REPOSITORY, capture_output=True)
+def build_released(commit, kind, folder):
+    """An earlier release, built by its own scripts."""
+    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True)
     assert archive.returncode == 0, (
-        f"the upgrade tests need commit {FIRST_RELEASE[:7]} from the project's history; "
+        f"the upgrade tests need commit {commit[:7]} from the project's history; "
         f"in a shallow clone, run `git fetch --unshallow`. git said: {archive.stderr.decode()}"
     )
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
@@ -39,14 +43,14 @@ def _build_tree(kind, folder, release):
 
 
 class Releases:
-    """Builds each of "first", "this" and "next" once, when a test first asks for it."""
+    """Builds each released version, "this" and "next" once, when a test first asks for it."""
 
     def __init__(self, tmp_path_factory):
         self._folders, self._built = tmp_path_factory, {}
 
     def package(self, kind, name):
         if (kind, name) not in self._built:
-            builder = {"first": build_first, "this": build, "next": build_next}[name]
+            builder = {"this": build, "next": build_next}.get(name) or partial(build_released, RELEASED[name])
             self._built[kind, name] = builder(kind, self._folders.mktemp(f"{name}-{kind}"))
         return self._built[kind, name]
 

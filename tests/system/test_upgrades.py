@@ -30,10 +30,11 @@ def make_conf_the_sites(node, form):
 
 
 @each_kind
-@pytest.mark.parametrize("form", ["file", "symlink"])
-def test_upgrades_from_the_first_release_ask_nothing_and_keep_everything(machines, releases, kind, form):
+@pytest.mark.parametrize(("old", "form"), [("0.1.0", "file"), ("0.1.0", "symlink"), ("0.2.0", "file")])
+def test_upgrades_from_each_release_ask_nothing_and_keep_everything(machines, releases, kind, old, form):
     node = machines(bare=True)
-    releases.install(node, kind, "first")
+    releases.install(node, kind, old)
+    node.sh(f"echo MIGD_METRICS_FILE=/run/migd.prom >>{CONF}")  # so that the daemon makes a pass as it stops
     make_conf_the_sites(node, form)
     node.sh("migd switch all-balanced")
     node.says("all-balanced: in place")
@@ -53,6 +54,8 @@ def test_upgrades_from_the_first_release_ask_nothing_and_keep_everything(machine
         status = json.loads(node.ask("migd status --json"))
         assert (status["state"], status["label"], node.slices()) == ("manual", "all-balanced", 14)
         assert kept() == before
+        assert "Traceback" not in node.log()
+        assert "unexpectedly" not in node.log()
     assert node.path("/usr/share/migd/migd.conf").read_text() == SHIPPED + NEW_SETTING
 
     node.reboot()  # which ends a manual apply, so the selection shows
@@ -72,7 +75,7 @@ def test_upgrades_from_the_first_release_ask_nothing_and_keep_everything(machine
 
 def test_apt_takes_this_release_for_an_upgrade(machines, releases):
     node = machines(bare=True)
-    releases.install(node, "deb", "first")
+    releases.install(node, "deb", "0.2.0")
     node.sh("migd switch all-balanced")
     node.path("/root/this.deb").write_bytes(releases.package("deb", "this").read_bytes())
     assert "1 upgraded" in node.sh("apt-get install -y /root/this.deb </dev/null")
@@ -107,7 +110,7 @@ def test_a_link_to_a_conf_that_is_not_there_yet_stays(machines, releases, kind):
 
 
 @each_kind
-@pytest.mark.parametrize(("old", "new"), [("first", "this"), ("this", "next")])
+@pytest.mark.parametrize(("old", "new"), [("0.1.0", "this"), ("this", "next")])
 def test_an_upgrade_does_not_bring_a_deleted_conf_back(machines, releases, kind, old, new):
     node = machines(bare=True)
     releases.install(node, kind, old)

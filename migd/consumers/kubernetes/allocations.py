@@ -20,7 +20,7 @@ _OWN_MOUNT = re.compile(r"/pods/([0-9a-f-]+)/(?:etc-hosts /etc/hosts|containers/
 
 
 def given_devices(host: Host, pods: Sequence[Pod]) -> tuple[Allocation, ...]:
-    """Raises Outage if kubelet does not answer."""
+    """Raises ClusterOutage if kubelet does not answer."""
     running = kubelet.find(host)
     names = running.pod_names() | {pod.uid: str(pod) for pod in pods}
     listing = running.listing()

@@ -21,7 +21,7 @@ from lightkube.config.models import User, UserExec
 
 from migd.consumers.kubernetes import kubelet
 from migd.consumers.kubernetes.objects import MANAGER, Json, KubeNode, Pod, parse_node, parse_pod
-from migd.core.errors import API_AWAY, ClusterOutage, MigdError
+from migd.core.errors import ClusterOutage, MigdError
 from migd.core.settings import Settings
 from migd.system import files, trust
 from migd.system.host import Host
@@ -32,6 +32,7 @@ PATCH_TRIES = 10  # kubelet and the controllers write the Node too, but not ten 
 
 _MERGE, _STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
 
+API_AWAY = "cannot reach the Kubernetes API"
 TIMEOUT = httpx.Timeout(10.0, connect=5.0)
 EXEC_TIMEOUT = 20.0  # `aws eks get-token` takes a few seconds on a busy node
 
@@ -45,7 +46,7 @@ class NotFound(MigdError):
 
 
 class Api:
-    """It connects at the first call. Every method raises Outage, or another MigdError if the server refuses."""
+    """It connects at the first call. Every method raises ClusterOutage, or another MigdError if the server refuses."""
 
     def __init__(self, host: Host, settings: Settings) -> None:
         self._host, self._settings = host, settings

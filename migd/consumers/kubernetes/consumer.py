@@ -18,7 +18,7 @@ from migd.consumers.kubernetes.objects import SWITCHES, Pod
 from migd.consumers.kubernetes.resume import KubernetesResume, note_devices
 from migd.consumers.protocol import Consumer, Finding, Level, News
 from migd.core.blockers import Allocation, Impact, Inspection
-from migd.core.errors import KUBELET_AWAY, WATCH_BEHIND, BadInput, ClusterOutage, MigdError, NotReady
+from migd.core.errors import BadInput, ClusterOutage, MigdError, NotReady
 from migd.core.model import Gpu, Holder
 from migd.core.settings import KUBELET_UNITS
 from migd.gpu.machine import Machine
@@ -58,7 +58,7 @@ class Kubernetes(Consumer):
         self._refuse_to_stop_kubelet(bool(impact.resets))
         kubelet.find(self._host).listing()  # there is no point in a cordon while it does not answer
         self._require_present_label()
-        if not any(pod.is_rival for pod in self._live_pods()):
+        if not any(pod.is_mig_manager for pod in self._live_pods()):
             self._cordon()
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
@@ -67,11 +67,11 @@ class Kubernetes(Consumer):
         self._refuse_to_stop_kubelet(bool(impact.resets), (*found.stop_units, *found.restart_units))
         pods = self._api.pods()
         live = [pod for pod in pods if not pod.finished]
-        rivals = tuple(Allocation(f"NVIDIA's MIG manager, pod {pod}") for pod in live if pod.is_rival)
+        managers = tuple(Allocation(f"NVIDIA's MIG manager, pod {pod}") for pod in live if pod.is_mig_manager)
         settled, by_process = processes(self._host, impact, live)
         return replace(
             found,
-            allocations=found.allocations + rivals + given_devices(self._host, pods) + by_process,
+            allocations=found.allocations + managers + given_devices(self._host, pods) + by_process,
             will_stop=found.will_stop | settled,
             prepares=True,
         )
@@ -79,7 +79,7 @@ class Kubernetes(Consumer):
     def prepare(self, impact: Impact, found: Inspection) -> None:
         if not kubelet.is_up(self._host):
             return
-        self._cordon()  # kubelet may have started, or the rival left, since the drain
+        self._cordon()  # kubelet may have started, or the MIG manager left, since the drain
         pods = self._pods_once_admitted()
         earlier = store.load(self._host, Pause)
         strategy = self._api.node().labels.get("nvidia.com/mig.strategy", "")
@@ -125,7 +125,7 @@ class Kubernetes(Consumer):
             try:
                 uncordon(self._host, self._api)
             except MigdError as error:
-                raise NotReady(f"the node stays cordoned: {error}") from None
+                raise NotReady(f"the node stays cordoned: {error}").caused_by(error.trouble) from None
 
     def diagnose(self, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         if not kubelet.is_up(self._host):
@@ -136,7 +136,7 @@ class Kubernetes(Consumer):
         pods = self._live_pods()
         yield Finding(self.name, Level.OK, f"kubelet and the API answer, and this node is {self._api.node().name}")
         for pod in pods:
-            if pod.is_rival:
+            if pod.is_mig_manager:
                 text = f"NVIDIA's MIG manager, pod {pod}, is on this node, so migd changes nothing"
                 yield Finding(self.name, Level.FAIL, text, "set migManager.enabled=false in the GPU Operator")
             if pod.is_plain_plugin and any(gpu.needs_reset for gpu in gpus):
@@ -158,7 +158,9 @@ class Kubernetes(Consumer):
         process.pause(self._cordoned_at + SCHEDULER_LAG - time.monotonic())
         pods = self._await_none(_awaits_admission, ADMISSION_WAIT)
         if coming := list(filter(_awaits_admission, pods)):
-            raise ClusterOutage(f"{KUBELET_AWAY} for pod {coming[0]}, which is bound to this node and not yet admitted")
+            raise ClusterOutage(
+                f"kubelet does not answer for pod {coming[0]}, which is bound to this node and not yet admitted"
+            )
         return [pod for pod in pods if not pod.finished]
 
     def _await_the_operands_end(self) -> None:
@@ -208,7 +210,7 @@ class Kubernetes(Consumer):
         if not key or not process.alive(store.load(self._host, DaemonInfo).process):
             return
         if self._api.node().labels.get(key, "") != stored_cluster.node_label(self._host, self._machine.settings).value:
-            raise ClusterOutage(f"{WATCH_BEHIND} {key}")
+            raise ClusterOutage(f"the daemon has not yet read the node's present label {key}")
 
 
 def _awaits_admission(pod: Pod) -> bool:

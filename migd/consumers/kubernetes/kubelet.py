@@ -11,7 +11,7 @@ from typing import TypeVar
 from migd.consumers.kubernetes import podresources
 from migd.consumers.kubernetes.offers import Offers
 from migd.consumers.kubernetes.podresources import Grant, Listing
-from migd.core.errors import KUBELET_AWAY, ClusterOutage, MigdError
+from migd.core.errors import ClusterOutage, MigdError
 from migd.state.cluster import KUBELET_ROOTS, has_kubelet
 from migd.system import files, procfs
 from migd.system.host import Host
@@ -92,7 +92,9 @@ class Kubelet:
         try:
             return parse(podresources.call(path, f"/v1.PodResourcesLister/{method}", TIMEOUT))
         except (OSError, ValueError) as error:
-            raise ClusterOutage(f"{KUBELET_AWAY} at {path}: {getattr(error, 'strerror', None) or error}") from None
+            raise ClusterOutage(
+                f"kubelet does not answer at {path}: {getattr(error, 'strerror', None) or error}"
+            ) from None
 
 
 def find(host: Host) -> Kubelet:

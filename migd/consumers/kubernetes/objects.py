@@ -42,7 +42,7 @@ class Pod:
         return f"{self.namespace}/{self.name}"
 
     @property
-    def is_rival(self) -> bool:
+    def is_mig_manager(self) -> bool:
         return _MIG_MANAGER_LABEL in self.labels.items()
 
     @property

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 POLL = 0.25
 OUTAGE_POLL = 1.0
+_STAYS = "the node stays cordoned until it offers its devices"
 
 
 class KubernetesResume:
@@ -61,16 +62,16 @@ class KubernetesResume:
         """Until the pause is over in full. The daemon and a command may both be here, and either may end it."""
         deadline = time.monotonic() + seconds
         while self.is_owed():
-            kind: type[NotReady] = DevicesLate
+            late: NotReady
             try:
-                why, pause = self._end_if_ready(), POLL
+                if not (why := self._end_if_ready()):
+                    return
+                late, pause = DevicesLate(f"{_STAYS}: {why}"), POLL
             except MigdError as error:
-                why, pause, kind = str(error), OUTAGE_POLL, NotReady
+                late, pause = NotReady(f"{_STAYS}: {error}").caused_by(error.trouble), OUTAGE_POLL
                 deadline = deadline if outlast_outage else 0.0
-            if not why:
-                return
             if time.monotonic() >= deadline:
-                raise kind(f"the node stays cordoned until it offers its devices: {why}")
+                raise late
             process.pause(pause)
 
     def _end_if_ready(self) -> str:
@@ -144,10 +145,5 @@ def _devices_gap(host: Host, api: "Api", record: Pause) -> str:
 
 def _cards(host: Host) -> list[OfferedGpu]:
     """As the last run left them, since an idle daemon makes no driver call."""
-    return [
-        OfferedGpu(
-            gpu["uuid"], frozenset(each["uuid"] for each in gpu["slices"] if each["uuid"]) if gpu["mig"] else None
-        )
-        for gpu in store.load(host, Seen).gpus
-        if not gpu["lost"]
-    ]
+    gpus = [gpu for gpu in store.load(host, Seen).gpus if not gpu.lost]
+    return [OfferedGpu(gpu.uuid, frozenset(gpu.devices) if gpu.mig else None) for gpu in gpus]

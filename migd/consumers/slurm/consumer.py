@@ -85,13 +85,13 @@ class Slurm(Consumer):
 
     def _lines_must_stay(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> bool:
         """Jobs hold positions among the lines, so dropping the lines of missing devices would hand others out twice."""
-        if news.outage:
+        if news.gpu_outage:
             return True
         if news.touched:
             return False
         if record.outage:
             return not news.whole  # as when the driver is back, and the slices are not yet
-        awaited = any(gpu["lost"] and not gpu.get("ignored") for gpu in gpus)  # an ignored card is written off
+        awaited = any(gpu.lost and not gpu.ignored for gpu in gpus)  # an ignored card is written off
         return awaited or (news.waited and self._is_up())
 
     def _write_lines(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> None:
@@ -132,13 +132,13 @@ class Slurm(Consumer):
             with suppress(MigdError):
                 declared = declared_topology(daemon.read(self._host, "slurm.conf"), self._controller().name)
         declared = declared or Topology(record.sockets, record.cores_per_socket)
-        cores = {gpu["address"]: slurm_files.slurm_cores(self._host, gpu["address"], declared) for gpu in gpus}
+        cores = {gpu.address: slurm_files.slurm_cores(self._host, gpu.address, declared) for gpu in gpus}
         return {address: value for address, value in cores.items() if value}
 
     def follow_up(self, news: News, drained: bool) -> None:
         record = self._record()
-        if news.outage:
-            record.outage = news.outage
+        if news.gpu_outage:
+            record.outage = news.gpu_outage
         elif record.outage and news.whole:
             record.outage, record.unconfirmed = "", True
         store.save(self._host, record)

@@ -32,7 +32,7 @@ def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         remedy = "install the example drop-in for slurmd, or set MIGD_SLURM=yes"
         yield Finding("slurm", Level.FAIL, "MIGD_SLURM is dynamic, but slurmd does not run with -Z", remedy)
     if gpus and not losses(gpus):
-        yield _counts(machine, daemon, controller, inventory.node(host, gpus))
+        yield _counts(machine, daemon, controller, inventory.describe(host, gpus))
 
 
 def _include(host: Host, daemon: Slurmd) -> Finding:

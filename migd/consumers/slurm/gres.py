@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from migd.core.errors import MigdError
 from migd.core.planner import Plan
+from migd.core.seen import SeenGpu
 
-Gpus = Sequence[Mapping[str, Any]]  # as in `migd status --json`
+Gpus = Sequence[SeenGpu]
 Counts = dict[str, int]  # by type, in the order of the lines, which is the order in which Slurm numbers devices
 
 
@@ -33,17 +34,12 @@ def type_of(model: str, profile: str | None, short: bool) -> str:
 def records(gpus: Gpus, short: bool = False) -> list[GresLine]:
     found = []
     for gpu in gpus:
-        if gpu["lost"]:
+        if gpu.lost:
             continue
-        parent, slices = f"/dev/nvidia{gpu['minor']}", [each for each in gpu["slices"] if each["uuid"]]
-        if gpu["minor"] is None or any(len(each["files"]) != 2 for each in slices):
-            raise MigdError(f"the driver does not tell the device files of GPU {gpu['index']}")
-        if not gpu["mig"]:
-            found.append(GresLine(type_of(gpu["name"], None, short), [parent], gpu["address"]))
-        for each in slices:
-            found.append(
-                GresLine(type_of(gpu["name"], each["profile"], short), [parent, *each["files"]], gpu["address"])
-            )
+        for slice_ in gpu.devices.values() if gpu.mig else [None]:
+            if not (files := gpu.device_files(slice_)):
+                raise MigdError(f"the driver does not tell the device files of GPU {gpu.index}")
+            found.append(GresLine(type_of(gpu.name, slice_.profile if slice_ else None, short), files, gpu.address))
     return found
 
 

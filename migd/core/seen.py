@@ -1,0 +1,69 @@
+"""GPUs, slices and holders as migd stores them and tells others of them. The fields are those of the JSON output."""
+
+from dataclasses import dataclass
+
+from migd.core.model import Holder
+
+
+@dataclass(frozen=True)
+class SeenHolder:
+    gpu: int | None
+    pid: int | None
+    command: str
+    user: str
+    unit: str
+    job: bool
+    text: str
+
+    @classmethod
+    def of(cls, holder: Holder) -> "SeenHolder":
+        return cls(holder.gpu, holder.pid, holder.command, holder.user, holder.unit, holder.job, holder.describe())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeenSlice:
+    """A MIG device, or with no UUID, a GPU instance that has none."""
+
+    name: str | None = None
+    profile: str
+    start: int
+    size: int
+    memory_mib: int
+    uuid: str | None
+    gpu_instance: int | None
+    compute_instance: int | None
+    files: list[str]  # the capabilities of its GPU instance and its compute instance
+    users: list[SeenHolder] | None  # None: unknown
+    lease: SeenHolder | None = None  # leases come and go without migd, so this is filled in only for `status`
+
+    @property
+    def place(self) -> str:
+        return f"{self.profile} at slice {self.start}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeenGpu:
+    index: int
+    address: str
+    uuid: str
+    name: str
+    minor: int | None
+    memory_mib: int
+    numa_node: int | None
+    mig: bool | None
+    mig_pending: bool | None
+    lost: str | None
+    ignored: bool = False
+    users: list[SeenHolder] | None
+    slices: list[SeenSlice]
+
+    @property
+    def devices(self) -> dict[str, SeenSlice]:
+        """The slices that a program can use, by UUID."""
+        return {slice_.uuid: slice_ for slice_ in self.slices if slice_.uuid}
+
+    def device_files(self, slice_: SeenSlice | None = None) -> list[str]:
+        """All that a program must open to use a slice, or the whole GPU. Empty unless the driver tells them all."""
+        if self.minor is None or (slice_ and len(slice_.files) != 2):
+            return []
+        return [f"/dev/nvidia{self.minor}", *(slice_.files if slice_ else ())]

@@ -34,7 +34,7 @@ class Command(NamedTuple):
 
     @property
     def operands(self) -> list[dict[str, Any]]:
-        return [each for each in (self.operand, self.second_operand) if each]
+        return [operand for operand in (self.operand, self.second_operand) if operand]
 
 
 DEBUG = Flag("-d --debug", "log every step", variable="DEBUG")

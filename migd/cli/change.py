@@ -167,8 +167,8 @@ def _report(context: Context, outcome: Outcome, success: str) -> int:
             log.error(str(error))
         else:
             log.warning(str(error))
-    created = sum(each.created for each in outcome.every_result)
-    destroyed = sum(each.destroyed for each in outcome.every_result)
+    created = sum(result.created for result in outcome.every_result)
+    destroyed = sum(result.destroyed for result in outcome.every_result)
     if summary := _summary(outcome, created, destroyed):
         log.info(summary)
     if context.options.json:
@@ -202,7 +202,7 @@ def _summary(outcome: Outcome, created: int, destroyed: int) -> str:
     if outcome.touched:
         endings = {Ending.PUT_BACK: "put back", Ending.STRANDED: "left half done", Ending.NOT_BEGUN: "not begun"}
         parts += [
-            f"{words}: {name_gpus(indexes)}" for each, words in endings.items() if (indexes := outcome.ended(each))
+            f"{words}: {name_gpus(indexes)}" for ending, words in endings.items() if (indexes := outcome.ended(ending))
         ]
     elif outcome.blocked:
         parts.append("nothing was changed")

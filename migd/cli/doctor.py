@@ -61,9 +61,9 @@ def doctor(context: Context) -> int:
         *_catalogue(reports),
         _mig_manager(machine),
     ]
-    healthy = all(each.level is not Level.FAIL for each in findings)
+    healthy = all(finding.level is not Level.FAIL for finding in findings)
     if context.options.json:
-        listed = [each._asdict() | {"level": each.level.value} for each in findings]
+        listed = [finding._asdict() | {"level": finding.level.value} for finding in findings]
         output.emit(host, {"ok": healthy, "findings": listed, "driver_version": version, "gpus": reports})
     else:
         _show(findings)
@@ -72,10 +72,10 @@ def doctor(context: Context) -> int:
 
 def _show(findings: Sequence[Finding]) -> None:
     colours = {Level.OK: "green", Level.WARN: "yellow", Level.FAIL: "red"}
-    for each in findings:
-        output.say(each.text, f"{each.level.value:5}{each.check:9} ", colours[each.level])
-        if each.remedy:
-            output.say(each.remedy, f"{'':15}remedy: ")
+    for finding in findings:
+        output.say(finding.text, f"{finding.level.value:5}{finding.check:9} ", colours[finding.level])
+        if finding.remedy:
+            output.say(finding.remedy, f"{'':15}remedy: ")
 
 
 def _schedulers(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -107,8 +107,8 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
         gpus,
         found
         + [
-            Finding("driver", Level.FAIL, each, "see `dmesg` for an Xid, then reboot; MIGD_IGNORE_GPUS retires a card")
-            for each in lost
+            Finding("driver", Level.FAIL, loss, "see `dmesg` for an Xid, then reboot; MIGD_IGNORE_GPUS retires a card")
+            for loss in lost
         ],
     )
 
@@ -151,7 +151,7 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         text = "the fabric manager is not running, so all linked GPUs would be reset together"
         trouble.append((text, "systemctl start nvidia-fabricmanager"))
     if needing and trouble:
-        yield from (Finding("reset", Level.WARN, *each) for each in trouble)
+        yield from (Finding("reset", Level.WARN, *words) for words in trouble)
     elif gpus:
         yield Finding("reset", Level.OK, "nothing known blocks a reset" if needing else "no GPU here needs one for MIG")
 
@@ -159,9 +159,9 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 def _holders(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, names = machine.host, machine.settings.stop_units + machine.settings.reset_stop_units
     listed = unitgraph.going_down(host, machine.systemd, names) if machine.systemd else ()
-    found = [each for each in holders.find(host, gpus) if not any(unit.excuses(each) for unit in listed)]
-    found = [each for each in found if not blockers.is_persistenced(each)]
-    processes = {each.pid: each for each in reversed(found)}
+    found = [holder for holder in holders.find(host, gpus) if not any(unit.excuses(holder) for unit in listed)]
+    found = [holder for holder in found if not blockers.is_persistenced(holder)]
+    processes = {holder.pid: holder for holder in reversed(found)}
     for holder in list(reversed(processes.values()))[:MOST_HOLDERS_SHOWN]:
         stop = f"add {holder.unit} to MIGD_STOP_UNITS" if holder.unit.endswith(".service") else "end it before a change"
         yield Finding("holders", Level.WARN, holder.describe(), "a change waits for this job" if holder.job else stop)
@@ -201,8 +201,8 @@ def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Refreshes go to /var/run/cdi, so a spec that was once written to /etc/cdi goes on offering old devices."""
     if not gpus or any(gpu.lost for gpu in gpus):
         return
-    slices = [each for gpu in inventory.describe(machine.host, gpus) for each in gpu.devices.values()]
-    nodes, uuids = {file for each in slices for file in each.files}, {each.uuid for each in slices}
+    slices = [slice_ for gpu in inventory.describe(machine.host, gpus) for slice_ in gpu.devices.values()]
+    nodes, uuids = {file for slice_ in slices for file in slice_.files}, {slice_.uuid for slice_ in slices}
     for path in sorted(machine.host.path("/etc/cdi").glob("*")):
         text = files.text_if_any(path) if path.suffix in (".yaml", ".json") else ""
         if not re.search(r"""kind["']?\s*:\s*["']?nvidia\.com/gpu""", text):
@@ -228,7 +228,7 @@ def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[F
         inputs.hooks(settings)
         yield Finding("config", Level.WARN, "nothing is selected", "`migd list`, then `migd switch LABEL`")
     elif plan := plan_of(host, selection, gpus or None):
-        yield from (Finding("config", Level.WARN, each, "check that this is meant") for each in plan.warnings)
+        yield from (Finding("config", Level.WARN, warning, "check that this is meant") for warning in plan.warnings)
         if plan.changes:
             yield Finding(
                 "config", Level.WARN, f"{selection.label} fits, but is not in place", "`migd status` says why"
@@ -255,7 +255,7 @@ def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         text = f"at the next boot systemd will drop a unit to break this cycle: {' after '.join(cycle)}"
         yield Finding("unit", Level.FAIL, text, f"remove the After= that closes it; see `systemctl cat {cycle[1]}`")
     before, after = bus.get(unit, "Before"), bus.get(unit, "After")
-    consumers = [each.name for each in bus.units([*SCHEDULER_UNITS, "nvidia-dcgm.service"]) if each.load == "loaded"]
+    consumers = [unit.name for unit in bus.units([*SCHEDULER_UNITS, "nvidia-dcgm.service"]) if unit.load == "loaded"]
     for name in consumers:
         if name not in before or name in after:
             remedy = "remove what changes the order; see `systemctl cat migd` and `systemd-analyze verify migd.service`"
@@ -276,8 +276,10 @@ def _mig_manager(machine: Machine) -> Finding:
 def _report(gpu: Gpu) -> dict[str, Any]:
     """What the driver says of one GPU, and where the catalogue says otherwise."""
     model = catalogue.by_pci_id(gpu.pci_id)
-    live = {each.enum: profile_facts(each, gpu.profiles) for each in gpu.profiles if gpu.profiles_live}
-    known = {each.enum: profile_facts(each, model.profiles) for each in model.profiles} if model and live else {}
+    live = {profile.enum: profile_facts(profile, gpu.profiles) for profile in gpu.profiles if gpu.profiles_live}
+    known = (
+        {profile.enum: profile_facts(profile, model.profiles) for profile in model.profiles} if model and live else {}
+    )
     differences = []
     for enum in sorted(live.keys() | known.keys()):
         ours, theirs = known.get(enum, {}), live.get(enum, {})
@@ -295,14 +297,14 @@ def _report(gpu: Gpu) -> dict[str, Any]:
         "mig": gpu.mode,
         "catalogue_model": model and model.key,
         "profiles": list(live.values()),
-        "compute_profiles": {i.profile.name: [each._asdict() for each in i.profile.computes] for i in gpu.instances},
+        "compute_profiles": {i.profile.name: [kind._asdict() for kind in i.profile.computes] for i in gpu.instances},
         "differences": differences,
     }
 
 
 def _catalogue(reports: Sequence[dict[str, Any]]) -> Iterator[Finding]:
-    if differing := [each["index"] for each in reports if each["differences"]]:
+    if differing := [report["index"] for report in reports if report["differences"]]:
         text = f"{name_gpus(differing)}: the driver's profiles differ from the catalogue's, and the driver's count"
         yield Finding("catalogue", Level.WARN, text, "send us the output of `migd doctor --json`")
-    elif any(each["profiles"] for each in reports):
+    elif any(report["profiles"] for report in reports):
         yield Finding("catalogue", Level.OK, "the driver's profiles match the catalogue")

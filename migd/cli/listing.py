@@ -19,16 +19,18 @@ def list_things(context: Context) -> None:
     found = []
     for equal in by_model(gpus):
         profiles = equal[0].profiles
-        using = [each for each in profiles if each.plain or context.options.all]
+        using = [profile for profile in profiles if profile.plain or context.options.all]
         facts: dict[str, Any] = {"name": equal[0].name, "gpus": [gpu.index for gpu in equal]}
         if wants_profiles:
-            facts["profiles"] = [profile_facts(each, profiles) for each in profiles]
+            facts["profiles"] = [profile_facts(profile, profiles) for profile in profiles]
         else:
             full = capacity.full_layouts(profiles, using)
             full.sort(
-                key=lambda layout: [-each.slices - each.size / 99 for each in layout for _ in range(layout[each])]
+                key=lambda layout: [
+                    -profile.slices - profile.size / 99 for profile in layout for _ in range(layout[profile])
+                ]
             )
-            facts["layouts"] = [{profile.name: count for profile, count in each.items()} for each in full]
+            facts["layouts"] = [{profile.name: count for profile, count in layout.items()} for layout in full]
         found.append(facts)
     if context.options.json:
         return output.emit(context.host, {"models": found})
@@ -52,7 +54,7 @@ def by_model(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
     groups: dict[object, list[Gpu]] = {}
     for gpu in gpus:
         if gpu.profiles and not gpu.lost:
-            groups.setdefault((gpu.name, tuple((each.name, each.id) for each in gpu.profiles)), []).append(gpu)
+            groups.setdefault((gpu.name, tuple((profile.name, profile.id) for profile in gpu.profiles)), []).append(gpu)
         elif gpu.mode is not None:
             log.warning(f"{gpu} is left out: {gpu.lost or 'the driver lists its profiles only while MIG is on'}")
     if not groups:
@@ -78,18 +80,18 @@ def profile_facts(profile: Profile, profiles: Sequence[Profile]) -> dict[str, An
 def _labels(context: Context) -> None:
     known = context.inputs.labels(context.settings, context.options.config_file or "")
     if context.options.names and not context.options.json:
-        models = filter(None, (catalogue.by_pci_id(each.pci_id) for each in sysfs.gpus(context.host)))
+        models = filter(None, (catalogue.by_pci_id(card.pci_id) for card in sysfs.gpus(context.host)))
         builtins = labels.builtins([Gpu(0, "", profiles=model.profiles) for model in models])
-        return print("\n".join(dict.fromkeys([*known, *(each.label for each in builtins)])))
+        return print("\n".join(dict.fromkeys([*known, *(layout.label for layout in builtins)])))
     try:
         gpus = context.gpus()
     except MigdError as error:
         log.warning(f"cannot tell which labels fit: {error}; --gpus MODEL answers without a driver")
         gpus = ()
-    layouts = [labels.Layout(*each) for each in known.items()]
-    layouts += [each for each in labels.builtins(gpus) if each.label not in known]
+    layouts = [labels.Layout(*pair) for pair in known.items()]
+    layouts += [layout for layout in labels.builtins(gpus) if layout.label not in known]
     selected = context.inputs.daemon_settings.selected_config.lower()
-    rows = [fit(each, gpus) | {"selected": each.label.lower() == selected} for each in layouts]
+    rows = [fit(layout, gpus) | {"selected": layout.label.lower() == selected} for layout in layouts]
     if context.options.json:
         return output.emit(context.host, {"labels": rows})
 

@@ -61,15 +61,15 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
 def _gpu(change: Change, found: Survey) -> dict[str, Any]:
     gpu = change.gpu
     in_use = [*found.impact.holders, *blockers.staying(found.impact, found.inspection)] if found.impact else []
-    users = [(each.gpu, each.instance) for each in in_use] + [(gpu.index, each.instance) for each in gpu.processes]
+    users = [(holder.gpu, holder.instance) for holder in in_use] + [(gpu.index, job.instance) for job in gpu.processes]
 
-    def instance(each: Instance, action: str, busy: bool) -> dict[str, Any]:
-        steps = [step for step in change.steps if step.instance.place == each.place]
+    def instance(instance: Instance, action: str, busy: bool) -> dict[str, Any]:
+        steps = [step for step in change.steps if step.instance.place == instance.place]
         return {
-            "profile": each.profile.name,
-            "start": each.start,
-            "size": each.profile.size,
-            "devices": devices([each]),
+            "profile": instance.profile.name,
+            "start": instance.start,
+            "size": instance.profile.size,
+            "devices": devices([instance]),
             "action": "keep" if not steps else "modify" if all(step.compute for step in steps) else action,
             "busy": busy,
         }
@@ -77,9 +77,9 @@ def _gpu(change: Change, found: Survey) -> dict[str, Any]:
     def side(enabled: object, instances: Any, listed: list[dict[str, Any]]) -> dict[str, Any]:
         return {"mig": enabled, "devices": devices(instances), "instances": sorted(listed, key=lambda i: i["start"])}
 
-    busy = {each.place for each in gpu.instances if (gpu.index, each.id) in users}
-    before = [instance(each, "destroy", each.place in busy) for each in gpu.instances]
-    after = [instance(each, "create", each.place in busy) for each in change.after]
+    busy = {instance.place for instance in gpu.instances if (gpu.index, instance.id) in users}
+    before = [instance(other, "destroy", other.place in busy) for other in gpu.instances]
+    after = [instance(other, "create", other.place in busy) for other in change.after]
     return {
         "index": gpu.index,
         "address": gpu.address,
@@ -99,16 +99,14 @@ def _show(data: dict[str, Any]) -> None:
     for equal in groups.values():
         gpu = equal[0]
         unchanged = "" if gpu["changes"] else " (no change)"
-        output.say(f"{name_gpus(each['index'] for each in equal)}: {gpu['name']}{unchanged}", colour="bold")
+        output.say(f"{name_gpus(gpu['index'] for gpu in equal)}: {gpu['name']}{unchanged}", colour="bold")
         _draw("now", gpu["before"], gpu["memory_slices"])
         if gpu["changes"]:
             _draw("after", gpu["after"], gpu["memory_slices"])
         print()
 
     def modes(before: bool, after: bool) -> list[int]:
-        return [
-            each["index"] for each in data["gpus"] if (each["before"]["mig"], each["after"]["mig"]) == (before, after)
-        ]
+        return [gpu["index"] for gpu in data["gpus"] if (gpu["before"]["mig"], gpu["after"]["mig"]) == (before, after)]
 
     withdrawn = [g["index"] for g in data["gpus"] if g["before"]["mig"] == g["after"]["mig"] != g["mig_pending"]]
     about_gpus = {
@@ -132,7 +130,7 @@ def _show(data: dict[str, Any]) -> None:
         output.say(text, "Note: ")
 
     def count(side: str, action: str) -> int:
-        return sum(each["action"] == action for gpu in data["gpus"] for each in gpu[side]["instances"])
+        return sum(instance["action"] == action for gpu in data["gpus"] for instance in gpu[side]["instances"])
 
     totals = [f"{count('after', 'create')} to create", f"{count('before', 'destroy')} to destroy"]
     totals += [f"{modified} to modify"] if (modified := count("before", "modify")) else []
@@ -145,25 +143,25 @@ def _draw(title: str, side: dict[str, Any], slices: int | None) -> None:
         print(f"{title:>5} |{'MIG on' if side['mig'] else 'MIG off':^{BAR - 1}}|")
         return
     cells, column = [], 0
-    for each in side["instances"]:
-        start, end = each["start"] * BAR // slices, (each["start"] + each["size"]) * BAR // slices
+    for instance in side["instances"]:
+        start, end = instance["start"] * BAR // slices, (instance["start"] + instance["size"]) * BAR // slices
         if start > column:
             cells.append((start - column - 1, "free", "", "dim"))
-        word = "busy" if each["busy"] else each["action"]
-        colour = "red" if each["busy"] and each["action"] == "destroy" else _COLOURS[word]
-        if each["busy"] and end - start > 14:
-            word = f"busy, {each['action']}"
-        cells.append((end - start - 1, _fitted(each["profile"], end - start - 1), word, colour))
+        word = "busy" if instance["busy"] else instance["action"]
+        colour = "red" if instance["busy"] and instance["action"] == "destroy" else _COLOURS[word]
+        if instance["busy"] and end - start > 14:
+            word = f"busy, {instance['action']}"
+        cells.append((end - start - 1, _fitted(instance["profile"], end - start - 1), word, colour))
         column = end
     if column < BAR:
         cells.append((BAR - column - 1, "free", "", "dim"))
     print(f"{title:>5} |" + "".join(f"{output.paint(name.center(room), c)}|" for room, name, _, c in cells))
     if side["instances"]:
         print("      |" + "".join(f"{output.paint(word.center(room), c)}|" for room, _, word, c in cells))
-    for each in side["instances"]:
-        if each["devices"] != {each["profile"]: 1}:
-            inside = summarise(each["devices"]) if each["devices"] else "no compute instance"
-            output.say(f"{each['profile']} at slice {each['start']} holds {inside}", "       ")
+    for instance in side["instances"]:
+        if instance["devices"] != {instance["profile"]: 1}:
+            inside = summarise(instance["devices"]) if instance["devices"] else "no compute instance"
+            output.say(f"{instance['profile']} at slice {instance['start']} holds {inside}", "       ")
 
 
 def _fitted(profile: str, room: int) -> str:

@@ -74,21 +74,21 @@ def _show_gpu(gpu: SeenGpu) -> None:
     output.say(f"GPU {gpu.index}: {', '.join(facts)}", colour="bold")
     if gpu.slices:
         rows = [
-            (each.profile, output.gib(each.memory_mib), each.uuid or "(no compute instance)", _names(each))
-            for each in gpu.slices
+            (slice_.profile, output.gib(slice_.memory_mib), slice_.uuid or "(no compute instance)", _names(slice_))
+            for slice_ in gpu.slices
         ]
         table: list[tuple[str, ...]] = [("profile", "memory", "UUID", "user"), *rows]
-        if any(each.name for each in gpu.slices):
-            column = ["name", *(each.name or "-" for each in gpu.slices)]
+        if any(slice_.name for slice_ in gpu.slices):
+            column = ["name", *(slice_.name or "-" for slice_ in gpu.slices)]
             table = [(name, *row) for name, row in zip(column, table, strict=True)]
         output.table(table, "  ")
-    for each in gpu.slices:
-        for user in each.users or ():
+    for slice_ in gpu.slices:
+        for user in slice_.users or ():
             who = f"PID {user.pid} ({user.command})" if user.pid else "a process that is out of sight"
-            verb = "leases" if each.lease and each.lease.pid == user.pid else "uses"
-            output.say(f"{who} {verb} {each.place}", "  ")
+            verb = "leases" if slice_.lease and slice_.lease.pid == user.pid else "uses"
+            output.say(f"{who} {verb} {slice_.place}", "  ")
     if gpu.users:
-        used = (f"PID {each.pid} ({each.command}, user {each.user})" for each in gpu.users)
+        used = (f"PID {user.pid} ({user.command}, user {user.user})" for user in gpu.users)
         output.say(", ".join(used), "  used by ")
     elif gpu.users is None and not gpu.slices and not gpu.lost:
         output.say("unknown", "  users: ")
@@ -97,4 +97,4 @@ def _show_gpu(gpu: SeenGpu) -> None:
 def _names(part: SeenSlice) -> str:
     if part.users is None:
         return "unknown"
-    return ", ".join(dict.fromkeys(each.user or "?" for each in part.users)) or "-"
+    return ", ".join(dict.fromkeys(user.user or "?" for user in part.users)) or "-"

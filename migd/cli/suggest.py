@@ -21,7 +21,7 @@ def suggest(context: Context) -> int:
         if offer and context.options.names:
             named = needs.slice_names(offer, many_gpus=sum(map(len, groups)) > 1)
             names |= {gpu.index: named for gpu in equal}
-        offers = [_facts(each) for each in ([offer] if offer else nearest)]
+        offers = [_facts(layout) for layout in ([offer] if offer else nearest)]
         models.append({"name": equal[0].name, "gpus": [g.index for g in equal], "met": bool(offer), "layouts": offers})
     met = all(model["met"] for model in models)
     counts = {index: model["layouts"][0]["devices"] for model in models if met for index in model["gpus"]}
@@ -38,14 +38,14 @@ def suggest(context: Context) -> int:
 def _facts(offer: needs.Offer) -> dict[str, Any]:
     grants = [
         {
-            "need": each.need.name,
-            "profile": each.profile.name,
-            "count": each.count,
-            "memory_mib": each.profile.memory_mib,
-            "compute_percent": round(each.compute_share, 1),
-            "memory_percent": round(each.memory_share, 1),
+            "need": grant.need.name,
+            "profile": grant.profile.name,
+            "count": grant.count,
+            "memory_mib": grant.profile.memory_mib,
+            "compute_percent": round(grant.compute_share, 1),
+            "memory_percent": round(grant.memory_share, 1),
         }
-        for each in offer
+        for grant in offer
     ]
     return {"devices": {profile.name: count for profile, count in needs.counts(offer).items()}, "grants": grants}
 

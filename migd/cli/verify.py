@@ -44,7 +44,7 @@ def _difference(change: Change) -> str:
     now, wanted = summarise(devices(change.gpu.instances)), summarise(devices(change.after))
     if now != wanted:
         return f"has {now}, not {wanted}"
-    if all(each.computes for each in change.gpu.instances):
+    if all(instance.computes for instance in change.gpu.instances):
         return "has the right instances, but not where they are pinned"
     return "has an empty GPU instance"
 
@@ -91,7 +91,7 @@ def check(context: Context) -> int:
     if options.selected_config or len(known) == 1:
         layouts = [labels.find(options.selected_config or next(iter(known)), known)._replace(warnings=())]
     else:
-        layouts = [labels.Layout(*each) for each in known.items()]
+        layouts = [labels.Layout(*pair) for pair in known.items()]
     for warning in labels.unusable(known):
         log.warning(warning)
     if not layouts:
@@ -99,16 +99,16 @@ def check(context: Context) -> int:
     offline = options.gpus is not None
     gpus = context.gpus() if offline or context.host.simulated else ()
     results = [fit(layout, gpus) for layout in layouts] if gpus else []
-    status = 0 if all(each["fits"] for each in results) else Impossible.exit_code
+    status = 0 if all(result["fits"] for result in results) else Impossible.exit_code
     if options.json:
-        unchecked: list[object] = [fit(each, ()) for each in layouts]
+        unchecked: list[object] = [fit(layout, ()) for layout in layouts]
         output.emit(context.host, {"ok": not status, "labels": results or unchecked})
         return status
-    for each in results:
+    for result in results:
         output.say(
-            f"{each['label']}: {'fits' if each['fits'] else 'does not fit'}", colour="" if each["fits"] else "red"
+            f"{result['label']}: {'fits' if result['fits'] else 'does not fit'}", colour="" if result["fits"] else "red"
         )
-        for note in each["notes"]:
+        for note in result["notes"]:
             output.say(note, "  ")
     if not results:
         output.say(f"The syntax of {output.plural(len(layouts), 'label')} is valid. Add --gpus MODEL to check the fit.")

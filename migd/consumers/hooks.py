@@ -119,7 +119,7 @@ class _Stream:
         if self.size - len(data) > MOST_OUTPUT and data:
             return
         *lines, self.rest = (self.rest + (data or b"\n")).split(b"\n")
-        for line in filter(None, (each.decode(errors="replace").rstrip() for each in lines)):
+        for line in filter(None, (line.decode(errors="replace").rstrip() for line in lines)):
             self.lines.append(line)
             (log.info if self.logged else log.debug)(f"{self.title}: {line}")
 

@@ -31,16 +31,16 @@ def going_down(host: Host, systemd: Systemd, names: Iterable[str]) -> tuple[Stop
         if unit.name in found:
             continue
         found[unit.name] = _describe(host, systemd, unit, cause)._replace(bound_to=bound.get(unit.name, ""))
-        queue += [(each, StopCause.TRIGGER) for each in systemd.related(unit, "TriggeredBy") if each.running]
-        dependents = [each for each in systemd.related(unit, *_DEPENDENTS) if each.running or each.job == "start"]
+        queue += [(other, StopCause.TRIGGER) for other in systemd.related(unit, "TriggeredBy") if other.running]
+        dependents = [other for other in systemd.related(unit, *_DEPENDENTS) if other.running or other.job == "start"]
         if cause is StopCause.LISTED and (name := name_of_unit(unit.name)):
             # Binding a service to a slice is as good as listing it, unless it could not be started again.
             # These go to the front, so that no weaker cause reaches them first.
-            consenting = [each for each in dependents if not systemd.get(each, "Transient")]
-            bound |= {each.name: name for each in consenting}
-            queue[:0] = [(each, StopCause.LISTED) for each in consenting]
-        dependents += [each for each in systemd.related(unit, *_NEEDS) if _left_unneeded(systemd, each, found)]
-        queue += [(each, StopCause.DEPENDENT) for each in dependents]
+            consenting = [unit for unit in dependents if not systemd.get(unit, "Transient")]
+            bound |= {unit.name: name for unit in consenting}
+            queue[:0] = [(unit, StopCause.LISTED) for unit in consenting]
+        dependents += [other for other in systemd.related(unit, *_NEEDS) if _left_unneeded(systemd, other, found)]
+        queue += [(unit, StopCause.DEPENDENT) for unit in dependents]
 
     itself = Holder(None, "migd", os.getpid(), cgroup=procfs.cgroup(host, "self"))
     if fatal := [unit.name for unit in found.values() if unit.ends(itself)]:
@@ -52,7 +52,7 @@ def _left_unneeded(systemd: Systemd, unit: Unit, stopping: Iterable[str]) -> boo
     # A slice empties only once its units have stopped, so nothing ends with it.
     if not unit.running or unit.name.endswith(".slice") or not systemd.get(unit, "StopWhenUnneeded"):
         return False
-    return all(each.name in stopping for each in systemd.related(unit, *_NEEDED_BY) if each.running)
+    return all(other.name in stopping for other in systemd.related(unit, *_NEEDED_BY) if other.running)
 
 
 def _describe(host: Host, systemd: Systemd, unit: Unit, cause: StopCause) -> Stop:
@@ -84,7 +84,7 @@ def in_start_order(systemd: Systemd, names: Sequence[str]) -> list[Unit]:
         ordered[unit.name] = unit
 
     # A socket cannot be started while its service runs.
-    for unit in sorted(units.values(), key=lambda each: not each.name.endswith(".socket")):
+    for unit in sorted(units.values(), key=lambda unit: not unit.name.endswith(".socket")):
         if unit.name not in visited:
             visit(unit)
     return list(ordered.values())
@@ -97,7 +97,7 @@ def lacking_a_slice(systemd: Systemd, names: Sequence[str], slices: Collection[s
         for unit in systemd.units(names)
     }
     mentioned = set(names).union(*needs.values())
-    lacking = {each for each in mentioned if name_of_unit(each) not in ("", *slices)}
+    lacking = {name for name in mentioned if name_of_unit(name) not in ("", *slices)}
     while more := {name for name, others in needs.items() if others & lacking} - lacking:
         lacking |= more
     return [name for name in names if name in lacking]
@@ -108,14 +108,14 @@ def waiting_for(systemd: Systemd, slices: Iterable[str]) -> list[str]:
     found = []
     for unit in systemd.units(map(slice_unit, slices)):
         if unit.state == "failed":
-            bound = [each for each in systemd.related(unit, "RequiredBy", "BoundBy") if not each.running]
-            found += [unit.name, *(each.name for each in bound if _starts_at_boot(systemd, each))]
+            bound = [other for other in systemd.related(unit, "RequiredBy", "BoundBy") if not other.running]
+            found += [unit.name, *(unit.name for unit in bound if _starts_at_boot(systemd, unit))]
     return found
 
 
 def _starts_at_boot(systemd: Systemd, unit: Unit) -> bool:
     """A generated unit, such as one of Podman's Quadlet, is never `enabled`, but its target wants it all the same."""
-    wanted = any(each.running or each.job == "start" for each in systemd.related(unit, "WantedBy"))
+    wanted = any(other.running or other.job == "start" for other in systemd.related(unit, "WantedBy"))
     return wanted or systemd.get(unit, "UnitFileState") == "enabled"
 
 
@@ -127,7 +127,9 @@ def can_start_alone(systemd: Systemd, unit: Unit, coming: Sequence[str]) -> bool
     """
     if unit.name.endswith(".target"):
         return True
-    return all(each.running or each.job or each.name in coming for each in systemd.related(unit, "Requires", "BindsTo"))
+    return all(
+        other.running or other.job or other.name in coming for other in systemd.related(unit, "Requires", "BindsTo")
+    )
 
 
 def ordering_cycle(systemd: Systemd, start: Unit) -> list[str]:
@@ -137,7 +139,7 @@ def ordering_cycle(systemd: Systemd, start: Unit) -> list[str]:
     for chain in chains:
         for unit in systemd.related(chain[-1], "After"):
             if unit.name == start.name:
-                return [each.name for each in (*chain, start)]
+                return [unit.name for unit in (*chain, start)]
             if unit.name not in seen and unit.load == "loaded":
                 seen.add(unit.name)
                 if unit.running or systemd.get(unit, "WantedBy") or systemd.get(unit, "RequiredBy"):

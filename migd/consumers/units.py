@@ -44,7 +44,9 @@ class Units(Consumer):
         return replace(found, stops=stops, prepares=found.prepares or bool(stops))
 
     def _holding_a_reset(self, impact: Impact) -> list[str]:
-        in_reset = [each for each in impact.holders if each.gpu in impact.resets and not blockers.is_persistenced(each)]
+        in_reset = [
+            holder for holder in impact.holders if holder.gpu in impact.resets and not blockers.is_persistenced(holder)
+        ]
         candidates = self.going_down(self._machine.settings.reset_stop_units) if in_reset else ()
         return [unit.name for unit in candidates if unit.cause is StopCause.LISTED and any(map(unit.excuses, in_reset))]
 
@@ -144,7 +146,7 @@ class Units(Consumer):
             to_restart = [unit for unit in systemd.units(journal.restart) if unit.running and unit not in to_start]
             put_off = self._unsafe_to_restart(to_restart)
             refusals += [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
-            for unit in (*to_start, *(each for each in to_restart if each.name not in put_off)):
+            for unit in (*to_start, *(unit for unit in to_restart if unit.name not in put_off)):
                 try:
                     if unit in to_start:
                         systemd.start(unit.name, alone=unitgraph.can_start_alone(systemd, unit, journal.start))
@@ -172,7 +174,7 @@ class Units(Consumer):
         unsafe = {}
         for unit in units:
             bounced = self.going_down([unit.name])
-            if ended := [job for job in jobs if any(each.ends(job) for each in bounced)]:
+            if ended := [job for job in jobs if any(stop.ends(job) for stop in bounced)]:
                 unsafe[unit.name] = f"that would end a job; {ended[0].describe()}"
         return unsafe
 

@@ -122,11 +122,12 @@ def staying(impact: Impact, inspection: Inspection) -> list[Holder]:
             return False
         named = _locate(Allocation("", frozenset([inspection.displaced[unit.bound_to]])), impact.gpus)
         return any(
-            (each.gpu, each.instance, each.compute) == (holder.gpu, holder.instance, holder.compute) for each in named
+            (other.gpu, other.instance, other.compute) == (holder.gpu, holder.instance, holder.compute)
+            for other in named
         )
 
     processes = [holder for holder in (*impact.holders, *inspection.leases) if not leaves(holder)]
-    return processes + [holder for each in inspection.allocations for holder in _locate(each, impact.gpus)]
+    return processes + [holder for allocation in inspection.allocations for holder in _locate(allocation, impact.gpus)]
 
 
 def find(impact: Impact, inspection: Inspection) -> list[Holder]:

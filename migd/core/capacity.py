@@ -23,13 +23,13 @@ def most(profile: Profile, profiles: Sequence[Profile], compute: int | None = No
 
 def width(profiles: Sequence[Profile]) -> int:
     """The number of memory slices."""
-    return max(start + each.size for each in profiles for start in each.starts)
+    return max(start + profile.size for profile in profiles for start in profile.starts)
 
 
 def layouts(profiles: Sequence[Profile], using: Sequence[Profile]) -> list[dict[Profile, int]]:
     """Every combination of the profiles in `using` that fits, the empty one excepted."""
     found: list[dict[Profile, int]] = [{}]
-    for profile in sorted(using, key=lambda each: (-each.slices, -each.size, each.enum)):
+    for profile in sorted(using, key=lambda profile: (-profile.slices, -profile.size, profile.enum)):
         for base in list(found):
             count = 1
             while place(whole(base | {profile: count}), profiles):
@@ -41,14 +41,14 @@ def layouts(profiles: Sequence[Profile], using: Sequence[Profile]) -> list[dict[
 def full_layouts(profiles: Sequence[Profile], using: Sequence[Profile]) -> list[dict[Profile, int]]:
     """The layouts to which nothing in `using` can be added."""
     every = layouts(profiles, using)
-    return [each for each in every if all(each | {one: each.get(one, 0) + 1} not in every for one in using)]
+    return [layout for layout in every if all(layout | {one: layout.get(one, 0) + 1} not in every for one in using)]
 
 
 def explain(wanted: Wanted, profiles: Sequence[Profile]) -> str:
     """Why a layout does not fit, and the largest part of it that does."""
     asked = {p.device_name(size): sizes.count(size) for p, sizes in wanted.items() for size in sizes}
     fitting: dict[Profile, Sizes] = {}
-    for profile in sorted(wanted, key=lambda each: -each.slices):
+    for profile in sorted(wanted, key=lambda profile: -profile.slices):
         for size in reversed(wanted[profile]):
             trial = fitting | {profile: (size, *fitting.get(profile, ()))}
             if place(trial, profiles):

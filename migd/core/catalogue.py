@@ -57,15 +57,15 @@ def models() -> dict[str, Model]:
     return {
         key: Model(
             key,
-            each["name"],
-            each["architecture"],
-            each["memory_mib"],
-            tuple(int(text, 16) for text in each["pci_ids"]),
-            tuple(profile(row, each["architecture"]) for row in each["profiles"]),
-            each.get("workstation", False),
-            tuple(each.get("derived", ())),
+            model["name"],
+            model["architecture"],
+            model["memory_mib"],
+            tuple(int(text, 16) for text in model["pci_ids"]),
+            tuple(profile(row, model["architecture"]) for row in model["profiles"]),
+            model.get("workstation", False),
+            tuple(model.get("derived", ())),
         )
-        for key, each in _data()["models"].items()
+        for key, model in _data()["models"].items()
     }
 
 

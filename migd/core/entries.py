@@ -61,9 +61,9 @@ def spell_out(entry: Entry) -> str:
     listed = f"({counts[0]},)" if len(counts) == 1 else f"({', '.join(counts)})"
     selector = f"devices={entry.devices!a}, filters={entry.filters!a}"
     # These add to the text only where they are used, so that any other entry keeps its fingerprint.
-    extras = [f", pin={each.profile}@{each.start}*{each.devices}" for each in entry.pins]
-    extras += [f", name={each.name}:{each.profile}@{each.start}" for each in entry.slice_names]
-    extras += [f", bad_filter={each.fault!a}" for each in entry.bad_filters]
+    extras = [f", pin={pin.profile}@{pin.start}*{pin.devices}" for pin in entry.pins]
+    extras += [f", name={named.name}:{named.profile}@{named.start}" for named in entry.slice_names]
+    extras += [f", bad_filter={bad_filter.fault!a}" for bad_filter in entry.bad_filters]
     return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin=''{''.join(sorted(extras))})"
 
 
@@ -132,7 +132,7 @@ def numbered_cards(present: Sequence[Gpu], gone: Sequence[Gpu]) -> tuple[list[Gp
 
 def is_counted_on(gpu: Gpu, devices: Sequence[Device]) -> bool:
     """Whether the list names this card, or has an index that would mean another card without it."""
-    return is_listed(gpu, devices) or any(isinstance(each, range) and gpu.index < each.stop for each in devices)
+    return is_listed(gpu, devices) or any(isinstance(device, range) and gpu.index < device.stop for device in devices)
 
 
 def is_listed(gpu: Gpu, devices: Sequence[Device]) -> bool:

@@ -112,7 +112,7 @@ class DriverHung(MigdError):
 
 def exit_code(errors: Iterable[MigdError]) -> int:
     """The lowest code wins: a failure outranks bad input, a busy GPU and a needed reboot, in that order."""
-    return min((each.exit_code for each in errors), default=0)
+    return min((error.exit_code for error in errors), default=0)
 
 
 def trouble_of(errors: Iterable[MigdError]) -> Trouble:
@@ -157,7 +157,7 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 
     choices = {choice.lower(): choice for choice in valid if len(choice) <= 80}
     text = word[:80].lower()
-    close = [each for each in choices if each.startswith(f"{text}-")] or get_close_matches(text, choices, n=1)
+    close = [choice for choice in choices if choice.startswith(f"{text}-")] or get_close_matches(text, choices, n=1)
     return f"; did you mean {quote(choices[close[0]])}?" if close else ""
 
 

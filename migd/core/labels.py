@@ -75,7 +75,7 @@ class Layout(NamedTuple):
 
 
 def _bad_filters(entries: Sequence[Entry]) -> list[str]:
-    return [f"{each.origin}: {each.fault}" for entry in entries for each in entry.bad_filters]
+    return [f"{bad_filter.origin}: {bad_filter.fault}" for entry in entries for bad_filter in entry.bad_filters]
 
 
 def unusable(labels: Labels) -> tuple[str, ...]:
@@ -91,7 +91,7 @@ def unusable(labels: Labels) -> tuple[str, ...]:
 def find(label: str, labels: Labels, origin: str = "") -> Layout:
     """A label of the files, else a built-in one. Letter case matters only where it tells two apart."""
     label = label.strip()
-    alike = [label] if label in labels else [each for each in labels if each.lower() == label.lower()]
+    alike = [label] if label in labels else [known for known in labels if known.lower() == label.lower()]
     if len(alike) == 1:
         refuse(_bad_filters(labels[alike[0]]))
         return Layout(alike[0], labels[alike[0]], unusable(labels))
@@ -111,7 +111,7 @@ def is_builtin(label: str) -> bool:
 
 def builtins(gpus: Sequence[Gpu]) -> list[Layout]:
     """The built-in labels that these GPUs give rise to."""
-    offered = dict.fromkeys(_builtin_label(each.name) for gpu in gpus for each in gpu.profiles)
+    offered = dict.fromkeys(_builtin_label(profile.name) for gpu in gpus for profile in gpu.profiles)
     return [Layout(label, None) for label in (*_FIXED, *offered)]
 
 
@@ -221,29 +221,29 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
     bad_filters = _bad_filters(entries)
     if not targets and not problems and not bad_filters:
         warnings.append(f"label {quote(label)} selects no GPU on this node")
-    repeated = repeated_names((index, each) for index, target in targets.items() for each in target.names or ())
+    repeated = repeated_names((index, named) for index, target in targets.items() for named in target.names or ())
     return Selected(targets, warnings + grouped(notes), bad_filters + grouped(problems) + repeated)
 
 
 def _misnamed(named: Sequence[SliceName], wanted: Wanted, pins: Pins, gpu: Gpu) -> Iterator[tuple[str, str]]:
     """The line and the problem of each name for which the entry has no slice."""
     given: Counter[tuple[Profile, int, int | None]] = Counter()
-    for each in named:
+    for given_name in named:
         try:
-            profile, _ = match_name(each.profile, gpu.profiles)
+            profile, _ = match_name(given_name.profile, gpu.profiles)
         except Impossible as error:
-            yield each.origin, str(error)
+            yield given_name.origin, str(error)
             continue
-        size = each.profile.compute
+        size = given_name.profile.compute
         # A name for a pinned slice uses up one of those at its pin, and one of all that are of its kind.
         pools: dict[int | None, Sizes] = {None: wanted.get(profile, ())}
-        if each.start is not None:
-            pools[each.start] = pins.get((profile, each.start), ())
+        if given_name.start is not None:
+            pools[given_name.start] = pins.get((profile, given_name.start), ())
         for start, sizes in pools.items():
             given[profile, size, start] += 1
             if given[profile, size, start] > sizes.count(size):
                 kind = profile.device_name(size) + ("" if start is None else f"@{start}")
-                yield each.origin, f"more names than slices of {kind}: 'mig-devices' has {sizes.count(size)}"
+                yield given_name.origin, f"more names than slices of {kind}: 'mig-devices' has {sizes.count(size)}"
 
 
 def _absent(device: Device, gpus: Sequence[Gpu]) -> str:
@@ -255,7 +255,7 @@ def _absent(device: Device, gpus: Sequence[Gpu]) -> str:
 
 def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     """An entry's target for one GPU, with warnings and problems."""
-    named = tuple(each.on_gpu(gpu.index) for each in entry.slice_names)
+    named = tuple(named.on_gpu(gpu.index) for named in entry.slice_names)
     if entry.counts and not gpu.profiles:
         return Target(True, origin=entry.origin, names=named), [] if gpu.lost else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}

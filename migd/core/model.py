@@ -151,8 +151,10 @@ def losses(gpus: Iterable[Gpu]) -> list[str]:
 
 def devices(instances: Iterable[Instance]) -> dict[str, int]:
     """How many MIG devices of each name there are, as `mig-devices` would list them."""
-    ordered = sorted(instances, key=lambda each: (each.profile.slices, each.profile.size, each.profile.enum))
-    return dict(Counter(each.profile.device_name(c.slices) for each in ordered for c in each.computes))
+    ordered = sorted(
+        instances, key=lambda instance: (instance.profile.slices, instance.profile.size, instance.profile.enum)
+    )
+    return dict(Counter(instance.profile.device_name(c.slices) for instance in ordered for c in instance.computes))
 
 
 def summarise(counts: dict[str, int]) -> str:

@@ -40,7 +40,7 @@ def sizes_of(instances: Sequence[Instance]) -> dict[Profile, Sizes]:
 
 def satisfies(instances: Sequence[Instance], wanted: Wanted, pins: Pins | None = None) -> bool:
     for (profile, start), sizes in (pins or {}).items():
-        there = sizes_of([each for each in instances if each.start == start])
+        there = sizes_of([instance for instance in instances if instance.start == start])
         if not _includes(there.get(profile, ()), sizes):
             return False
     return all(instance.computes for instance in instances) and sizes_of(instances) == wanted
@@ -55,7 +55,7 @@ def budget(profiles: Sequence[Profile]) -> tuple[int, ...]:
 
     Each is the most that any profile has, since the largest profile need not be the one with the media engines.
     """
-    return tuple(map(max, zip(*((each.slices, *each.engines) for each in profiles), strict=True)))
+    return tuple(map(max, zip(*((profile.slices, *profile.engines) for profile in profiles), strict=True)))
 
 
 def place(
@@ -76,15 +76,15 @@ def place(
         return ()
     limit = budget(profiles)
     best = {(0, (0,) * len(limit)): _Way(_FREE, ())}
-    for profile in sorted(wanted, key=lambda each: (-each.size, -each.slices, each.enum)):
-        pinned = {start: sizes for (each, start), sizes in (pins or {}).items() if each == profile}
+    for profile in sorted(wanted, key=lambda profile: (-profile.size, -profile.slices, profile.enum)):
+        pinned = {start: sizes for (other, start), sizes in (pins or {}).items() if other == profile}
         ways = list(_ways(profile, wanted[profile], existing, busy, pinned, keep))
         before, best = best, {}
         for (taken, used), so_far in before.items():
             for mask, way in ways:
                 if mask & taken:
                     continue
-                need = (len(way.instances) * each for each in (profile.slices, *profile.engines))
+                need = (len(way.instances) * engine for engine in (profile.slices, *profile.engines))
                 key = taken | mask, tuple(map(add, used, need))
                 if all(use <= most for use, most in zip(key[1], limit, strict=True)):
                     joined = so_far.joined(way)
@@ -94,7 +94,7 @@ def place(
         return None
 
     # Among equals, leave the most room for instances that a later edit may add.
-    spots = [bits(start, each.size) for each in profiles if each.plain for start in each.starts]
+    spots = [bits(start, profile.size) for profile in profiles if profile.plain for start in profile.starts]
     winner = min(best, key=lambda key: (best[key].cost, sum(bool(spot & key[0]) for spot in spots), key[0]))
     return best[winner].instances
 
@@ -118,7 +118,7 @@ def _ways(
     """For each set of starts that can hold these devices: its mask, and the cheapest way to fill it."""
     if sum(sizes) > profile.max_count * profile.slices:
         return
-    old = {each.start: each for each in existing if each.profile.enum == profile.enum}
+    old = {instance.start: instance for instance in existing if instance.profile.enum == profile.enum}
     fillings = {start: _fillings(profile, start, sizes, old.get(start), busy, keep) for start in profile.starts}
     for start, part in pinned.items():
         fillings[start] = {held: way for held, way in fillings.get(start, {}).items() if _includes(held, part)}
@@ -151,7 +151,7 @@ def _fillings(
     for part, layout in _compute_layouts(profile.computes, sizes):
         kept = [present[compute.place] for compute in layout if compute.place in present]
         ids = [None, *(compute.id for compute in kept)]
-        in_use = sum((old.id, each) in busy for each in ids) if old else 0
+        in_use = sum((old.id, device_id) in busy for device_id in ids) if old else 0
         named = sum(compute.uuid in keep for compute in kept) if keep else 0
         cost = (-in_use, -named, -len(kept), 1, -1 if old else 0)
         if part not in best or cost < best[part].cost:
@@ -163,13 +163,13 @@ def _fillings(
 def _compute_layouts(kinds: tuple[ComputeProfile, ...], sizes: Sizes) -> list[tuple[Sizes, tuple[Compute, ...]]]:
     """Every way to lay some of these compute instances side by side."""
     layouts: list[tuple[int, tuple[Compute, ...]]] = [(0, ())]
-    for kind in sorted(kinds, key=lambda each: -each.slices):
+    for kind in sorted(kinds, key=lambda kind: -kind.slices):
         most = min(kind.max_count, sizes.count(kind.slices))
         for start in kind.starts:
             spot = bits(start, kind.size)
             layouts += [
                 (mask | spot, (*layout, Compute(kind.slices, start)))
                 for mask, layout in layouts
-                if not mask & spot and sum(each.slices == kind.slices for each in layout) < most
+                if not mask & spot and sum(compute.slices == kind.slices for compute in layout) < most
             ]
-    return [(tuple(sorted(each.slices for each in layout)), layout) for _, layout in layouts[1:]]
+    return [(tuple(sorted(compute.slices for compute in layout)), layout) for _, layout in layouts[1:]]

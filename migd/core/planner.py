@@ -182,19 +182,19 @@ def _steps(before: Sequence[Instance], after: Sequence[Instance]) -> tuple[Step,
     coming = {instance.place: instance for instance in after}
     for old in before:
         new = coming.get(old.place)
-        steps += [Step("destroy", old, each) for each in old.computes if not _has(new, each)]
+        steps += [Step("destroy", old, compute) for compute in old.computes if not _has(new, compute)]
         if not new:
             steps.append(Step("destroy", old))
     present = {instance.place: instance for instance in before}
     for new in after:
         if new.place not in present:
             steps.append(Step("create", new))
-        steps += [Step("create", new, each) for each in new.computes if not _has(present.get(new.place), each)]
+        steps += [Step("create", new, compute) for compute in new.computes if not _has(present.get(new.place), compute)]
     return tuple(steps)
 
 
 def _has(instance: Instance | None, compute: Compute) -> bool:
     return instance is not None and any(
-        each.place == compute.place and (each.enum == compute.enum or None in (each.enum, compute.enum))
-        for each in instance.computes
+        other.place == compute.place and (other.enum == compute.enum or None in (other.enum, compute.enum))
+        for other in instance.computes
     )

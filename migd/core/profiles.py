@@ -51,7 +51,7 @@ def guess_name(text: str) -> Name | None:
     """The name that a near miss, such as `3g20gb` or `1g.5gb.me`, probably means."""
     text = text[:80].lower()
     numbers = re.findall(r"[0-9]+", text)
-    ending = next((each for each in ("-me", "all", "me", "gfx") if each in text), "")
+    ending = next((ending for ending in ("-me", "all", "me", "gfx") if ending in text), "")
     suffix = {"all": "+me.all", "me": "+me", "gfx": "+gfx"}.get(ending, ending)
     return parse_name(f"{numbers[0]}g.{numbers[1]}gb{suffix}") if len(numbers) == 2 else None
 
@@ -76,7 +76,7 @@ def match_name(name: Name, profiles: Sequence[Profile]) -> tuple[Profile, bool]:
     """The profile that `name` means, and whether its size had to be taken loosely."""
     sizes = {
         profile: offered.gb or 0
-        for profile in sorted(profiles, key=lambda each: each.memory_mib)
+        for profile in sorted(profiles, key=lambda other: other.memory_mib)
         if (offered := parse_name(profile.name)) and (offered.slices, offered.suffix) == (name.slices, name.suffix)
     }
     exact = [profile for profile, gb in sizes.items() if name.gb in (None, gb)]
@@ -85,10 +85,10 @@ def match_name(name: Name, profiles: Sequence[Profile]) -> tuple[Profile, bool]:
         if sizes:
             alike = " or ".join(profile.device_name(name.compute) for profile in sizes)
             raise Impossible(f"there is no profile {name}; use {alike}")
-        raise Impossible(f"there is no profile {name}; it has {', '.join(each.name for each in profiles)}")
+        raise Impossible(f"there is no profile {name}; it has {', '.join(profile.name for profile in profiles)}")
     profile = (exact or close)[0]
-    if all(each.slices != name.compute for each in profile.computes):
-        offers = ", ".join(profile.device_name(each.slices) for each in profile.computes)
+    if all(kind.slices != name.compute for kind in profile.computes):
+        offers = ", ".join(profile.device_name(kind.slices) for kind in profile.computes)
         raise Impossible(f"there is no compute instance {name}; it has {offers}")
     return profile, not exact
 
@@ -131,5 +131,5 @@ def resolve_kind(kind: ProfileKind, profiles: Sequence[Profile]) -> Resolved:
     for profile in profiles:
         if profile.id == kind.id:
             return Resolved(profile, profile.slices, loose=False)
-    offered = ", ".join(f"{each.id} ({each.name})" for each in profiles)
+    offered = ", ".join(f"{profile.id} ({profile.name})" for profile in profiles)
     raise Impossible(f"there is no profile with the id {kind}; it has {offered}")

@@ -33,9 +33,9 @@ Saved = dict[str, SavedGpu]
 
 
 def save(gpu: Gpu) -> SavedGpu:
-    def instance(each: Instance) -> SavedInstance:
-        computes = tuple(SavedCompute(c.enum or 0, c.start, c.uuid) for c in each.computes)
-        return SavedInstance(each.profile.enum, each.start, each.profile.size, computes)
+    def instance(instance: Instance) -> SavedInstance:
+        computes = tuple(SavedCompute(c.enum or 0, c.start, c.uuid) for c in instance.computes)
+        return SavedInstance(instance.profile.enum, instance.start, instance.profile.size, computes)
 
     return SavedGpu(bool(gpu.mode), tuple(map(instance, gpu.instances)))
 
@@ -59,36 +59,36 @@ def target(saved: SavedGpu, gpu: Gpu) -> Target:
         raise Impossible("it has no MIG")
     if gpu.lost or (saved.instances and not gpu.profiles):
         return Target(saved.enabled)
-    layout = tuple(_instance(each, gpu) for each in saved.instances)
-    masks = [bits(each.start, each.profile.size) for each in layout]
+    layout = tuple(_instance(instance, gpu) for instance in saved.instances)
+    masks = [bits(instance.start, instance.profile.size) for instance in layout]
     if sum(masks).bit_count() != sum(mask.bit_count() for mask in masks):
         raise Impossible("its placements overlap")
-    profiles = [each.profile for each in layout]
-    needs = map(sum, zip(*((each.slices, *each.engines) for each in profiles), strict=True))
-    if layout and not {each.place for each in layout} <= {each.place for each in gpu.instances}:
-        too_many = any(profiles.count(each) > each.max_count for each in profiles)
+    profiles = [instance.profile for instance in layout]
+    needs = map(sum, zip(*((profile.slices, *profile.engines) for profile in profiles), strict=True))
+    if layout and not {instance.place for instance in layout} <= {instance.place for instance in gpu.instances}:
+        too_many = any(profiles.count(profile) > profile.max_count for profile in profiles)
         if too_many or any(need > most for need, most in zip(needs, budget(gpu.profiles), strict=True)):
             raise Impossible("it lists more instances or engines than the GPU holds")
     return Target(saved.enabled, layout=layout)
 
 
 def _instance(saved: SavedInstance, gpu: Gpu) -> Instance:
-    profile = next((each for each in gpu.profiles if each.enum == saved.enum), None)
+    profile = next((profile for profile in gpu.profiles if profile.enum == saved.enum), None)
     if not profile or saved.start not in profile.starts or saved.size != profile.size:
         raise Impossible(f"it has no profile {saved.enum} with placement {saved.start}:{saved.size}")
     if len(saved.computes) > profile.slices or any(c.enum not in _COMPUTE_SLICES for c in saved.computes):
         raise Impossible(f"{profile.name} cannot hold the compute instances listed")
-    starts = [each.start for each in saved.computes if each.start is not None]
-    computes = [Compute(_COMPUTE_SLICES[each.enum], each.start or 0, each.enum) for each in saved.computes]
+    starts = [compute.start for compute in saved.computes if compute.start is not None]
+    computes = [Compute(_COMPUTE_SLICES[compute.enum], compute.start or 0, compute.enum) for compute in saved.computes]
     if len(starts) == len(computes):
         return Instance(profile, saved.start, tuple(computes))
 
     # mig-parted records no placements for compute instances: find some, keeping those that exist.
-    old = next((each for each in gpu.instances if each.place == (saved.enum, saved.start)), None)
-    busy = frozenset((each.instance, each.compute) for each in gpu.processes if each.instance is not None)
+    old = next((instance for instance in gpu.instances if instance.place == (saved.enum, saved.start)), None)
+    busy = frozenset((job.instance, job.compute) for job in gpu.processes if job.instance is not None)
     computes.sort()
-    filled = fill(profile, saved.start, tuple(each.slices for each in computes), old, busy)
+    filled = fill(profile, saved.start, tuple(compute.slices for compute in computes), old, busy)
     if not filled:
         raise Impossible(f"{profile.name} cannot hold the compute instances listed")
     placed = zip(sorted(filled.computes), computes, strict=True)
-    return Instance(profile, saved.start, tuple(spot._replace(enum=each.enum) for spot, each in placed))
+    return Instance(profile, saved.start, tuple(spot._replace(enum=compute.enum) for spot, compute in placed))

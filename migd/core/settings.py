@@ -157,6 +157,6 @@ class Settings:
 
 
 PARSERS: dict[str, Callable[[str], object]] = {
-    name: each.metadata["parse"] for name, each in Settings.__dataclass_fields__.items() if each.metadata
+    name: setting.metadata["parse"] for name, setting in Settings.__dataclass_fields__.items() if setting.metadata
 }
 KEYS = {f"MIGD_{name.upper()}": name for name in PARSERS}

@@ -47,17 +47,17 @@ def repeated_names(names: Iterable[tuple[int, SliceName]]) -> list[str]:
     """A problem for each name that two slices would get. Each name comes with its GPU's index, already filled in."""
     first: dict[str, tuple[int, SliceName]] = {}
     problems: dict[str, str] = {}
-    for index, each in names:
-        key = each.name.lower()
+    for index, named in names:
+        key = named.name.lower()
         if key not in first:
-            first[key] = index, each
+            first[key] = index, named
             continue
         first_index, earlier = first[key]
-        if earlier.origin == each.origin and first_index != index:
+        if earlier.origin == named.origin and first_index != index:
             how = f"would be on GPU {first_index} and on GPU {index}; put {GPU_INDEX} in it, which is the GPU's index"
         else:
             how = f"is given twice; first at {earlier.origin}"
-        problems.setdefault(key, f"{each.origin}: the name {quote(each.name)} {how}")
+        problems.setdefault(key, f"{named.origin}: the name {quote(named.name)} {how}")
     return list(problems.values())
 
 
@@ -117,12 +117,12 @@ def uuids_by_name(named: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, str]:
 def claims_of(wanted: Iterable[SliceName], gpu: Gpu) -> list[Claim]:
     """A config's names, in this GPU's own words for the profiles."""
     found = []
-    for each in wanted:
+    for named in wanted:
         try:
-            profile, _ = match_name(each.profile, gpu.profiles)
+            profile, _ = match_name(named.profile, gpu.profiles)
         except Impossible:
             continue  # the driver hides the profiles while MIG is off; any other misfit was refused before
-        found.append(Claim(each.name, profile.device_name(each.profile.compute), each.start))
+        found.append(Claim(named.name, profile.device_name(named.profile.compute), named.start))
     return found
 
 
@@ -162,7 +162,7 @@ def names_on_gpu(named: NamedSlices, gpu: Gpu) -> dict[str, Spot]:
 def names_are_given(wanted: Iterable[SliceName], gpu: Gpu, named: NamedSlices) -> bool:
     """Whether this GPU has exactly these names, each on a slice of its kind."""
     here, asked = names_on_gpu(named, gpu), claims_of(wanted, gpu)
-    return here.keys() == {each.name for each in asked} and all(each.accepts(here[each.name]) for each in asked)
+    return here.keys() == {claim.name for claim in asked} and all(claim.accepts(here[claim.name]) for claim in asked)
 
 
 def replacing_names(named: NamedSlices, by_gpu: Mapping[str, NamedSlices]) -> dict[str, Spot]:

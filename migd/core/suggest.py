@@ -64,7 +64,7 @@ def parse(words: Sequence[str]) -> list[Need]:
 
 def counts(offer: Offer) -> dict[Profile, int]:
     total: dict[Profile, int] = {}
-    for grant in sorted(offer, key=lambda each: (each.profile.slices, each.profile.size)):
+    for grant in sorted(offer, key=lambda grant: (grant.profile.slices, grant.profile.size)):
         total[grant.profile] = total.get(grant.profile, 0) + grant.count
     return total
 
@@ -94,14 +94,14 @@ def best(needs: Sequence[Need], profiles: tuple[Profile, ...]) -> tuple[Offer | 
     offers = list(_offers(needs, profiles, ()))
     if good := list(filter(_meets, offers)):
         return min(good, key=_rank), []
-    ranked = sorted(offers, key=lambda each: (round(_miss(each), 6), _rank(each)))
+    ranked = sorted(offers, key=lambda offer: (round(_miss(offer), 6), _rank(offer)))
     nearest: dict[object, Offer] = {}
     for offer in ranked:  # of those with the same profiles, only the nearest is worth showing
         nearest.setdefault(tuple(counts(offer)), offer)
     shown = list(nearest.values())[:NEAREST_SHOWN]
     if any(need.share for need in needs) and ranked:
-        fullest = max(ranked, key=lambda each: sum(grant.count * grant.profile.slices for grant in each))
-        shown += [fullest] * all(counts(fullest) != counts(each) for each in shown)
+        fullest = max(ranked, key=lambda offer: sum(grant.count * grant.profile.slices for grant in offer))
+        shown += [fullest] * all(counts(fullest) != counts(offer) for offer in shown)
     return None, shown
 
 
@@ -110,7 +110,7 @@ def _offers(needs: Sequence[Need], profiles: tuple[Profile, ...], so_far: Offer)
         yield so_far
         return
     need, slices, width = needs[0], budget(profiles)[0], capacity.width(profiles)
-    for profile in filter(lambda each: each.plain, profiles):
+    for profile in filter(lambda profile: profile.plain, profiles):
         for count in range(1, (need.count or slices) + 1):
             offer = (
                 *so_far,
@@ -129,9 +129,9 @@ def _fits(layout: tuple[tuple[Profile, int], ...], profiles: tuple[Profile, ...]
 def _meets(offer: Offer) -> bool:
     """Shares are met if they all hold for compute, or all for memory."""
     shares = [grant for grant in offer if grant.need.share]
-    by_compute = all(abs(each.compute_share - each.need.share) <= SHARE_TOLERANCE for each in shares)
-    by_memory = all(abs(each.memory_share - each.need.share) <= SHARE_TOLERANCE for each in shares)
-    enough = all(each.gb >= each.need.gb and each.need.count in (None, each.count) for each in offer)
+    by_compute = all(abs(grant.compute_share - grant.need.share) <= SHARE_TOLERANCE for grant in shares)
+    by_memory = all(abs(grant.memory_share - grant.need.share) <= SHARE_TOLERANCE for grant in shares)
+    enough = all(grant.gb >= grant.need.gb and grant.need.count in (None, grant.count) for grant in offer)
     return enough and (by_compute or by_memory)
 
 

@@ -91,7 +91,7 @@ def _judge_the_layout(facts: Facts) -> Verdict:
         reason = _lines(facts.problem, f"the last good layout, {facts.fallback}, {result}", *facts.errors)
         return Verdict(State.FALLBACK, reason, in_place, facts.holders)
     if last.state is State.FALLBACK and (facts.problem or facts.errors):
-        unreadable = facts.differing is None and not all(isinstance(each, BadInput) for each in facts.errors)
+        unreadable = facts.differing is None and not all(isinstance(error, BadInput) for error in facts.errors)
         return replace(last, in_place=last.in_place and not unreadable)
 
     if facts.problem:

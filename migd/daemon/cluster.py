@@ -158,8 +158,8 @@ def follow(host: Host, settings: Settings) -> NoReturn:
     if configmap:
         watches[Subject.CONFIGMAP] = lambda api: api.watch(f"namespaces/{namespace}/configmaps", name)
     threads = [
-        threading.Thread(target=_watch, args=(Api(host, settings), *each, sightings.put), daemon=True)
-        for each in watches.items()
+        threading.Thread(target=_watch, args=(Api(host, settings), *watch, sightings.put), daemon=True)
+        for watch in watches.items()
     ]
     store.save(host, stored_cluster.WatchTrouble())
     for thread in threads:

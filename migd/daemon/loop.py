@@ -97,7 +97,7 @@ class Daemon:
     def _notice_changes(self) -> None:
         if file_stamps(self._host, self._settings) != self._stamps:
             self._read_settings()
-            age = time.time() - max((each.changed_ns for each in self._stamps if each), default=0) / 1e9
+            age = time.time() - max((stamp.changed_ns for stamp in self._stamps if stamp), default=0) / 1e9
             self._afresh(QUIET - age if 0 <= age <= TICK else QUIET)  # another clock, as on NFS, earns no credit
         if (driver := sysfs.driver_identity(self._host)) != self._driver:
             self._driver = driver

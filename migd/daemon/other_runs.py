@@ -44,7 +44,7 @@ class OtherRuns:
         """True once for each run that failed or was killed with units stopped, a GPU half done or a drain open."""
         if not any(map(os.path.exists, self._debts)):
             return False
-        gone = {each for each in self._debtors() if each not in self._seen_to and not process.alive(each)}
+        gone = {debtor for debtor in self._debtors() if debtor not in self._seen_to and not process.alive(debtor)}
         gone &= self._debtors()  # unless it tidied up and ended just now
         self._seen_to += gone
         return bool(gone)

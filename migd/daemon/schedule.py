@@ -44,7 +44,7 @@ class Schedule:
 
     def due(self) -> Occasion | None:
         now = time.monotonic()
-        freed = self._awaited and not any(holders.remains(self._host, each) for each in self._awaited)
+        freed = self._awaited and not any(holders.remains(self._host, trace) for trace in self._awaited)
         return self._occasion if now >= self.not_before and (now >= self._due or freed) else None
 
     def clear(self) -> None:

@@ -70,20 +70,20 @@ def environment(host: Host) -> dict[str, str]:
 def lines_naming_it(host: Host) -> list[UnitLine]:
     """Where another unit depends on the service, or is ordered against it."""
     units = [path for path in _in_force(host, "*") if path.suffix in _UNIT_KINDS]
-    by_real_path = {os.path.realpath(path): path for path in sorted(units, key=lambda each: not each.is_symlink())}
+    by_real_path = {os.path.realpath(path): path for path in sorted(units, key=lambda file: not file.is_symlink())}
     lines = _readable_lines([*sorted(by_real_path.values()), *_in_force(host, "*.d/*.conf")])
     relations = (*_RELATIONS, *_INSTALLED_AS)
     return [
-        each
-        for each in lines
-        if each.key in relations and MIG_MANAGER in each.value.split() and each.unit != MIG_MANAGER
+        line
+        for line in lines
+        if line.key in relations and MIG_MANAGER in line.value.split() and line.unit != MIG_MANAGER
     ]
 
 
 def lines_added_to_it(host: Host) -> list[UnitLine]:
     """The relations that the site has given the service itself, in /etc."""
     paths = [path for path in (unit_file(host), *drop_ins(host)) if path and path.is_relative_to(host.path("/etc"))]
-    return [each for each in _readable_lines(paths) if each.key in _RELATIONS]
+    return [line for line in _readable_lines(paths) if line.key in _RELATIONS]
 
 
 def links_to_it(host: Host) -> list[Link]:

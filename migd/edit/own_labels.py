@@ -49,7 +49,7 @@ def entry_body(counts: Mapping[str, int] | None, names: Mapping[str, str] | None
 
 
 def pinned_body(instances: Iterable[Instance], names: Mapping[str, str]) -> Body:
-    counts = {_at(name, each.start): count for each in instances for name, count in devices([each]).items()}
+    counts = {_at(name, instance.start): count for instance in instances for name, count in devices([instance]).items()}
     return entry_body(counts, names)
 
 
@@ -58,8 +58,8 @@ def body_of(entry: Entry) -> Body:
     for pin in entry.pins:
         counts[str(pin.profile)] -= pin.devices
         counts[_at(pin.profile, pin.start)] += pin.devices
-    names = {each.name: _at(each.profile, each.start) for each in entry.slice_names}
-    filters = [":".join(f"0x{part:08X}" for part in each if part is not None) for each in entry.filters]
+    names = {named.name: _at(named.profile, named.start) for named in entry.slice_names}
+    filters = [":".join(f"0x{part:08X}" for part in pci_filter if part is not None) for pci_filter in entry.filters]
     written = entry_body(+counts if entry.enabled else None, names)
     return {"device-filter": filters, **written} if filters else written
 
@@ -73,12 +73,14 @@ def as_entries(shares: Mapping[int, Share]) -> list[Body]:
     groups: dict[str, list[Share]] = {}
     for _, share in sorted(shares.items()):
         groups.setdefault(repr(share.body), []).append(share)
-    return [{"devices": _devices(each.device for each in group), **group[0].body} for group in groups.values()]
+    return [{"devices": _devices(share.device for share in group), **group[0].body} for group in groups.values()]
 
 
 def as_written(stored: Sequence[Entry]) -> list[Body]:
     """A label that was read from the file, to be written back."""
-    return [{"devices": "all" if each.devices is None else _devices(each.devices), **body_of(each)} for each in stored]
+    return [
+        {"devices": "all" if entry.devices is None else _devices(entry.devices), **body_of(entry)} for entry in stored
+    ]
 
 
 def _devices(listed: Iterable[Device]) -> list[int | str]:
@@ -137,7 +139,7 @@ def _next_label(base: Layout | None, verb: str, own: Mapping[str, object], known
 
 def _require_fit(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) -> None:
     """Raises Impossible, with no line numbers of a file that has not been written."""
-    unplaced = Layout(label, tuple(each._replace(origin="") for each in entries))
+    unplaced = Layout(label, tuple(entry._replace(origin="") for entry in entries))
     plan_node(gpus, unplaced.select(gpus))
 
 
@@ -149,7 +151,7 @@ def _shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
     shares = {}
     for entry in base.entries:
         for gpu in filter(entry.selects, gpus):
-            by_name = [each for each in entry.devices or () if isinstance(each, str) and is_device(gpu, each)]
+            by_name = [device for device in entry.devices or () if isinstance(device, str) and is_device(gpu, device)]
             if gpu.mode is not None:
                 shares[gpu.index] = Share(by_name[0] if by_name else by_index(gpu), body_of(entry))
     return shares

@@ -40,8 +40,8 @@ def parse_wish(gpus: str, profiles: str) -> Wish:
     refuse(
         [
             f"{quote(word.strip())} is not a profile or a profile's id{name_advice(word)}"
-            for word, each in zip(words, parsed, strict=True)
-            if not each
+            for word, profile in zip(words, parsed, strict=True)
+            if not profile
         ]
     )
     return Wish(devices, tuple(filter(None, parsed)))

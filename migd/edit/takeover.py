@@ -134,7 +134,7 @@ def _site_hooks(host: Host, name: str) -> Hooks:
         for hook in listed:
             named = _paths_in(hook)
             if f"{MIG_MANAGER_FOLDER}/hooks.sh" not in named:
-                if any(each.startswith(MIG_MANAGER_FOLDER) for each in named):
+                if any(name.startswith(MIG_MANAGER_FOLDER) for name in named):
                     log.warning(
                         f"an {point.value} hook uses {MIG_MANAGER_FOLDER}; "
                         "move its files before you remove that package"
@@ -195,14 +195,14 @@ def _present_layout(gpus: Sequence[Gpu]) -> bytes:
 def unit_changes(host: Host) -> list[str]:
     """One sentence for each line or link that ties another unit to the old service."""
     lines = mig_manager.lines_naming_it(host)
-    links = [each for each in mig_manager.links_to_it(host) if each.path.parent.name not in _ENABLED_IN]
-    requiring = {each.unit for each in lines if each.key in _HARD}
-    requiring |= {each.unit for each in links if each.path.parent.suffix == ".requires"}
+    links = [link for link in mig_manager.links_to_it(host) if link.path.parent.name not in _ENABLED_IN]
+    requiring = {line.unit for line in lines if line.key in _HARD}
+    requiring |= {link.unit for link in links if link.path.parent.suffix == ".requires"}
     changes = []
     for line in lines:
         ours = _GATE if line.unit in requiring and line.key in (*_HARD, "After") else _DAEMON
         old = line.value.split()
-        new = [ours if each == MIG_MANAGER else each for each in old]
+        new = [ours if unit == MIG_MANAGER else unit for unit in old]
         changes.append(
             f"{line.unit}: in {line.path}:{line.number}, "
             f"change `{line.key}={' '.join(old)}` to `{line.key}={' '.join(new)}`{_how_to_edit(host, line)}"
@@ -211,7 +211,7 @@ def unit_changes(host: Host) -> list[str]:
         relation = f"Requires={_GATE}` and `After={_GATE}" if link.unit in requiring else f"Wants={_DAEMON}"
         changes.append(f"{link.unit}: remove the link {link.path}, and give the unit `{relation}`")
     for line in mig_manager.lines_added_to_it(host):
-        if others := " ".join(each for each in line.value.split() if each not in _USUAL):
+        if others := " ".join(unit for unit in line.value.split() if unit not in _USUAL):
             changes.append(
                 f"{others}: {line.path}:{line.number} ties the old service to this; "
                 f"if that is still needed, add `{line.key}={others}` with `systemctl edit migd`"

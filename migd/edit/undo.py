@@ -105,7 +105,7 @@ def _pinned(before: Target, gpu: Gpu, names: dict[str, str]) -> own_labels.Body:
 
 
 def _without_empty_instances(layout: saved.SavedGpu, gpu: Gpu) -> saved.SavedGpu:
-    filled = tuple(each for each in layout.instances if each.computes)
+    filled = tuple(instance for instance in layout.instances if instance.computes)
     if filled != layout.instances:
         log.warning(f"{gpu} had a GPU instance with no compute instance, which no label can keep; it is left out")
     return layout._replace(instances=filled)

@@ -14,15 +14,15 @@ from migd.formats.text import decode
 
 
 def dump(saved: Saved, detailed: bool = True) -> list[dict[str, Any]]:
-    def compute(each: SavedCompute) -> dict[str, Any]:
-        details = {"Start": each.start, "UUID": each.uuid} if detailed else {}
-        return {"ProfileID": each.enum, "EngProfileID": 0} | details
+    def compute(compute: SavedCompute) -> dict[str, Any]:
+        details = {"Start": compute.start, "UUID": compute.uuid} if detailed else {}
+        return {"ProfileID": compute.enum, "EngProfileID": 0} | details
 
-    def instance(each: SavedInstance) -> dict[str, Any]:
+    def instance(instance: SavedInstance) -> dict[str, Any]:
         return {
-            "ProfileID": each.enum,
-            "Placement": {"Start": each.start, "Size": each.size},
-            "ComputeInstances": [*map(compute, each.computes)],
+            "ProfileID": instance.enum,
+            "Placement": {"Start": instance.start, "Size": instance.size},
+            "ComputeInstances": [*map(compute, instance.computes)],
         }
 
     return [
@@ -34,22 +34,22 @@ def dump(saved: Saved, detailed: bool = True) -> list[dict[str, Any]]:
 def load(devices: Any) -> Saved:
     """The reverse of `dump`. Raises ValueError, naming the field, for anything else."""
 
-    def compute(each: Any) -> SavedCompute:
-        each = _record(each, "ProfileID", "EngProfileID", "Start", "UUID")
-        enum = _field(each, "ProfileID", int)
-        return SavedCompute(enum, _field(each, "Start", int, None), _field(each, "UUID", str, ""))
+    def compute(part: Any) -> SavedCompute:
+        part = _record(part, "ProfileID", "EngProfileID", "Start", "UUID")
+        enum = _field(part, "ProfileID", int)
+        return SavedCompute(enum, _field(part, "Start", int, None), _field(part, "UUID", str, ""))
 
-    def instance(each: Any) -> SavedInstance:
-        each = _record(each, "ProfileID", "Placement", "ComputeInstances")
-        enum, place = _field(each, "ProfileID", int), _record(_field(each, "Placement", dict), "Start", "Size")
-        computes = tuple(map(compute, _field(each, "ComputeInstances", list, [])))
+    def instance(part: Any) -> SavedInstance:
+        part = _record(part, "ProfileID", "Placement", "ComputeInstances")
+        enum, place = _field(part, "ProfileID", int), _record(_field(part, "Placement", dict), "Start", "Size")
+        computes = tuple(map(compute, _field(part, "ComputeInstances", list, [])))
         return SavedInstance(enum, _field(place, "Start", int), _field(place, "Size", int), computes)
 
     saved: Saved = {}
     for device in _field({"Devices": devices}, "Devices", list, []):
-        each = _record(device, "UUID", "MigMode", "GpuInstances")
-        uuid, mode = _field(each, "UUID", str), _field(each, "MigMode", int)
-        instances = tuple(map(instance, _field(each, "GpuInstances", list, [])))
+        part = _record(device, "UUID", "MigMode", "GpuInstances")
+        uuid, mode = _field(part, "UUID", str), _field(part, "MigMode", int)
+        instances = tuple(map(instance, _field(part, "GpuInstances", list, [])))
         if uuid in saved:
             raise ValueError(f"{quote(uuid)} is given twice")
         if mode not in (0, 1) or (instances and not mode):
@@ -65,7 +65,7 @@ def _record(value: Any, *keys: str) -> dict[str, Any]:
     spellings = {key.lower(): key for key in keys}
     if unknown := [key for key in value if key.lower() not in spellings]:
         raise ValueError(f"unknown key {quote(unknown[0])}{nearest(unknown[0], keys)}")
-    return {spellings[key.lower()]: each for key, each in value.items()}
+    return {spellings[key.lower()]: item for key, item in value.items()}
 
 
 def _field(record: dict[str, Any], key: str, kind: type, default: Any = ...) -> Any:

@@ -12,7 +12,7 @@ from migd.core.profiles import Name, ProfileId, ProfileKind, most_at_one_pin, na
 from migd.core.slices import SliceName, name_fault, repeated_names
 from migd.formats import unwrap
 from migd.formats.text import decode, leftover_in_value, plain_spaces
-from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show, word
+from migd.formats.yamltree import Items, Map, Null, Reader, Scalar, YamlNode, show, word
 
 MOST_COUNT = 64  # far beyond any GPU, so that a layout which merely does not fit is told why
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -59,22 +59,22 @@ def _meaning(entries: Sequence[Entry]) -> list[str]:
 def _certain_names(entries: Sequence[Entry]) -> Iterator[tuple[int, SliceName]]:
     """The names on each GPU, as far as the file alone tells them. The rest is checked once the GPUs are known."""
     winners: dict[int, Entry] = {}
-    for entry in entries if any(each.slice_names for each in entries) else ():
-        spans = [each for each in entry.devices or () if isinstance(each, range)]
+    for entry in entries if any(entry.slice_names for entry in entries) else ():
+        spans = [device for device in entry.devices or () if isinstance(device, range)]
         if entry.filters or entry.bad_filters or len(spans) != len(entry.devices or [None]):
             winners.clear()  # it may override any entry before it
         else:
             winners |= {index: entry for span in spans for index in span[:MOST_COUNT] if index < MOST_COUNT}
     for index, entry in winners.items():
-        yield from ((index, each.on_gpu(index)) for each in entry.slice_names[:MOST_COUNT])
+        yield from ((index, named.on_gpu(index)) for named in entry.slice_names[:MOST_COUNT])
 
 
-def _leftover(node: Node) -> str:
+def _leftover(node: YamlNode) -> str:
     return leftover_in_value(node.text) if isinstance(node, Scalar) else ""
 
 
 class _ConfigReader(Reader):
-    def problem(self, node: Node, text: str) -> None:
+    def problem(self, node: YamlNode, text: str) -> None:
         """That `${COUNT}` is no number is true, but what its author needs to hear is that it was never rendered."""
         super().problem(node, _leftover(node) or text)
 
@@ -90,8 +90,8 @@ class _ConfigReader(Reader):
             elif not isinstance(body, Null):
                 self.problem(body, "a level is missing: 'mig-configs' holds labels, and each label a list of entries")
 
-    def _is_template(self, key: Scalar, value: Node) -> bool:
-        inside = [each for _, each in value.pairs] if isinstance(value, Map) else []
+    def _is_template(self, key: Scalar, value: YamlNode) -> bool:
+        inside = [node for _, node in value.pairs] if isinstance(value, Map) else []
         inside += value.items if isinstance(value, Items) else []
         return not self.aliased.isdisjoint([value, *inside]) or word(key).startswith(("x-", "."))
 
@@ -99,7 +99,7 @@ class _ConfigReader(Reader):
     def _is_entry(node: Map) -> bool:
         return isinstance(node.get("mig-enabled"), Scalar)
 
-    def _entries(self, label: Scalar, node: Node) -> tuple[Entry, ...]:
+    def _entries(self, label: Scalar, node: YamlNode) -> tuple[Entry, ...]:
         self.check_encoding(label)
         if not label.text.strip() or not label.text.strip().isprintable():
             self.problem(label, f"label {quote(label.text)} must be one line of printable text")
@@ -141,7 +141,7 @@ class _ConfigReader(Reader):
             self._check_enough_slices(named, counts or ())
         return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named, bad_filters)
 
-    def _counts(self, node: Node) -> tuple[Counts, tuple[Pin, ...]]:
+    def _counts(self, node: YamlNode) -> tuple[Counts, tuple[Pin, ...]]:
         if not isinstance(node, Map):
             self.problem(node, f"'mig-devices' must map profiles to counts, as in {{1g.10gb: 7}}, not {show(node)}")
             return (), ()
@@ -168,7 +168,7 @@ class _ConfigReader(Reader):
                     self.problem(value, f"{quote(key.text)} is one placement, so its count can be at most {most}")
         return tuple(sorted(counts.items(), key=lambda pair: str(pair[0]))), tuple(pins)
 
-    def _names(self, node: Node) -> tuple[SliceName, ...]:
+    def _names(self, node: YamlNode) -> tuple[SliceName, ...]:
         if isinstance(node, Null):
             return ()
         if not isinstance(node, Map):
@@ -196,14 +196,14 @@ class _ConfigReader(Reader):
             if isinstance(profile, ProfileId):
                 return  # likewise, only a GPU can tell what an id stands for
             left[profile._replace(gb=None)] += count
-        for each in named:
-            kind = each.profile._replace(gb=None)
+        for given in named:
+            kind = given.profile._replace(gb=None)
             left[kind] -= 1
             if left[kind] < 0:
-                lack = f"'mig-devices' has no {each.profile} left for {quote(each.name)}"
-                self.problems.append(f"{each.origin}: more names than slices: {lack}")
+                lack = f"'mig-devices' has no {given.profile} left for {quote(given.name)}"
+                self.problems.append(f"{given.origin}: more names than slices: {lack}")
 
-    def _words(self, node: Node) -> Iterator[tuple[Node, str]]:
+    def _words(self, node: YamlNode) -> Iterator[tuple[YamlNode, str]]:
         """Each word of a list, or of text with commas, once."""
         seen = set()
         for item in node.items if isinstance(node, Items) else [node]:
@@ -212,7 +212,7 @@ class _ConfigReader(Reader):
                     seen.add(text)
                     yield item, text
 
-    def _devices(self, node: Node) -> tuple[Device, ...] | None:
+    def _devices(self, node: YamlNode) -> tuple[Device, ...] | None:
         devices: list[Device] = []
         everything = False
         for item, text in self._words(node):
@@ -227,7 +227,7 @@ class _ConfigReader(Reader):
                 self.problem(item, f"{show(item)} is not a device{nearest(text, ['all']) or advice}")
         return None if everything else tuple(devices)
 
-    def _filters(self, node: Node) -> tuple[Filters, tuple[BadFilter, ...]]:
+    def _filters(self, node: YamlNode) -> tuple[Filters, tuple[BadFilter, ...]]:
         """Those that can match a GPU, and those that never can. The second kind spoils only its own label."""
         if isinstance(node, Null) or (isinstance(node, Scalar) and not word(node)):
             return (), ()

@@ -20,8 +20,8 @@ def current(gpus: Sequence[Gpu], pins: bool = False) -> list[dict[str, Any]]:
 
 
 def _pinned(instances: Iterable[Instance]) -> dict[str, int]:
-    ordered = sorted(instances, key=lambda each: each.start)
-    return {f"{name}@{each.start}": count for each in ordered for name, count in devices([each]).items()}
+    ordered = sorted(instances, key=lambda instance: instance.start)
+    return {f"{name}@{instance.start}": count for instance in ordered for name, count in devices([instance]).items()}
 
 
 def inexpressible(gpus: Sequence[Gpu], pins: bool = False) -> list[str]:
@@ -33,12 +33,12 @@ def inexpressible(gpus: Sequence[Gpu], pins: bool = False) -> list[str]:
         elif gpu.mode != gpu.pending:
             found.append(f"{gpu} has a pending change of MIG mode, which a config cannot express")
         found += [
-            f"{gpu} has an empty {each.profile.name} GPU instance at slice {each.start}, which a config "
+            f"{gpu} has an empty {instance.profile.name} GPU instance at slice {instance.start}, which a config "
             "cannot express; applying this one removes it, while `migd checkpoint` records it"
-            for each in gpu.instances
-            if not each.computes
+            for instance in gpu.instances
+            if not instance.computes
         ]
-        used = [each for each in gpu.instances if each.computes]
+        used = [instance for instance in gpu.instances if instance.computes]
         if not pins and _grouping(used) != _grouping(place(sizes_of(used), gpu.profiles) or ()):
             found.append(
                 f"{gpu} groups its compute instances in a way that a config cannot express; "
@@ -48,7 +48,7 @@ def inexpressible(gpus: Sequence[Gpu], pins: bool = False) -> list[str]:
 
 
 def _grouping(instances: Sequence[Instance]) -> list[tuple[str, list[int]]]:
-    return sorted((each.profile.name, sorted(c.slices for c in each.computes)) for each in instances)
+    return sorted((instance.profile.name, sorted(c.slices for c in instance.computes)) for instance in instances)
 
 
 def generated(gpus: Sequence[Gpu]) -> dict[str, list[dict[str, Any]]]:
@@ -89,9 +89,9 @@ def entries(
 def document(configs: Mapping[str, object]) -> dict[str, object]:
     refuse(
         [
-            f"label {quote(each)} must be one line of text"
-            for each in configs
-            if not each.strip() or not each.isprintable()
+            f"label {quote(label)} must be one line of text"
+            for label in configs
+            if not label.strip() or not label.isprintable()
         ]
     )
     return {"version": "v1", "mig-configs": dict(configs)}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from migd.core.errors import quote, refuse
 from migd.formats.text import decode, plain_spaces
-from migd.formats.yamltree import Items, Map, Node, Null, Reader, Scalar, show
+from migd.formats.yamltree import Items, Map, Null, Reader, Scalar, YamlNode, show
 
 
 class HookPoint(Enum):
@@ -56,24 +56,24 @@ def document(hooks: Hooks) -> dict[str, object]:
 
 
 class _HooksReader(Reader):
-    def mapping(self, node: Node | None) -> Map:
+    def mapping(self, node: YamlNode | None) -> Map:
         if node and not isinstance(node, Map | Null):
             self.problem(node, f"expected a mapping, not {show(node)}")
         return node if isinstance(node, Map) else Map(node.line if node else 1, [])
 
-    def listed(self, node: Node | None) -> list[Node]:
+    def listed(self, node: YamlNode | None) -> list[YamlNode]:
         if node and not isinstance(node, Items | Null):
             self.problem(node, f"expected a list, not {show(node)}")
         return node.items if isinstance(node, Items) else []
 
-    def text(self, node: Node | None) -> str:
+    def text(self, node: YamlNode | None) -> str:
         if node and (not isinstance(node, Scalar) or "\0" in node.text):
             self.problem(node, f"expected text, not {show(node)}")
         elif isinstance(node, Scalar):
             self.check_encoding(node)
         return node.text if isinstance(node, Scalar) and not isinstance(node, Null) else ""
 
-    def hook(self, node: Node) -> Hook:
+    def hook(self, node: YamlNode) -> Hook:
         fields = self.fields(self.mapping(node), ("command", "args", "envs", "workdir"), required=("command",))
         envs: dict[str, str] = {}
         for key, value in self.mapping(fields.get("envs")).pairs:

@@ -15,7 +15,7 @@ def render(
     last_apply: float,
     last_seconds: float,
 ) -> str:
-    slices = Counter((gpu.index, each.profile) for gpu in gpus for each in gpu.slices if each.uuid)
+    slices = Counter((gpu.index, slice_.profile) for gpu in gpus for slice_ in gpu.slices if slice_.uuid)
     state = verdict.state
     well = verdict.ready and state is not State.FALLBACK
     families: list[tuple[str, str, list[tuple[dict[str, object], float]]]] = [
@@ -24,7 +24,7 @@ def render(
         ("waiting", "1 while a busy GPU holds up a change.", [({}, state is State.WAITING)]),
         ("reboot_needed", "1 if the change can only finish after a reboot.", [({}, state is State.REBOOT_NEEDED)]),
         ("slices", "MIG devices by GPU and profile.", [({"gpu": g, "profile": p}, n) for (g, p), n in slices.items()]),
-        ("slice_name_info", "Each named slice, with its UUID and instance ids.", [(each, 1) for each in _named(gpus)]),
+        ("slice_name_info", "Each named slice, with its UUID and instance ids.", [(gpu, 1) for gpu in _named(gpus)]),
         ("failures_total", "Runs that failed since boot.", [({}, failures)]),
         ("last_apply_timestamp_seconds", "When a run last changed a GPU; 0 if none since boot.", [({}, last_apply)]),
         ("last_apply_duration_seconds", "How long that run took.", [({}, last_seconds)]),
@@ -40,17 +40,17 @@ def render(
 def _named(gpus: Sequence[SeenGpu]) -> list[dict[str, object]]:
     return [
         {
-            "name": each.name,
-            "uuid": each.uuid,
-            "profile": each.profile,
+            "name": slice_.name,
+            "uuid": slice_.uuid,
+            "profile": slice_.profile,
             "gpu": gpu.index,
             "gpu_uuid": gpu.uuid,
-            "gpu_instance": each.gpu_instance,
-            "compute_instance": each.compute_instance,
+            "gpu_instance": slice_.gpu_instance,
+            "compute_instance": slice_.compute_instance,
         }
         for gpu in gpus
-        for each in gpu.slices
-        if each.name
+        for slice_ in gpu.slices
+        if slice_.name
     ]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from migd.core.errors import BadInput, nearest, quote
 from migd.formats.text import leftover_in_text
-from migd.formats.yamltree import Items, Map, Node, NotYaml, Reader, Scalar, word
+from migd.formats.yamltree import Items, Map, NotYaml, Reader, Scalar, YamlNode, word
 
 KEY = "mig-configs"
 MOST_TEXT_DEPTH = 8  # a policy that holds an Application that holds values that hold a config needs 3
@@ -30,7 +30,7 @@ def configs(reader: Reader, text: str) -> list[Map]:
     return found
 
 
-def _search(reader: Reader, documents: Sequence[Node], text_depth: int) -> Iterator[Map]:
+def _search(reader: Reader, documents: Sequence[YamlNode], text_depth: int) -> Iterator[Map]:
     for document in documents:
         found: list[Map] = []
         others: list[Map] = []
@@ -50,7 +50,7 @@ def _is_config(node: Map) -> bool:
     return body is not None and not (isinstance(body, Scalar) and _MENTION.search(body.text))
 
 
-def _nodes(document: Node) -> Iterator[Node]:
+def _nodes(document: YamlNode) -> Iterator[YamlNode]:
     """All that is not inside a config, in the file's order.
 
     Each node comes once, however many aliases it has. There is no recursion, as a chain of aliases can be very deep.
@@ -67,14 +67,14 @@ def _nodes(document: Node) -> Iterator[Node]:
             stack += [_without_copies(key, value) for key, value in reversed(node.pairs)]
 
 
-def _without_copies(key: Scalar, value: Node) -> Node:
+def _without_copies(key: Scalar, value: YamlNode) -> YamlNode:
     """kubectl and its like keep a copy of an object's older version in `metadata.annotations`."""
     if word(key) == "metadata" and isinstance(value, Map):
         return Map(value.line, [pair for pair in value.pairs if word(pair[0]) != "annotations"])
     return value
 
 
-def _read_text(reader: Reader, node: Scalar, text_depth: int) -> list[Node]:
+def _read_text(reader: Reader, node: Scalar, text_depth: int) -> list[YamlNode]:
     if text_depth > MOST_TEXT_DEPTH:
         raise BadInput(f"{reader.at(node)}: text within text is nested more than {MOST_TEXT_DEPTH} deep")
     try:
@@ -84,27 +84,27 @@ def _read_text(reader: Reader, node: Scalar, text_depth: int) -> list[Node]:
             raise
         return []  # a description or a command that only speaks of the key
     # Plain words read as themselves, again and again.
-    return [each for each in documents if not (isinstance(each, Scalar) and each.text == node.text)]
+    return [item for item in documents if not (isinstance(item, Scalar) and item.text == node.text)]
 
 
 def _report_misspelt_key(reader: Reader, node: Map) -> None:
     """A key is judged by what it holds too, since charts have keys of their own such as `mig` and `config`."""
     for key, value in node.pairs:
-        holds_lists = isinstance(value, Map) and any(isinstance(each, Items) for _, each in value.pairs)
+        holds_lists = isinstance(value, Map) and any(isinstance(node, Items) for _, node in value.pairs)
         suspect = holds_lists and (_holds_labels(value) or re.fullmatch(_NEAR_KEY, word(key)))
         if suspect and (guess := nearest(key.text, [KEY])):
             reader.problem(key, f"unknown key {quote(key.text)}{guess}")
 
 
-def _holds_labels(node: Node) -> bool:
+def _holds_labels(node: YamlNode) -> bool:
     return isinstance(node, Map) and any(_holds_entries(value) for _, value in node.pairs)
 
 
-def _holds_entries(node: Node) -> bool:
-    return isinstance(node, Items) and any(isinstance(each, Map) and each.get("mig-enabled") for each in node.items)
+def _holds_entries(node: YamlNode) -> bool:
+    return isinstance(node, Items) and any(isinstance(item, Map) and item.get("mig-enabled") for item in node.items)
 
 
-def _explain_absence(reader: Reader, first: Node, text: str) -> None:
+def _explain_absence(reader: Reader, first: YamlNode, text: str) -> None:
     if any(_holds_entries(node) for node in _nodes(first)):
         reader.problem(first, f"a level is missing: there is no '{KEY}' to hold the labels")
         return

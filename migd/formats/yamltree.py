@@ -22,12 +22,12 @@ class NotYaml(BadInput):
     """The text cannot be read as YAML at all."""
 
 
-class Node:
+class YamlNode:
     __slots__ = ("line",)
     line: int
 
 
-class Scalar(Node):
+class Scalar(YamlNode):
     __slots__ = ("text",)
 
     def __init__(self, line: int, text: str) -> None:
@@ -46,29 +46,29 @@ class Block(Scalar):
     __slots__ = ()
 
 
-class Items(Node):
+class Items(YamlNode):
     __slots__ = ("items",)
 
-    def __init__(self, line: int, items: list[Node]) -> None:
+    def __init__(self, line: int, items: list[YamlNode]) -> None:
         self.line, self.items = line, items
 
 
-class Map(Node):
+class Map(YamlNode):
     __slots__ = ("pairs",)
 
-    def __init__(self, line: int, pairs: list[tuple[Scalar, Node]]) -> None:
+    def __init__(self, line: int, pairs: list[tuple[Scalar, YamlNode]]) -> None:
         self.line, self.pairs = line, pairs
 
-    def get(self, key: str) -> Node | None:
+    def get(self, key: str) -> YamlNode | None:
         return next((value for name, value in self.pairs if word(name) == key), None)
 
 
-def word(node: Node) -> str:
+def word(node: YamlNode) -> str:
     """A keyword, without regard to stray spaces and letter case."""
     return node.text.strip().lower() if isinstance(node, Scalar) else ""
 
 
-def show(node: Node) -> str:
+def show(node: YamlNode) -> str:
     if isinstance(node, Scalar):
         return "nothing" if isinstance(node, Null) else quote(node.text)
     return "a list" if isinstance(node, Items) else "a mapping"
@@ -80,21 +80,21 @@ class Reader:
     def __init__(self, file: str) -> None:
         self.file = file
         self.problems: list[str] = []
-        self.aliased: set[Node] = set()
+        self.aliased: set[YamlNode] = set()
         self._nodes = self._characters = self._texts = 0
 
-    def at(self, node: Node) -> str:
+    def at(self, node: YamlNode) -> str:
         return f"{self.file}:{node.line}"
 
-    def problem(self, node: Node, text: str) -> None:
+    def problem(self, node: YamlNode, text: str) -> None:
         message = f"{self.at(node)}: {text}"
         if len(self.problems) > 20 * MOST_PROBLEMS_SHOWN:
             raise BadInput("\n".join([*dict.fromkeys(self.problems[:MOST_PROBLEMS_SHOWN]), "more problems follow"]))
         self.problems.append(message)
 
-    def fields(self, node: Map, valid: tuple[str, ...], required: tuple[str, ...] = ()) -> dict[str, Node]:
+    def fields(self, node: Map, valid: tuple[str, ...], required: tuple[str, ...] = ()) -> dict[str, YamlNode]:
         """A mapping's values by key. Unknown, repeated and missing keys are problems."""
-        found: dict[str, Node] = {}
+        found: dict[str, YamlNode] = {}
         advice = ""
         for key, value in node.pairs:
             if word(key) in found:
@@ -110,7 +110,7 @@ class Reader:
                 self.problem(node, f"{quote(name)} is missing")
         return found
 
-    def check_version(self, node: Node | None) -> None:
+    def check_version(self, node: YamlNode | None) -> None:
         if node and word(node) != "v1":
             self.problem(node, f"unknown version {show(node)}; did you mean 'v1'?")
 
@@ -119,7 +119,7 @@ class Reader:
         if _UNREADABLE in node.text:
             self.problem(node, f"{show(node)} is not UTF-8; save the file as UTF-8")
 
-    def documents(self, text: str, within: Scalar | None = None) -> list[Node]:
+    def documents(self, text: str, within: Scalar | None = None) -> list[YamlNode]:
         """Those of the file, or those of a text `within` it. All count towards the same limits."""
         import yaml
 
@@ -135,7 +135,7 @@ class Reader:
         # Bytes that are not UTF-8, or what a wrong decoding left of them. They are harmless in a comment, but YAML
         # forbids them even there.
         text = re.sub(r"[\x80-\x9f\udc80-\udcff]", _UNREADABLE, text)
-        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        self._anchors: dict[str, tuple[YamlNode, int, int]] = {}
         try:
             events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
             starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
@@ -168,10 +168,10 @@ class Reader:
             findings[leftover[0]] = leftover[1]
         return "\n".join(f"{self.file}:{self._line(n)}: {findings[n]}" for n in sorted(findings))
 
-    def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
+    def _node(self, event: Any, events: Iterator[Any], depth: int) -> YamlNode:
         kind, line = type(event).__name__, self._line(event.start_mark.line)
         nodes, characters = self._nodes, self._characters
-        node: Node
+        node: YamlNode
         if kind == "AliasEvent":
             if event.anchor not in self._anchors:
                 guess = nearest(event.anchor, self._anchors)
@@ -204,15 +204,15 @@ class Reader:
         if self._nodes > MOST_NODES or self._characters > MOST_CHARACTERS:
             raise BadInput(f"{self.file}:{line}: too large once its aliases and lists are expanded")
 
-    def _refuse_key(self, key: Node) -> NoReturn:
+    def _refuse_key(self, key: YamlNode) -> NoReturn:
         """To YAML, `{{ count }}` is a mapping whose key is a mapping."""
         source = "".join(text for row, text in enumerate(self._text.split("\n")) if self._line(row) == key.line)
         why = leftover_in_value(source) if "{{" in source else f"a key must be text, not {show(key)}"
         raise NotYaml(f"{self.at(key)}: {why}")
 
-    def _map(self, line: int, children: list[Node]) -> Map:
-        pairs: list[tuple[Scalar, Node]] = []
-        merged: list[Node] = []
+    def _map(self, line: int, children: list[YamlNode]) -> Map:
+        pairs: list[tuple[Scalar, YamlNode]] = []
+        merged: list[YamlNode] = []
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Scalar):
                 self._refuse_key(key)

@@ -38,7 +38,7 @@ def ensure_nodes(host: Host, gpus: Sequence[Gpu], table: dict[Key, int]) -> None
     present = {path.name for path in host.path(FOLDER).glob("*")}
     for gpu in gpus:
         for instance in gpu.instances:
-            for compute in (None, *(each.id for each in instance.computes)):
+            for compute in (None, *(compute.id for compute in instance.computes)):
                 minor = table.get((gpu.minor, instance.id, compute))
                 if minor is not None and os.path.basename(node(minor)) not in present:
                     inner = "" if compute is None else f"ci{compute}/"

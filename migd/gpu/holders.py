@@ -29,7 +29,7 @@ _user_names: dict[str, str] = {}
 
 
 def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
-    uses = [(each.pid, gpu.index, each.instance, each.compute) for gpu in gpus for each in gpu.processes]
+    uses = [(job.pid, gpu.index, job.instance, job.compute) for gpu in gpus for job in gpu.processes]
     return _holders(host, gpus, uses, job=True)
 
 
@@ -63,7 +63,7 @@ def drm_holder(remedy: str) -> Holder:
 
 def traces(holders: Sequence[Holder]) -> tuple[str, ...]:
     """Names by which `remains` can tell, with no driver call, whether these processes and modules are gone."""
-    processes = [process.identity(each.pid) for each in holders if each.pid]
+    processes = [process.identity(holder.pid) for holder in holders if holder.pid]
     modules = [holder.module for holder in holders if holder.module]
     return (*processes, *modules)
 
@@ -77,8 +77,10 @@ def _holders(host: Host, gpus: Sequence[Gpu], uses: Sequence[Use], job: bool) ->
     _look_up_users(host, set(uids.values()))
     found = []
     for pid, index, instance_id, compute_id in dict.fromkeys(uses):
-        instances = (each for gpu in gpus if gpu.index == index for each in gpu.instances if each.id == instance_id)
-        device = next((f"{each.profile.name} at slice {each.start}" for each in instances), "")
+        instances = (
+            instance for gpu in gpus if gpu.index == index for instance in gpu.instances if instance.id == instance_id
+        )
+        device = next((f"{instance.profile.name} at slice {instance.start}" for instance in instances), "")
         command, group = procfs.command(host, pid) or "unknown", procfs.cgroup(host, pid)
         user, unit = _user_names.get(uids[pid], ""), procfs.unit_of(group)
         own = not job and procfs.is_hosts_own(host, pid)

@@ -168,8 +168,8 @@ class Nvml:
     def _create_compute(self, gpu: Gpu, profile: Profile, parent: Any, compute: Compute) -> None:
         """No other client of NVML asks for a placement here, so nothing may depend on that call."""
         kinds = self._compute_kinds(gpu, profile, parent)
-        named = [each for each in kinds if each.profile.enum == compute.enum]
-        fitting = named or [each for each in _best(kinds) if each.profile.slices == compute.slices]
+        named = [kind for kind in kinds if kind.profile.enum == compute.enum]
+        fitting = named or [kind for kind in _best(kinds) if kind.profile.slices == compute.slices]
         if not fitting:
             raise DriverError(f"the driver offers no {compute.slices}c compute instance here", "NOT_FOUND")
         kind = fitting[0]
@@ -282,7 +282,7 @@ class Nvml:
     def _read_profiles(self, gpu: Gpu, device: Any) -> tuple[Profile, ...]:
         """Empty where the driver hides them while MIG is off."""
         model = catalogue.by_pci_id(gpu.pci_id)
-        known = {each.enum: each for each in model.profiles} if model else {}
+        known = {profile.enum: profile for profile in model.profiles} if model else {}
         aligned = self._card_facts(gpu, device).aligned
         # Only version 2 has the name, and only version 1 answers while MIG is off or on an old driver.
         infos = self._profile_infos(device, version=2) if gpu.mode else {}
@@ -306,7 +306,7 @@ class Nvml:
                 if _miscounts(gpu) and enum in known:
                     profile = profile._replace(max_count=max(profile.max_count, known[enum].max_count))
                 found.append(profile)
-        return tuple(sorted(found, key=lambda each: (each.slices, each.size, each.enum)))
+        return tuple(sorted(found, key=lambda profile: (profile.slices, profile.size, profile.enum)))
 
     def _profile_infos(self, device: Any, version: int) -> dict[int, Any]:
         infos = {}
@@ -333,15 +333,17 @@ class Nvml:
             has_room = any(not bits(start, profile.size) & taken for start in profile.starts)
             for handle, info in self._instances(gpu, device, profile) if has_room else ():
                 kinds = self._compute_kinds(gpu, profile, handle)
-                profile = profile._replace(computes=tuple(each.profile for each in _best(kinds)))
+                profile = profile._replace(computes=tuple(kind.profile for kind in _best(kinds)))
                 computes = self._computes(profile, handle, kinds)
                 instances.append(Instance(profile, info.placement.start, computes, info.id))
                 taken |= bits(info.placement.start, profile.size)
             profiles.append(profile)
         uuids = self._device_uuids(device, instances)
         named = [
-            each._replace(computes=tuple(c._replace(uuid=uuids.get((each.id, c.id), "")) for c in each.computes))
-            for each in sorted(instances, key=lambda each: each.start)
+            instance._replace(
+                computes=tuple(c._replace(uuid=uuids.get((instance.id, c.id), "")) for c in instance.computes)
+            )
+            for instance in sorted(instances, key=lambda other: other.start)
         ]
         return replace(gpu, profiles=tuple(profiles), instances=tuple(named))
 
@@ -349,7 +351,7 @@ class Nvml:
         """The largest kind is asked for first: most instances hold one of those, and then nothing else."""
         found = []
         free = profile.slices
-        for kind in sorted(kinds, key=lambda each: -each.profile.slices):
+        for kind in sorted(kinds, key=lambda kind: -kind.profile.slices):
             if kind.profile.slices > free:
                 continue
             ask = "GpuInstanceGetComputeInstances", instance, kind.id, pynvml.c_nvmlComputeInstance_t
@@ -358,7 +360,7 @@ class Nvml:
                 start = 0 if kind.profile.slices == profile.slices else info.placement.start
                 found.append(Compute(kind.profile.slices, start, kind.profile.enum, info.id))
                 free -= kind.profile.slices
-        return tuple(sorted(found, key=lambda each: each.id or 0))
+        return tuple(sorted(found, key=lambda compute: compute.id or 0))
 
     def _compute_kinds(self, gpu: Gpu, profile: Profile, instance: Any) -> list[_ComputeKind]:
         key = (_model_key(gpu), profile.enum)
@@ -389,11 +391,11 @@ class Nvml:
             return shape  # if the GPU itself is in trouble, the next call says so
         if not spots:
             return shape
-        return shape._replace(size=spots[0].size, starts=tuple(sorted(each.start for each in spots)))
+        return shape._replace(size=spots[0].size, starts=tuple(sorted(spot.start for spot in spots)))
 
     def _device_uuids(self, device: Any, instances: list[Instance]) -> dict[tuple[int | None, int | None], str]:
         """By the ids of the GPU instance and the compute instance. There is one MIG device for each of the latter."""
-        compute_ids = {each.id: [compute.id for compute in each.computes] for each in instances}
+        compute_ids = {instance.id: [compute.id for compute in instance.computes] for instance in instances}
         expected = {(instance, compute) for instance, computes in compute_ids.items() for compute in computes}
         uuids: dict[tuple[int | None, int | None], str] = {}
         for index in range(self._call("DeviceGetMaxMigDeviceCount", device) if expected else 0):
@@ -413,9 +415,9 @@ class Nvml:
             listed = self._call(f"DeviceGet{kind}RunningProcesses_v3", device, skip=_UNAVAILABLE)
             if listed is None:
                 listed = self._call(f"DeviceGet{kind}RunningProcesses_v2", device, skip=_UNAVAILABLE)
-            for each in listed or ():
-                instance, compute = (None if n == _NO_ID else n for n in (each.gpuInstanceId, each.computeInstanceId))
-                found.append(Process(each.pid, instance, compute))
+            for item in listed or ():
+                instance, compute = (None if n == _NO_ID else n for n in (item.gpuInstanceId, item.computeInstanceId))
+                found.append(Process(item.pid, instance, compute))
         return tuple(found)
 
 
@@ -459,7 +461,7 @@ def _profile(name: str, enum: int, info: Any, spots: list[Any], aligned: bool) -
         info.multiprocessorCount,
         (info.decoderCount, info.encoderCount, info.jpegCount, info.ofaCount),
         spots[0].size,
-        tuple(sorted(each.start for each in spots)),
+        tuple(sorted(spot.start for spot in spots)),
         catalogue.compute_profiles(info.sliceCount, aligned),
     )
 
@@ -470,4 +472,4 @@ def _best(kinds: list[_ComputeKind]) -> list[_ComputeKind]:
     Enum 8, the NVL variant, shares its name with the plain 7c and fails where that works.
     """
     ranked = sorted(kinds, key=lambda k: (k.profile.enum != 8, k.profile.max_count, k.sm, -k.profile.enum))
-    return sorted({each.profile.slices: each for each in ranked}.values(), key=lambda each: each.profile.slices)
+    return sorted({kind.profile.slices: kind for kind in ranked}.values(), key=lambda kind: kind.profile.slices)

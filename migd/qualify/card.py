@@ -29,8 +29,8 @@ class Card:
     def become(self, target: Target) -> None:
         """Change the GPU, unless the owner has interrupted or someone else has begun a job on it."""
         process.check_stop()
-        if any(each.pid not in self.own_jobs for each in self.read().processes):
-            raise Busy([each for each in holders.find(self.host, [self.gpu]) if each.pid not in self.own_jobs])
+        if any(job.pid not in self.own_jobs for job in self.read().processes):
+            raise Busy([holder for holder in holders.find(self.host, [self.gpu]) if holder.pid not in self.own_jobs])
         self._converge(target)
 
     def build(self, instances: Sequence[Instance]) -> None:

@@ -33,7 +33,7 @@ def the_mode_switches(card: Card) -> str:
 
 def every_placement_works(card: Card) -> str:
     instances = [_whole(profile, start) for profile in _profiles(card) for start in profile.starts]
-    _build_each(card, [(each,) for each in instances])
+    _build_each(card, [(instance,) for instance in instances])
     return f"{len(instances)} placements of {len(card.gpu.profiles)} profiles were made and read back"
 
 
@@ -45,7 +45,7 @@ def the_counts_hold(card: Card) -> str:
         layouts.append(layout)
     _build_each(card, layouts)
     for profile, layout in zip(profiles, layouts, strict=True):
-        taken = sum(bits(each.start, profile.size) for each in layout)
+        taken = sum(bits(instance.start, profile.size) for instance in layout)
         if free := [start for start in profile.starts if not bits(start, profile.size) & taken]:
             card.build(layout)
             if not card.refusal(Step("create", Instance(profile, free[0]))):
@@ -66,7 +66,7 @@ def instances_divide(card: Card) -> str:
             divisions: list[tuple[Compute, ...]] = [(Compute(kind.slices, start),) for start in kind.starts]
             if full := fill(profile, profile.starts[0], (kind.slices,) * kind.max_count, None, frozenset()):
                 divisions.append(full.computes)
-            layouts += [(Instance(profile, profile.starts[0], each),) for each in dict.fromkeys(divisions)]
+            layouts += [(Instance(profile, profile.starts[0], division),) for division in dict.fromkeys(divisions)]
     _build_each(card, layouts)
     return f"{len(layouts)} divisions were made and read back"
 
@@ -82,7 +82,7 @@ def the_placement_calls_work(card: Card) -> str:
 
 def slots_are_aligned_from_hopper_on(card: Card) -> str:
     """Two 3c fill eight aligned slots. Where they take three slots each, one is left between them."""
-    profile = next((each for each in _profiles(card) if each.slices == 7), None)
+    profile = next((profile for profile in _profiles(card) if profile.slices == 7), None)
     if not profile:
         raise Inapplicable("the GPU has no 7g profile")
     card.build([Instance(profile, 0, (Compute(3, 0), Compute(3, 4)))])
@@ -97,7 +97,7 @@ def slots_are_aligned_from_hopper_on(card: Card) -> str:
 def a_job_is_listed(card: Card) -> str:
     held = _build_smallest(card)
     with client.holding(card, held) as pid:
-        listed = [(each.instance, each.compute) for each in card.read().processes if each.pid == pid]
+        listed = [(job.instance, job.compute) for job in card.read().processes if job.pid == pid]
     if (held.id, held.computes[0].id) not in listed:
         raise Contradicted(f"it is listed with the ids {listed}" if listed else "its process id is not listed")
     return "it is listed with the ids of both"
@@ -135,7 +135,7 @@ def a_held_instance_is_in_use(card: Card) -> str:
 def instances_outlive_the_client(card: Card) -> str:
     made = _build_smallest(card)
     card.driver.release()
-    if [(each.place, each.computes) for each in card.read().instances] != [(made.place, made.computes)]:
+    if [(instance.place, instance.computes) for instance in card.read().instances] != [(made.place, made.computes)]:
         raise Contradicted("the instance was gone or had changed")
     return "the instance was there for a new client"
 
@@ -147,7 +147,7 @@ def uuids_repeat(card: Card) -> str:
     for _ in range(2):
         card.build([])
         card.build(layout)
-        rounds.append([compute.uuid for each in card.gpu.instances for compute in each.computes])
+        rounds.append([compute.uuid for instance in card.gpu.instances for compute in instance.computes])
     if not all(rounds[0]):
         raise Contradicted("a compute instance has no MIG device")
     repeated = sum(first == second for first, second in zip(*rounds, strict=True))
@@ -176,7 +176,7 @@ CHECKS: dict[str, Callable[[Card], str]] = {
 def catalogue_differences(card: Card) -> list[tuple[str, str, object, object]]:
     """Each as profile, field, the driver's value and the catalogue's."""
     model = catalogue.by_pci_id(card.gpu.pci_id)
-    known = {each.enum: each for each in model.profiles} if model else {}
+    known = {profile.enum: profile for profile in model.profiles} if model else {}
     differences: list[tuple[str, str, object, object]] = []
     for profile in _profiles(card):
         # The driver tells how a profile divides only while an instance of it exists.
@@ -186,7 +186,7 @@ def catalogue_differences(card: Card) -> list[tuple[str, str, object, object]]:
         for field in Profile._fields:
             if not listed or getattr(live, field) != getattr(listed, field):
                 differences.append((live.name, field, getattr(live, field), listed and getattr(listed, field)))
-    return differences + [(each.name, "name", None, each.name) for each in known.values()]
+    return differences + [(profile.name, "name", None, profile.name) for profile in known.values()]
 
 
 def _profiles(card: Card) -> tuple[Profile, ...]:
@@ -200,7 +200,7 @@ def _profiles(card: Card) -> tuple[Profile, ...]:
 
 def _divisible(card: Card) -> list[Profile]:
     """One profile of each size, with the driver's own compute profiles."""
-    by_size = {each.slices: each for each in reversed(_profiles(card)) if each.slices > 1}
+    by_size = {profile.slices: profile for profile in reversed(_profiles(card)) if profile.slices > 1}
     found = []
     for profile in by_size.values():
         card.build([Instance(profile, profile.starts[0])])

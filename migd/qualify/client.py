@@ -57,7 +57,7 @@ def _tell_the_simulator(card: Card, instance: Instance, pid: int) -> None:
     from migd.sim.node import Node
 
     with Node(card.host.root).edit() as state:
-        simulated = next(each for each in state["cards"] if each["address"] == card.gpu.address)
+        simulated = next(other for other in state["cards"] if other["address"] == card.gpu.address)
         job = {"process": process.identity(pid), "instance": instance.id, "compute": instance.computes[0].id}
         simulated["jobs"].append(job)
 

@@ -41,18 +41,18 @@ class HardwareReport:
 
     @property
     def tally(self) -> str:
-        counts = Counter(each.verdict for each in self.findings)
+        counts = Counter(finding.verdict for finding in self.findings)
         return ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Answer)
 
     @property
     def passed(self) -> bool:
         """A run that could check nothing has not passed."""
-        verdicts = {each.verdict for each in self.findings} - {Answer.NOT_CHECKED}
+        verdicts = {finding.verdict for finding in self.findings} - {Answer.NOT_CHECKED}
         return verdicts == {Answer.CONFIRMED} and not (self.stopped or self.not_restored)
 
 
 def render(report: HardwareReport) -> str:
-    findings = [(each.assumption, each.verdict.value, _anonymous(each.seen)) for each in report.findings]
+    findings = [(finding.assumption, finding.verdict.value, _anonymous(finding.seen)) for finding in report.findings]
     sections = [
         "# migd hardware report",
         _table(("Fact", "Value"), _facts(report)),

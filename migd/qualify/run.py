@@ -100,7 +100,7 @@ def _spare_gpu(host: Host, driver: Driver, index: int) -> Gpu:
     if gpu.mode != gpu.pending:
         raise MigdError(f"{gpu} has a MIG mode pending, which a checkpoint cannot hold; reset it or reboot first")
     # A monitor counts too: its refusals would pass for the driver's. nvidia-persistenced gives way by itself.
-    if users := [each for each in holders.find(host, [gpu]) if each.command != _PERSISTENCED]:
+    if users := [holder for holder in holders.find(host, [gpu]) if holder.command != _PERSISTENCED]:
         raise Busy(users)
     return gpu
 
@@ -129,7 +129,9 @@ def _try_everything(card: Card, report: HardwareReport) -> None:
         # The message of Busy names a user and a command, which the report must not.
         report.stopped = "another process began to use the GPU" if isinstance(error, Busy) else str(error)
         remaining = list(checks.CHECKS)[len(report.findings) :]
-        report.findings += [Observation(each, Answer.NOT_CHECKED, "the run ended first") for each in remaining]
+        report.findings += [
+            Observation(assumption, Answer.NOT_CHECKED, "the run ended first") for assumption in remaining
+        ]
 
 
 def _try(card: Card, assumption: str) -> Observation:
@@ -155,7 +157,9 @@ def _restore(card: Card, before: Gpu, report: HardwareReport) -> None:
 
 
 def _uuids(gpu: Gpu) -> dict[object, str]:
-    return {(each.place, compute.place): compute.uuid for each in gpu.instances for compute in each.computes}
+    return {
+        (instance.place, compute.place): compute.uuid for instance in gpu.instances for compute in instance.computes
+    }
 
 
 def _how_to_restore(host: Host) -> str:

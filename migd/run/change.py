@@ -46,7 +46,7 @@ def unchanged_results(plan: Plan) -> list[GpuResult]:
     results = [GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost]
     for change in plan.selected:
         results.append(GpuResult(change.gpu, change.gpu, Ending.NOT_BEGUN if change.needed else Ending.KEPT))
-    return sorted(results, key=lambda each: each.index)
+    return sorted(results, key=lambda result: result.index)
 
 
 class Changer:
@@ -67,7 +67,7 @@ class Changer:
         errors: list[MigdError] = []
         with locks.gpus_lock(machine.host, machine.settings.driver_timeout, changing=True):
             for position, batch in enumerate(batches):
-                still_to_do = [index for each in batches[position:] for index in each]
+                still_to_do = [index for batch in batches[position:] for index in batch]
                 try:
                     process.check_stop()
                     self._require_no_new_job(still_to_do)
@@ -76,7 +76,7 @@ class Changer:
                 with process.uninterrupted():
                     done = self._change_batch(batch)
                 results += done
-                errors += [each.error for each in done if each.error]
+                errors += [result.error for result in done if result.error]
                 if machine.driver.hung or any(map(ends_the_run, errors)):
                     break
         return results, errors

@@ -70,33 +70,33 @@ class Consumers:
         return guards(self._machine)
 
     def begin(self) -> None:
-        for each in self._all:
-            each.begin()
+        for consumer in self._all:
+            consumer.begin()
 
     def advise(self, plan: Plan) -> list[str]:
-        return [line for each in (*self._all, *self._guards) for line in each.advise(plan)]
+        return [line for consumer in (*self._all, *self._guards) for line in consumer.advise(plan)]
 
     def inspect(self, impact: Impact) -> Inspection:
         found = Inspection()
-        for each in reversed([*self._all, *self._guards]):  # the units last, with all that the others want stopped
-            found = each.inspect(impact, found)
+        for consumer in reversed([*self._all, *self._guards]):  # the units last, with all that the others want stopped
+            found = consumer.inspect(impact, found)
         return found
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
-        for each in self._all:
-            each.prepare(impact, found)
+        for consumer in self._all:
+            consumer.prepare(impact, found)
 
     def publish(self, news: News) -> Errors:
-        return _every(partial(each.publish, news) for each in self._all)
+        return _every(partial(consumer.publish, news) for consumer in self._all)
 
     def give_back(self) -> Errors:
-        return _every(each.give_back for each in self._all)
+        return _every(consumer.give_back for consumer in self._all)
 
     def end(self, news: News) -> Errors:
-        return _every(partial(each.end, news) for each in self._all)
+        return _every(partial(consumer.end, news) for consumer in self._all)
 
     def confirm(self) -> Errors:
-        return _every(each.confirm for each in self._all)
+        return _every(consumer.confirm for consumer in self._all)
 
 
 def _every(actions: Iterable[Callable[[], None]]) -> Errors:

@@ -28,7 +28,7 @@ class Converger:
         self.created: Counter[int] = Counter()  # GPU instances, by GPU
         self.destroyed: Counter[int] = Counter()
         self._machine, self._driver, self._units, self._in_use = machine, machine.driver, units, in_use
-        self._order = {gpu.index: [each.place for each in gpu.instances] for gpu in gpus}
+        self._order = {gpu.index: [instance.place for instance in gpu.instances] for gpu in gpus}
 
     def converge(
         self, batch: Sequence[int], target_of: TargetOf, skip_reset: bool = False, read_first: bool = False
@@ -96,7 +96,7 @@ class Converger:
             raise DriverError("the driver accepts the new MIG mode, but does not store it")
 
     def _reset(self, batch: Sequence[int], pending: Sequence[int]) -> None:
-        if using := [each for each in self._holders_of(batch) if not blockers.is_persistenced(each)]:
+        if using := [holder for holder in self._holders_of(batch) if not blockers.is_persistenced(holder)]:
             raise Busy(blockers.once_each(using))
         self._machine.report(f"{name_gpus(batch)}: resetting")
         self.touched.update(batch)
@@ -163,10 +163,10 @@ class Converger:
             elif not step.compute:
                 self.created[index] += 1
                 place = step.instance.place
-                self._order[index] = [each for each in self._order[index] if each != place] + [place]
+                self._order[index] = [other for other in self._order[index] if other != place] + [place]
 
     def _holders_of(self, indexes: Sequence[int]) -> list[Holder]:
-        return [each for each in holders.find(self._machine.host, self.gpus) if each.gpu in indexes]
+        return [holder for holder in holders.find(self._machine.host, self.gpus) if holder.gpu in indexes]
 
     def _explained(
         self, error: DriverError, indexes: Sequence[int], change: Change | None = None, resetting: bool = False
@@ -177,8 +177,8 @@ class Converger:
         for index in indexes:
             self._refresh(index)
         everyone = self._holders_of(indexes)
-        suspects = [each for each in everyone if change and change.disturbs(each)]
-        suspects = suspects or [each for each in everyone if not blockers.is_persistenced(each)]
+        suspects = [holder for holder in everyone if change and change.disturbs(holder)]
+        suspects = suspects or [holder for holder in everyone if not blockers.is_persistenced(holder)]
         if not suspects:
             # The module can hold a GPU against a reset, and an instance that has graphics against its end.
             graphics = change and any("+gfx" in step.instance.profile.name for step in change.steps)

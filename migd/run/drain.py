@@ -34,12 +34,12 @@ def waiters(host: Host) -> list[str]:
 
 def is_left_to(host: Host, owner: str) -> bool:
     """Whether a drain is open that nobody else is waiting behind."""
-    return is_open(host) and not any(process.alive(each) for each in waiters(host) if each != owner)
+    return is_open(host) and not any(process.alive(waiter) for waiter in waiters(host) if waiter != owner)
 
 
 def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> None:
     host = machine.host
-    schedulers = [each for each in consumers.schedulers if each.drains]
+    schedulers = [consumer for consumer in consumers.schedulers if consumer.drains]
     hooks = [consumers.hooks] if consumers.hooks.drains else []
     if not schedulers and not hooks:
         return
@@ -49,7 +49,7 @@ def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> 
         record = Drained(
             drained=True,
             waiters=sorted({*filter(process.alive, _waiters(old)), goal.request.owner}),
-            shipped=sorted({*old.shipped, *(each.name for each in schedulers)}),
+            shipped=sorted({*old.shipped, *(consumer.name for consumer in schedulers)}),
             hooks_files=sorted({*old.hooks_files, *hooks_files}),
         )
         store.save(host, record)  # first, so that a crash cannot leave a drain that nobody knows of
@@ -79,7 +79,7 @@ def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
             for consumer in schedulers:
                 errors += errors_of(partial(consumer.follow_up, outcome.news, is_open(host)))
             errors += _leave(machine, outcome)
-            if not any(isinstance(each, Interrupted) for each in errors):
+            if not any(isinstance(error, Interrupted) for error in errors):
                 reasons = [error for error in errors if isinstance(error, NotReady)]
                 store.save(host, Unready("\n".join(map(str, reasons)), trouble_of(reasons)))
     except MigdError as error:
@@ -95,7 +95,7 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     leaving = {outcome.goal.request.owner}
     if outcome.reached and (daemon := running_daemon(host)):
         leaving.add(daemon.process)  # what the daemon waited for has been done, or has been outranked
-    others = [each for each in _waiters(record) if each not in leaving and process.alive(each)]
+    others = [waiter for waiter in _waiters(record) if waiter not in leaving and process.alive(waiter)]
     if others or _is_unfinished(host, outcome):
         store.save(host, replace(record, process="", waiters=others))
         return ()
@@ -116,7 +116,7 @@ def _is_unfinished(host: Host, outcome: Outcome) -> bool:
     half_done = set(store.load(host, Debts).devices)
     if outcome.reached:
         # A card that has died must not keep the others out of service once a layout that omits it is in place.
-        selected = {each.before.uuid for each in outcome.results or ()}
+        selected = {result.before.uuid for result in outcome.results or ()}
         half_done &= selected | {gpu.uuid for gpu in outcome.gpus or () if not gpu.lost}
     return bool(half_done) or is_mode_pending(host)
 
@@ -137,4 +137,4 @@ def _those_that_drained(machine: Machine, goal: Goal, record: Drained) -> list[C
 
 
 def _waiters(record: Drained) -> list[str]:
-    return [each for each in (*record.waiters, record.process) if each]
+    return [waiter for waiter in (*record.waiters, record.process) if waiter]

@@ -28,7 +28,7 @@ def apply(machine: Machine, goal: Goal) -> Outcome:
     """Checks every selected GPU before it writes to any."""
     host, results = machine.host, []
     devices = sysfs.gpus(host)
-    gpus = tuple(_from_pci(index, each) for index, each in enumerate(devices))
+    gpus = tuple(_from_pci(index, card) for index, card in enumerate(devices))
     gpus = cards.mark_ignored(host, gpus, machine.settings.ignore_gpus)
     if not gpus or not goal.layout:
         raise MigdError("this node has no NVIDIA GPU")
@@ -43,7 +43,9 @@ def apply(machine: Machine, goal: Goal) -> Outcome:
     refuse(selected.problems + bound, BadInput)
     modes = {index: _read_mode(host, gpus[index]) for index in selected.targets}
 
-    due = {index: each for index, each in selected.targets.items() if modes[index] != (each.enabled, each.enabled)}
+    due = {
+        index: target for index, target in selected.targets.items() if modes[index] != (target.enabled, target.enabled)
+    }
     before = {index: replace(gpus[index], mode=modes[index][0], pending=modes[index][1]) for index in due}
     history.adopt_drafts(host, goal.selection)
     if due:
@@ -60,7 +62,7 @@ def apply(machine: Machine, goal: Goal) -> Outcome:
         else:
             error = ModePending(f"{gpu}: the new MIG mode is pending and needs a reboot")
             results.append(GpuResult(gpu, after, Ending.MODE_PENDING, error, touched=True))
-    outcome = Outcome(goal, tuple(each.error for each in results if each.error), results=tuple(results))
+    outcome = Outcome(goal, tuple(result.error for result in results if result.error), results=tuple(results))
     history.keep_line(host, outcome)
     return outcome
 

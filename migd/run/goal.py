@@ -130,13 +130,13 @@ class Goal:
             selected, placements = selected.modes_only(), owed
         else:
             placements = self.last_placements | self.wishes
-        targets = {index: _steered(each, gpus[index], placements) for index, each in selected.targets.items()}
+        targets = {index: _steered(target, gpus[index], placements) for index, target in selected.targets.items()}
         return replace(selected, targets=targets)
 
     def in_creation_order(self, gpu: Gpu) -> Gpu:
         """The driver does not tell in which order instances were made, but the stored layout may."""
         known = self.last_placements[gpu.uuid].instances if gpu.uuid in self.last_placements else ()
-        return gpu.in_order([(each.enum, each.start) for each in known])
+        return gpu.in_order([(instance.enum, instance.start) for instance in known])
 
     def back_to(self, owed: Saved) -> "Goal":
         """The goal that puts half-done GPUs back."""

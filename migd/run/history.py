@@ -71,9 +71,10 @@ def keep_line(host: Host, outcome: Outcome) -> None:
     change = stored_history.take_draft(host)
     if not change or not outcome.touched:
         return
-    results = sorted((each for each in outcome.every_result if each.touched), key=lambda each: each.index)
+    results = sorted((result for result in outcome.every_result if result.touched), key=lambda result: result.index)
     gpus = [
-        _gpu(each.before, None if each.ending is Ending.STRANDED else each.after, each.ending.value) for each in results
+        _gpu(result.before, None if result.ending is Ending.STRANDED else result.after, result.ending.value)
+        for result in results
     ]
     error = outcome.reason[:2000] or None
     stored_history.append(host, replace(change, state=outcome.state.value, error=error, gpus=gpus))

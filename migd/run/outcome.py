@@ -73,32 +73,34 @@ class Outcome:
         return (*(self.results or ()), *self.side_results)
 
     def ended(self, ending: Ending) -> list[int]:
-        return sorted({each.index for each in self.every_result if each.ending is ending})
+        return sorted({result.index for result in self.every_result if result.ending is ending})
 
     @property
     def reached(self) -> bool:
         """Every selected GPU that the driver can reach is as wanted."""
-        return self.results is not None and all(each.as_wanted or each.ending is Ending.LOST for each in self.results)
+        return self.results is not None and all(
+            result.as_wanted or result.ending is Ending.LOST for result in self.results
+        )
 
     @property
     def touched(self) -> bool:
-        return any(each.touched for each in self.every_result)
+        return any(result.touched for result in self.every_result)
 
     @property
     def changed(self) -> list[int]:
-        return sorted({each.index for each in self.every_result if each.changed})
+        return sorted({result.index for result in self.every_result if result.changed})
 
     @property
     def disturbed(self) -> bool:
         """Whether trying again would cost the node something."""
-        if self.goal.rolling and self.holders and any(each.ending is Ending.CHANGED for each in self.results or ()):
+        if self.goal.rolling and self.holders and any(result.ending is Ending.CHANGED for result in self.results or ()):
             return False  # a roll has only so many steps, and one that got further must not slow the next
         return self.prepared or self.touched
 
     @property
     def failures(self) -> list[MigdError]:
         """A pending mode is no failure if the caller asked for the reset to be skipped."""
-        return [each for each in self.errors if not (self.goal.request.skip_reset and isinstance(each, ModePending))]
+        return [error for error in self.errors if not (self.goal.request.skip_reset and isinstance(error, ModePending))]
 
     @property
     def exit_code(self) -> int:
@@ -119,7 +121,7 @@ class Outcome:
 
     @property
     def holders(self) -> list[Holder]:
-        return [holder for each in self.errors if isinstance(each, Busy) for holder in each.holders]
+        return [holder for error in self.errors if isinstance(error, Busy) for holder in error.holders]
 
     @property
     def state(self) -> State:
@@ -128,7 +130,7 @@ class Outcome:
 
     @property
     def news(self) -> News:
-        reached = {each.index: self.targets[each.index] for each in self.results or () if each.as_wanted}
+        reached = {result.index: self.targets[result.index] for result in self.results or () if result.as_wanted}
         nothing_selected = not self.goal.selection.label and not self.goal.selection.problem
         return News(
             gpus=self.gpus,

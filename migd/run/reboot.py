@@ -15,11 +15,11 @@ MOST_REBOOTS = 3  # without a success between, in case the wanted state differs 
 def reboot_once(machine: Machine, outcome: Outcome) -> bool:
     """Reboot for a pending mode if that is allowed, safe and not yet tried. Says whether it is under way."""
     systemd = machine.systemd
-    pending = outcome.errors and all(isinstance(each, ModePending) for each in outcome.errors)
+    pending = outcome.errors and all(isinstance(error, ModePending) for error in outcome.errors)
     if not (pending and systemd and machine.settings.allow_reboot):
         return False
     gpus = outcome.gpus or ()
-    modes = sorted((each.index, each.after.pending) for each in outcome.results or ())
+    modes = sorted((result.index, result.after.pending) for result in outcome.results or ())
     wanted = " ".join(f"{index}:{'on' if pending else 'off'}" for index, pending in modes)
     guard = store.load(machine.host, RebootGuard)
     try:

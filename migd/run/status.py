@@ -155,7 +155,7 @@ def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
     goal, differing = outcome.goal, None
     # A driver that was loaded again since has none of the instances that the run made.
     if outcome.results is not None and outcome.driver_load == present_driver_load(host):
-        differing = tuple(each.index for each in outcome.results if not each.as_wanted)
+        differing = tuple(result.index for result in outcome.results if not result.as_wanted)
     facts = replace(
         facts_of_the_node(host, goal.selection, outcome.gpus),
         differing=differing,
@@ -177,7 +177,7 @@ def facts_at_a_look(
     errors = tuple(errors)
     try:
         if plan := plan_of(host, selection, gpus):
-            unlike = (*plan.lost, *(each.gpu for each in plan.changes), *_misnamed(host, plan))
+            unlike = (*plan.lost, *(change.gpu for change in plan.changes), *_misnamed(host, plan))
             differing = tuple(sorted({gpu.index for gpu in unlike}))
             errors += tuple(map(GpuLost, losses(plan.lost)))
     except Impossible as error:

@@ -35,7 +35,7 @@ def run_when_free(machine: Machine, request: Request, patience: float) -> Outcom
 
 def _following(earlier: Outcome, later: Outcome) -> Outcome:
     """What earlier tries did is part of the command's answer."""
-    done = tuple(each for each in earlier.every_result if each.changed)
+    done = tuple(result for result in earlier.every_result if result.changed)
     stopped = tuple(dict.fromkeys(earlier.stopped + later.stopped))
     return replace(later, side_results=done + later.side_results, stopped=stopped)
 
@@ -60,7 +60,7 @@ def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float)
                 process.pause(POLL)  # it may be a file that is half saved; if not, the try reports it
                 return outcome, True
             same_layout = goal.layout == outcome.goal.layout
-            if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, each) for each in hidden):
+            if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, trace) for trace in hidden):
                 continue
             busy = look(machine, goal, draining=True).busy
         except Interrupted:

@@ -97,7 +97,7 @@ class Library:
         require(not found[0]["lost"], "GPU_IS_LOST")
         require(found[0]["resets"] == resets, "INVALID_ARGUMENT")
         for number, children in zip(ids, ("instances", "computes"), strict=False):
-            found += [each for each in found[-1][children] if each["id"] == number]
+            found += [item for item in found[-1][children] if item["id"] == number]
         require(len(found) == 1 + len(ids), "INVALID_ARGUMENT")
         return found
 
@@ -130,7 +130,7 @@ class Library:
 
     def c_Shutdown(self) -> None:
         with self._node.edit() as state:
-            state["clients"] = [each for each in state["clients"] if each != process.identity(os.getpid())]
+            state["clients"] = [client for client in state["clients"] if client != process.identity(os.getpid())]
 
     def c_SystemGetDriverVersion(self, text: Any, room: int) -> None:
         text.value = f"{self._now()['driver']}.00 (simulated)".encode()
@@ -193,7 +193,7 @@ class Library:
 
     def c_DeviceGetGpuInstanceProfileInfo(self, device: Any, enum: int, info: Any) -> None:
         card = self._card(device)
-        found = [each for each in nodes.model_of(card).profiles if each.enum == enum]
+        found = [profile for profile in nodes.model_of(card).profiles if profile.enum == enum]
         require(found and (card["mode"] or self._now()["driver"] > 535), "NOT_SUPPORTED")
         profile = found[0]
         _fill(info, id=profile.id, sliceCount=profile.slices, instanceCount=self._claimed(profile.max_count))
@@ -218,7 +218,9 @@ class Library:
     def c_DeviceGetGpuInstances(self, device: Any, profile_id: int, array: Any, count: Any) -> None:
         card = self._card(device)
         require(card["mode"], "NOT_SUPPORTED")
-        self._list(device, [each for each in card["instances"] if each["profile"] == profile_id], array, count)
+        self._list(
+            device, [instance for instance in card["instances"] if instance["profile"] == profile_id], array, count
+        )
 
     def c_DeviceCreateGpuInstanceWithPlacement(self, device: Any, profile_id: int, spot: Any, handle: Any) -> None:
         with self._change("create-gi", device) as (state, _):
@@ -240,7 +242,7 @@ class Library:
 
     def _compute_kind(self, instance: Any, enum: int) -> Any:
         card, part = self._find(instance)
-        found = [each for each in rules.profile_of(card, part["profile"]).computes if each.enum == enum]
+        found = [kind for kind in rules.profile_of(card, part["profile"]).computes if kind.enum == enum]
         require(found, "NOT_SUPPORTED")
         return found[0]
 
@@ -254,10 +256,10 @@ class Library:
 
     def c_GpuInstanceGetComputeInstances(self, instance: Any, enum: int, array: Any, count: Any) -> None:
         computes = self._find(instance)[-1]["computes"]
-        self._list(instance, [each for each in computes if each["enum"] == enum], array, count)
+        self._list(instance, [compute for compute in computes if compute["enum"] == enum], array, count)
 
     def c_GpuInstanceGetComputeInstanceById(self, instance: Any, number: int, handle: Any) -> None:
-        require(any(each["id"] == number for each in self._find(instance)[-1]["computes"]), "NOT_FOUND")
+        require(any(compute["id"] == number for compute in self._find(instance)[-1]["computes"]), "NOT_FOUND")
         self._give(handle, *self._key(instance), number)
 
     def c_GpuInstanceCreateComputeInstanceWithPlacement(self, instance: Any, enum: int, spot: Any, handle: Any) -> None:

@@ -130,7 +130,7 @@ class Node:
 
     def in_use(self, state: State, card: Card, by_other_than: int = 0) -> bool:
         """Whether anything would block a reset."""
-        clients = [each for each in state["clients"] if not each.startswith(f"{by_other_than}:")]
+        clients = [client for client in state["clients"] if not client.startswith(f"{by_other_than}:")]
         return self._drm_holds_the_gpus(state) or bool(jobs(card)) or any(map(process.alive, clients))
 
     def _drm_holds_the_gpus(self, state: State) -> bool:

@@ -89,21 +89,21 @@ def set_mode(node: Node, state: State, card: Card, enabled: bool) -> str:
 
 
 def _fits(siblings: list[Part], start: int, size: int) -> bool:
-    return all(start + size <= each["start"] or each["start"] + each["size"] <= start for each in siblings)
+    return all(start + size <= sibling["start"] or sibling["start"] + sibling["size"] <= start for sibling in siblings)
 
 
 def _free_id(siblings: list[Part], first: int) -> int:
-    return next(number for number in count(first) if all(each["id"] != number for each in siblings))
+    return next(number for number in count(first) if all(sibling["id"] != number for sibling in siblings))
 
 
 def create_instance(node: Node, card: Card, profile_id: int, start: int, size: int) -> Part:
     require(card["mode"], "NOT_SUPPORTED")
     profile, siblings = profile_of(card, profile_id), card["instances"]
     require(start in profile.starts and size == profile.size, "INVALID_ARGUMENT")
-    together = [profile, *(profile_of(card, each["profile"]) for each in siblings)]
+    together = [profile, *(profile_of(card, sibling["profile"]) for sibling in siblings)]
     entire = profile_of(card, 0)
-    engines = (sum(each.engines[n] for each in together) <= most for n, most in enumerate(entire.engines))
-    room = together.count(profile) <= profile.max_count and sum(each.slices for each in together) <= entire.slices
+    engines = (sum(profile.engines[n] for profile in together) <= most for n, most in enumerate(entire.engines))
+    room = together.count(profile) <= profile.max_count and sum(profile.slices for profile in together) <= entire.slices
     require(room and all(engines) and _fits(siblings, start, size), "INSUFFICIENT_RESOURCES")
     made = {"id": _free_id(siblings, 1), "profile": profile_id, "start": start, "size": size, "computes": []}
     siblings.append(made)
@@ -129,7 +129,7 @@ def pick_placement(state: State, card: Card, instance: Part, enum: int) -> tuple
 def create_compute(node: Node, card: Card, instance: Part, enum: int, start: int, size: int) -> Part:
     kind, siblings = _compute_kind(card, instance, enum), instance["computes"]
     require(start in kind.starts and size == kind.size, "INVALID_ARGUMENT")
-    require(sum(each["enum"] == enum for each in siblings) < kind.max_count, "INSUFFICIENT_RESOURCES")
+    require(sum(sibling["enum"] == enum for sibling in siblings) < kind.max_count, "INSUFFICIENT_RESOURCES")
     clash = "INSUFFICIENT_RESOURCES" if nodes.model_of(card).architecture == "ampere" else "IN_USE"
     require(_fits(siblings, start, size), clash)
     name = uuid.uuid5(uuid.NAMESPACE_URL, f"{card['uuid']}/{instance['id']}/{instance['start']}/{start}")

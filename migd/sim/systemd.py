@@ -93,8 +93,8 @@ class Manager:
         elif member == "StartUnit":
             self._start(state, name, alone=mode == "ignore-requirements")
         elif member == "RestartUnit" or (member == "TryRestartUnit" and state["units"][name]["state"] == "active"):
-            for each in self._stop(state, name) or [name]:
-                self._start(state, each, alone=False)
+            for stopped in self._stop(state, name) or [name]:
+                self._start(state, stopped, alone=False)
 
     def _stop(self, state: State, name: str) -> list[str]:
         """Gives the units that went down."""
@@ -128,7 +128,7 @@ class Manager:
         shutil.rmtree(self._node.root / f"proc/{pid}", ignore_errors=True)
         with self._node.edit() as node:
             for key in ("clients", "persistenced"):
-                node[key] = [each for each in node.get(key, ()) if not each.startswith(f"{pid}:")]
+                node[key] = [client for client in node.get(key, ()) if not client.startswith(f"{pid}:")]
             for card in node["cards"]:
                 card["jobs"] = [job for job in card["jobs"] if not job["process"].startswith(f"{pid}:")]
 

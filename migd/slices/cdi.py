@@ -58,7 +58,7 @@ def shared_edits(data: bytes) -> Shared | None:
     if not isinstance(edits, dict) or not re.fullmatch(r"[0-9]+(\.[0-9]+){2}", version):
         raise ValueError("it is not a CDI spec")
     # The edits may use fields that only their own version allows.
-    return Shared(edits, max(version, OLDEST_VERSION, key=lambda each: [*map(int, each.split("."))]))
+    return Shared(edits, max(version, OLDEST_VERSION, key=lambda text: [*map(int, text.split("."))]))
 
 
 def device_nodes(paths: Sequence[str]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _shared(host: Host) -> Shared:
         except (OSError, ValueError) as error:
             log.warning(f"cannot take the shared edits from {path}: {error}")
     # Without the toolkit, an image that brings its own libraries still needs these.
-    return Shared(device_nodes([each for each in _CONTROL_NODES if host.path(each).exists()]))
+    return Shared(device_nodes([node for node in _CONTROL_NODES if host.path(node).exists()]))
 
 
 def _graphics_nodes(host: Host, address: str) -> list[str]:

@@ -56,7 +56,7 @@ def path(host: Host, uuid: str) -> Path:
 
 def offer(host: Host, gpus: Sequence[Gpu]) -> None:
     """Leave one file for each slice. A file that is in use stays, since its GPU may only be out of reach for now."""
-    wanted = {path(host, each.uuid) for gpu in gpus for instance in gpu.instances for each in instance.computes}
+    wanted = {path(host, compute.uuid) for gpu in gpus for instance in gpu.instances for compute in instance.computes}
     try:
         present = set(host.path(FOLDER).glob("*"))
         for file in wanted - present:

@@ -48,8 +48,8 @@ class Names(Consumer):
         for index, target in selected.targets.items():
             gpu = gpus[index]
             here = names_on_gpu(self._named, gpu)
-            claims = [each for each in claims_of(target.names or (), gpu) if each.name in here]
-            staying = [each.name for each in claims if each.name in uuid_of and each.accepts(here[each.name])]
+            claims = [claim for claim in claims_of(target.names or (), gpu) if claim.name in here]
+            staying = [claim.name for claim in claims if claim.name in uuid_of and claim.accepts(here[claim.name])]
             targets[index] = replace(target, keep=frozenset(uuid_of[name] for name in staying))
         return replace(selected, targets=targets)
 
@@ -94,7 +94,7 @@ class Names(Consumer):
             return {}
         layouts = {change.gpu.index: change.after for change in changes}
         after = [replace(gpu, instances=layouts.get(gpu.index, gpu.instances)) for gpu in gpus]
-        named = self._assigned(after, impact.targets, rebuilt=[each.gpu.index for each in changes if each.steps])
+        named = self._assigned(after, impact.targets, rebuilt=[change.gpu.index for change in changes if change.steps])
         present = uuids_by_name(named, after)
         return {
             name: named[name] if name in present else None
@@ -154,7 +154,7 @@ class Names(Consumer):
         if not claims:
             return {}
         # A new name should not land on a colleague's job while an idle slice would do.
-        jobs = [(each.instance, each.compute) for each in gpu.processes]
+        jobs = [(job.instance, job.compute) for job in gpu.processes]
         busy = {c.uuid for i in gpu.instances for c in i.computes if (i.id, c.id) in jobs}
         slices = spots_of(gpu)
         existing = {spot: uuid for spot, uuid in slices.items() if uuid}  # one that is only planned has no UUID
@@ -228,7 +228,11 @@ class Names(Consumer):
                 continue
             here = names_on_gpu(self._named, gpu)
             is_selection = (target.label, target.origin.rpartition(":")[0]) == (last.label, last.file)
-            if is_selection and here.keys() == {each.name for each in target.names} and self._has_last_good_layout(gpu):
+            if (
+                is_selection
+                and here.keys() == {named.name for named in target.names}
+                and self._has_last_good_layout(gpu)
+            ):
                 by_gpu[gpu.uuid] = here
         self._last_good = replacing_names(self._last_good, by_gpu)
         stored_names.save(self._host, stored_names.LastGoodNames, self._last_good, {})

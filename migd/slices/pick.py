@@ -36,11 +36,11 @@ def take(host: Host, wanted: str, patience: float) -> str:
     told = False
     while True:
         suitable = _suitable(host, wanted)
-        for each in suitable:
-            if _try(host, wanted, each):
-                return each.uuid
+        for candidate in suitable:
+            if _try(host, wanted, candidate):
+                return candidate.uuid
         closed = store.load(host, Closed).uuids
-        changing = any(each.gpu_uuid in closed for each in suitable)
+        changing = any(candidate.gpu_uuid in closed for candidate in suitable)
         left = began + max(patience, CHANGE_GRACE if changing else 0) - time.monotonic()
         if left <= 0:
             raise _refusal(host, wanted, suitable, closed)
@@ -65,10 +65,10 @@ def _suitable(host: Host, wanted: str) -> list[Slice]:
     every = _slices(host)
     size = size_in_gb(wanted)
     if size is not None:
-        return sorted(each for each in every if not each.name and each.gb >= size)
-    if found := [each for each in every if each.name == wanted]:
+        return sorted(candidate for candidate in every if not candidate.name and candidate.gb >= size)
+    if found := [candidate for candidate in every if candidate.name == wanted]:
         return found
-    guess = nearest(wanted, [each.name for each in every if each.name])
+    guess = nearest(wanted, [candidate.name for candidate in every if candidate.name])
     advice = guess or "; give a name that `migd status` shows, or a size such as 10gb"
     raise BadInput(f"no slice is called {quote(wanted)}{advice}")
 
@@ -97,13 +97,16 @@ def _refusal(host: Host, wanted: str, suitable: list[Slice], closed: list[str]) 
         return Busy([], f"this node has no unnamed slice of at least {wanted}; `migd status` shows what it has")
     what = wanted if suitable[0].name else f"an unnamed slice of at least {wanted}"
     lines, holders = [f"cannot lease {what}, since no such slice is free"], []
-    for each in suitable:
-        if holder := leases.holder(host, each.gpu, each.uuid, f"{each.profile} at slice {each.start}"):
+    for candidate in suitable:
+        place = f"{candidate.profile} at slice {candidate.start}"
+        if holder := leases.holder(host, candidate.gpu, candidate.uuid, place):
             holders.append(holder)
-        elif each.gpu_uuid in closed:
-            lines.append(f"GPU {each.gpu} is being changed")
-        elif not leases.path(host, each.uuid).exists():
-            lines.append(f"GPU {each.gpu} has slices that migd has not offered yet; `systemctl reload migd` does that")
+        elif candidate.gpu_uuid in closed:
+            lines.append(f"GPU {candidate.gpu} is being changed")
+        elif not leases.path(host, candidate.uuid).exists():
+            lines.append(
+                f"GPU {candidate.gpu} has slices that migd has not offered yet; `systemctl reload migd` does that"
+            )
         else:
-            lines.append(f"GPU {each.gpu} {each.profile} at slice {each.start} was locked without a lease; try again")
+            lines.append(f"GPU {candidate.gpu} {place} was locked without a lease; try again")
     return Busy(holders, "\n".join(dict.fromkeys(lines)))

@@ -96,7 +96,7 @@ def take_draft(host: Host) -> HistoryLine | None:
 
 def read(host: Host) -> tuple[list[HistoryLine], int]:
     """The changes, oldest first, and how many lines could not be read."""
-    lines = [each for each in _tail(host).decode(errors="replace").split("\n") if each.strip()]
+    lines = [text for text in _tail(host).decode(errors="replace").split("\n") if text.strip()]
     changes = [change for change in map(parse, lines) if change]
     return changes, len(lines) - len(changes)
 

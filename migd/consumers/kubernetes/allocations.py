@@ -27,7 +27,7 @@ def given_devices(host: Host, pods: Sequence[Pod]) -> tuple[Allocation, ...]:
     # Before 1.34, kubelet goes on listing a pod that has finished.
     finished = {str(pod) for pod in pods if pod.finished}
     grants = [*listing.grants, *_of_init_containers(running, listing, names)]
-    found = _allocations(each for each in grants if each.pod not in finished)
+    found = _allocations(grant for grant in grants if grant.pod not in finished)
 
     # A claim names its device in the driver's own way, and not by UUID. So it holds up any change.
     claimants = {pod for pod, driver in listing.claims if _DRA_DRIVER in driver} - finished
@@ -44,12 +44,12 @@ def given_devices_without_api(host: Host) -> tuple[Allocation, ...]:
             return ()
     stopped = kubelet.find(host)
     names = stopped.pod_names()
-    return _allocations(_named(each, names) for each in stopped.checkpoint())
+    return _allocations(_named(grant, names) for grant in stopped.checkpoint())
 
 
 def _of_init_containers(running: Kubelet, listing: Listing, names: Mapping[str, str]) -> list[Grant]:
     """kubelet's service leaves init containers out, though their devices stay the pod's for all its life."""
-    listed_ids = {each for grant in listing.grants for each in grant.ids}
+    listed_ids = {device_id for grant in listing.grants for device_id in grant.ids}
     found = []
     for stored in running.checkpoint():
         grant = _named(stored, names)
@@ -109,5 +109,7 @@ def _devices_of(holder: Holder, impact: Impact) -> frozenset[str] | None:
     if holder.gpu is None:
         return None
     gpu = impact.gpus[holder.gpu]
-    computes = [each for instance in gpu.instances if instance.id == holder.instance for each in instance.computes]
-    return frozenset([each.uuid for each in computes if holder.compute in (None, each.id)] or [gpu.uuid])
+    computes = [
+        compute for instance in gpu.instances if instance.id == holder.instance for compute in instance.computes
+    ]
+    return frozenset([compute.uuid for compute in computes if holder.compute in (None, compute.id)] or [gpu.uuid])

@@ -102,7 +102,7 @@ class Api:
 
     def pods(self) -> list[Pod]:
         listed = self._call("GET", f"/api/v1/pods?fieldSelector=spec.nodeName={self.node_name}")
-        return [parse_pod(each) for each in listed["items"]]
+        return [parse_pod(item) for item in listed["items"]]
 
     def delete(self, pod: Pod) -> None:
         """That very pod, and not a later one of its name."""
@@ -239,7 +239,7 @@ def _with_exec_credentials(host: Host, config: SingleConfig, user: User, plugin:
     command = str(config.abs_file(plugin.command)) if "/" in plugin.command else plugin.command
     question = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
     environment = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
-    environment |= {each.name: each.value for each in plugin.env or ()}
+    environment |= {variable.name: variable.value for variable in plugin.env or ()}
     environment["KUBERNETES_EXEC_INFO"] = json.dumps(question)
     answer = json.loads(host.ask([command, *(plugin.args or ())], min(timeout, EXEC_TIMEOUT), environment))["status"]
     if "clientCertificateData" not in answer:

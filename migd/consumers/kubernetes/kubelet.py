@@ -76,7 +76,7 @@ class Kubelet:
             return []
         except (OSError, ValueError) as error:
             raise MigdError(f"cannot tell which devices pods have: {path}: {error}") from None
-        return [each for each in grants if os.path.exists(self._file(f"pods/{each.pod}"))]
+        return [grant for grant in grants if os.path.exists(self._file(f"pods/{grant.pod}"))]
 
     def pod_names(self) -> dict[str, str]:
         """namespace/name by UID, with no question to the API. A pod is missing until it has had a sandbox."""

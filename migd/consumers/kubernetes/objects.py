@@ -102,7 +102,7 @@ class KubeNode(NamedTuple):
 
 def parse_node(data: Json) -> KubeNode:
     about, status = data["metadata"], data.get("status", {})
-    cordoners = [each for each in about.get("managedFields", ()) if _has_set_cordon(each)]
+    cordoners = [entry for entry in about.get("managedFields", ()) if _has_set_cordon(entry)]
     return KubeNode(
         name=about["name"],
         uid=about["uid"],
@@ -110,9 +110,9 @@ def parse_node(data: Json) -> KubeNode:
         labels=about.get("labels", {}),
         annotations=about.get("annotations", {}),
         cordoned=data.get("spec", {}).get("unschedulable", False),
-        cordoned_by=frozenset(each.get("manager", "") for each in cordoners),
+        cordoned_by=frozenset(entry.get("manager", "") for entry in cordoners),
         allocatable=status.get("allocatable", {}),
-        conditions={each["type"]: each for each in status.get("conditions", ())},
+        conditions={condition["type"]: condition for condition in status.get("conditions", ())},
     )
 
 
@@ -124,8 +124,8 @@ def parse_pod(data: Json) -> Pod:
     about, spec, status = data["metadata"], data["spec"], data.get("status", {})
     containers = [*spec.get("initContainers", ()), *spec["containers"]]
     started = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    limits = [name for each in containers for name in each.get("resources", {}).get("limits", ())]
-    mounts = [mount["mountPath"] for each in containers for mount in each.get("volumeMounts", ())]
+    limits = [name for container in containers for name in container.get("resources", {}).get("limits", ())]
+    mounts = [mount["mountPath"] for container in containers for mount in container.get("volumeMounts", ())]
     return Pod(
         namespace=about["namespace"],
         name=about["name"],
@@ -140,15 +140,21 @@ def parse_pod(data: Json) -> Pod:
         wants_gpu=any(map(is_gpu_resource, limits)),
         mounts_plugin_folder=any(path.rstrip("/").endswith("/kubelet/device-plugins") for path in mounts),
         mig_strategy=_mig_strategy(containers),
-        container_ids=tuple(each["containerID"].rpartition("/")[2] for each in started if each.get("containerID")),
+        container_ids=tuple(
+            status["containerID"].rpartition("/")[2] for status in started if status.get("containerID")
+        ),
     )
 
 
 def _mig_strategy(containers: Sequence[Json]) -> str:
-    words = " ".join(word for each in containers for word in (*each.get("command", ()), *each.get("args", ())))
+    words = " ".join(
+        word for container in containers for word in (*container.get("command", ()), *container.get("args", ()))
+    )
     if flag := re.search(r"--mig-strategy[= ](\w+)", words):
         return flag[1]
-    variables = {variable["name"]: variable.get("value", "") for each in containers for variable in each.get("env", ())}
+    variables = {
+        variable["name"]: variable.get("value", "") for container in containers for variable in container.get("env", ())
+    }
     return str(variables.get("MIG_STRATEGY", ""))
 
 

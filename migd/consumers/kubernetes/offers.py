@@ -26,7 +26,7 @@ def uuids(ids: Iterable[str]) -> frozenset[str]:
 
 
 def listed(offers: Offers) -> frozenset[str]:
-    return uuids(each for ids in offers.values() for each in ids)
+    return uuids(device_id for ids in offers.values() for device_id in ids)
 
 
 def device_gap(offers: Offers, cards: Collection[OfferedGpu], strategy: str, excused: Collection[str]) -> str:

@@ -42,11 +42,11 @@ def parse_list(message: bytes) -> Listing:
         name = f"{_text(pod[2])}/{_text(pod[1])}"
         for container in map(_fields, pod[3]):
             found.containers.setdefault(name, set()).add(_text(container[1]))
-            found.grants.extend(Grant(name, _text(container[1]), *_devices(each)) for each in container[2])
+            found.grants.extend(Grant(name, _text(container[1]), *_devices(devices)) for devices in container[2])
             for claim in map(_fields, container[5]):
                 for resource in map(_fields, claim[4]):
-                    cdi_devices = [_text(_fields(each)[1]) for each in resource[1]]
-                    found.claims.extend((name, each) for each in (_text(resource[2]), *cdi_devices))
+                    cdi_devices = [_text(_fields(device)[1]) for device in resource[1]]
+                    found.claims.extend((name, owner) for owner in (_text(resource[2]), *cdi_devices))
     return found
 
 
@@ -61,8 +61,8 @@ def parse_allocatable(message: bytes) -> Offers:
 def parse_checkpoint(data: bytes) -> list[Grant]:
     try:
         return [
-            Grant(each["PodUID"], each["ContainerName"], each["ResourceName"], _checkpoint_ids(each["DeviceIDs"]))
-            for each in json.loads(data)["Data"]["PodDeviceEntries"] or ()
+            Grant(entry["PodUID"], entry["ContainerName"], entry["ResourceName"], _checkpoint_ids(entry["DeviceIDs"]))
+            for entry in json.loads(data)["Data"]["PodDeviceEntries"] or ()
         ]
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"unexpected content ({error!r})") from None
@@ -70,12 +70,16 @@ def parse_checkpoint(data: bytes) -> list[Grant]:
 
 def _checkpoint_ids(ids: dict[str, list[str]] | list[str]) -> frozenset[str]:
     """By NUMA node, or before Kubernetes 1.20 as one list."""
-    return frozenset(each for group in ids.values() for each in group) if isinstance(ids, dict) else frozenset(ids)
+    return (
+        frozenset(device_id for group in ids.values() for device_id in group)
+        if isinstance(ids, dict)
+        else frozenset(ids)
+    )
 
 
 def _devices(message: bytes) -> tuple[str, frozenset[str]]:
     fields = _fields(message)
-    return _text(fields[1]), frozenset(each.decode() for each in fields[2])
+    return _text(fields[1]), frozenset(device_id.decode() for device_id in fields[2])
 
 
 def _text(values: list[bytes]) -> str:

@@ -59,16 +59,16 @@ class Slurm(Consumer):
             return found
         daemons = slurmd.running(self._host) or [slurmd.find(self._host, self._machine.systemd)]
         # A dynamic node's slurmd is restarted later, after the node has been deleted.
-        units = [each.unit for each in daemons if each.unit and not self._dynamic]
+        units = [daemon.unit for daemon in daemons if daemon.unit and not self._dynamic]
         jobs = map(Allocation, self._jobs(daemons))
         return replace(found, allocations=(*found.allocations, *jobs), restart_units=(*found.restart_units, *units))
 
     def _jobs(self, daemons: Sequence[slurmd.Slurmd]) -> list[str]:
         trouble = self._unanswered
         if not trouble:
-            controllers = [Controller(self._host, each, self._settings.hook_timeout) for each in daemons]
+            controllers = [Controller(self._host, daemon, self._settings.hook_timeout) for daemon in daemons]
             try:
-                return [str(job) for each in controllers if each.node() for job in each.jobs()]
+                return [str(job) for controller in controllers if controller.node() for job in controller.jobs()]
             except MigdError as error:
                 if not self._record().is_open:
                     raise

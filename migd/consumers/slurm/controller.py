@@ -51,7 +51,7 @@ class Controller:
         listed = self._ask("squeue", "--all", "--noheader", f"--nodelist={self.name}", f"--Format={fields}")
         rows = [line.split("|", 2) for line in listed.splitlines() if line.count("|") >= 2]
         return [
-            SlurmJob(job, user, any(each in asked for each in ("gpu", "shard", "mps"))) for job, user, asked in rows
+            SlurmJob(job, user, any(kind in asked for kind in ("gpu", "shard", "mps"))) for job, user, asked in rows
         ]
 
     def conf_loaded(self) -> str:

@@ -39,7 +39,7 @@ def _include(host: Host, daemon: Slurmd) -> Finding:
     folder = os.path.dirname(daemon.conf(host))
     included = [os.path.join(folder, line["include"]) for line in daemon.read(host, "gres.conf") if "include" in line]
     ours = os.path.realpath(host.path(slurm_files.LINES))
-    if any(os.path.realpath(host.path(each)) == ours for each in (f"{folder}/gres.conf", *included)):
+    if any(os.path.realpath(host.path(file)) == ours for file in (f"{folder}/gres.conf", *included)):
         return Finding("slurm", Level.OK, f"gres.conf includes {slurm_files.LINES}")
     text = f"{folder}/gres.conf neither includes migd's lines nor has AutoDetect=nvml, so it goes stale at a change"
     return Finding("slurm", Level.FAIL, text, f"put `Include {slurm_files.LINES}` in place of its GPU lines")

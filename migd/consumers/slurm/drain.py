@@ -121,7 +121,7 @@ def drain_neighbours(machine: Machine, record: SlurmRecord) -> None:
 
 def resume_neighbours(machine: Machine, record: SlurmRecord) -> None:
     """migd does not know which GPUs are theirs, so it resumes only those that still have its reason."""
-    controllers = {each.name: each for each in _neighbours(machine)} if record.neighbours else {}
+    controllers = {controller.name: controller for controller in _neighbours(machine)} if record.neighbours else {}
     for name in list(record.neighbours):
         if name not in controllers:
             raise NotReady(f"{name} stays drained until its slurmd runs")
@@ -138,5 +138,5 @@ def resume_neighbours(machine: Machine, record: SlurmRecord) -> None:
 
 def _neighbours(machine: Machine) -> list[Controller]:
     own = slurmd.find(machine.host, machine.systemd).option("-N")
-    others = [each for each in slurmd.running(machine.host) if each.option("-N") != own]
-    return [Controller(machine.host, each, machine.settings.hook_timeout) for each in others]
+    others = [daemon for daemon in slurmd.running(machine.host) if daemon.option("-N") != own]
+    return [Controller(machine.host, daemon, machine.settings.hook_timeout) for daemon in others]

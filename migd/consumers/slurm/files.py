@@ -102,5 +102,5 @@ def slurm_cores(host: Host, address: str, declared: Topology) -> str:
 
 def _numbers(ranges: str) -> list[int]:
     """From a list such as `0-3,8`."""
-    bounds = [each.split("-") for each in ranges.split(",") if each]
-    return [number for each in bounds for number in range(int(each[0]), int(each[-1]) + 1)]
+    bounds = [span.split("-") for span in ranges.split(",") if span]
+    return [number for bound in bounds for number in range(int(bound[0]), int(bound[-1]) + 1)]

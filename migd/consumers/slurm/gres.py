@@ -44,19 +44,19 @@ def records(gpus: Gpus, short: bool = False) -> list[GresLine]:
 
 
 def counts(gpus: Gpus, short: bool = False) -> Counts:
-    return dict(Counter(each.type for each in records(gpus, short)))
+    return dict(Counter(line.type for line in records(gpus, short)))
 
 
 def counts_after(plan: Plan, short: bool = False) -> Counts:
     """What `counts` will give once the plan has been carried out."""
     changes = {change.gpu.index: change for change in plan.selected}
     types = []
-    for gpu in (each for each in plan.gpus if not each.lost):
+    for gpu in (gpu for gpu in plan.gpus if not gpu.lost):
         change = changes.get(gpu.index)
         enabled, instances = (change.target.enabled, change.after) if change else (gpu.mode, gpu.instances)
         if not enabled:
             types.append(type_of(gpu.name, None, short))
-        for instance in sorted(instances, key=lambda each: each.start):
+        for instance in sorted(instances, key=lambda instance: instance.start):
             types += [type_of(gpu.name, instance.profile.device_name(c.slices), short) for c in instance.computes]
     return dict(Counter(types))
 
@@ -102,5 +102,5 @@ def agrees(configured: Counts, actual: Counts, detected: Counts | None = None) -
     matched: Counter[str] = Counter()
     for kind, count in detected.items():
         # The longest, or 1g.10gb would claim the devices of 1g.10gb+me too.
-        matched[max((each for each in configured if each in kind), key=len, default=kind)] += count
+        matched[max((name for name in configured if name in kind), key=len, default=kind)] += count
     return matched == configured

@@ -61,5 +61,5 @@ def given_gpus(machine: Machine) -> list[str]:
         except MigdError as error:
             return [slurmd.unanswered(host, str(error))]
         # A job that has the node to itself is given the GPUs without asking.
-        found += [str(job) for job in [each for each in jobs if each.asked_for_gpus] or jobs]
+        found += [str(job) for job in [asker for asker in jobs if asker.asked_for_gpus] or jobs]
     return found

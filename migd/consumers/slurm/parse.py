@@ -125,7 +125,7 @@ def _topology(line: Line) -> Topology:
 
 def is_listed(name: str, hostlist: str) -> bool:
     """Whether a list such as `login,gpu[01-04,07]` has this name. A range may be huge, so it is not written out."""
-    return any(_matches(name, _RANGES.split(each)) for each in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", hostlist))
+    return any(_matches(name, _RANGES.split(hosts)) for hosts in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", hostlist))
 
 
 def _matches(name: str, parts: Sequence[str]) -> bool:

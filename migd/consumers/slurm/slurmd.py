@@ -88,9 +88,9 @@ def running(host: Host) -> list[Slurmd]:
     """One for each node that this host serves. The order does not depend on which was restarted last."""
     found: dict[str, Slurmd] = {}
     pids = procfs.hosts_own(host, "slurmd")
-    for each in sorted(filter(None, (_from_process(host, pid) for pid in pids)), key=lambda each: each.started):
-        found.setdefault(each.option("-N"), each)  # a younger one is a fork, or somebody's `slurmd -G`
-    return sorted(found.values(), key=lambda each: (each.unit != UNIT, each.option("-N")))
+    for daemon in sorted(filter(None, (_from_process(host, pid) for pid in pids)), key=lambda daemon: daemon.started):
+        found.setdefault(daemon.option("-N"), daemon)  # a younger one is a fork, or somebody's `slurmd -G`
+    return sorted(found.values(), key=lambda daemon: (daemon.unit != UNIT, daemon.option("-N")))
 
 
 def steps(host: Host) -> list[int]:
@@ -164,14 +164,14 @@ def _unbundled(arguments: Sequence[str]) -> list[str]:
     words = []
     for word in arguments:
         if bundle := _BUNDLE.fullmatch(word):
-            words += [f"-{each}" for each in (*bundle[1], bundle[2]) if each]
+            words += [f"-{option}" for option in (*bundle[1], bundle[2]) if option]
         else:
             words.append(word)
     return words
 
 
 def _variables(assignments: Sequence[str]) -> dict[str, str]:
-    return dict(each.split("=", 1) for each in assignments if "=" in each)
+    return dict(assignment.split("=", 1) for assignment in assignments if "=" in assignment)
 
 
 def _read_conf(host: Host, path: str, depth: int = 0) -> list[Line]:

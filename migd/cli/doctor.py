@@ -229,6 +229,8 @@ def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[F
         yield Finding("config", Level.WARN, "nothing is selected", "`migd list`, then `migd switch LABEL`")
     elif plan := plan_of(host, selection, gpus or None):
         yield from (Finding("config", Level.WARN, warning, "check that this is meant") for warning in plan.warnings)
+        for consumer in (*managed(machine), *guards(machine)):
+            consumer.vet(plan)
         if plan.changes:
             yield Finding(
                 "config", Level.WARN, f"{selection.label} fits, but is not in place", "`migd status` says why"

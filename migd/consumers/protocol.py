@@ -49,6 +49,9 @@ class Consumer:
     def begin(self) -> None:
         """First, even if nothing will change."""
 
+    def vet(self, plan: Plan) -> None:
+        """Raise Impossible if it is certain to reject the node as this plan leaves it. That is the whole goal."""
+
     def advise(self, plan: Plan) -> Iterable[str]:
         """What a person should know of this plan. `plan` and the commands that change GPUs print it."""
         return ()

@@ -73,6 +73,10 @@ class Consumers:
         for consumer in self._all:
             consumer.begin()
 
+    def vet(self, plan: Plan) -> None:
+        for consumer in (*self._all, *self._guards):
+            consumer.vet(plan)
+
     def advise(self, plan: Plan) -> list[str]:
         return [line for consumer in (*self._all, *self._guards) for line in consumer.advise(plan)]
 

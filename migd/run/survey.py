@@ -51,6 +51,8 @@ class Surveyor:
             return Survey(selected, plan)
         if machine.systemd:
             machine.systemd.system_state()  # without the bus, nothing may change, even if no unit is listed
+        if self._goal.kind.has_layout and only is None and not second_look:
+            self._consumers.vet(plan)
 
         # Only now is it worth going through every process. Of equal instances, the new plan keeps those in use.
         using = tuple(holders.find(host, gpus))

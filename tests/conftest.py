@@ -7,7 +7,7 @@ from harness import Bench, sleep_or_wait_at_gate
 from migd.consumers import units
 from migd.daemon import loop, schedule
 from migd.gpu import driver, nvml
-from migd.run import wait
+from migd.run import rest, wait
 from migd.sim import rules
 
 os.umask(0o022)
@@ -20,6 +20,8 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "RESET_BACKOFF", (0,) * len(driver.RESET_BACKOFF))
     monkeypatch.setattr(units, "SETTLE", 0)
     monkeypatch.setattr(rules, "time", SimpleNamespace(sleep=sleep_or_wait_at_gate))
+    monkeypatch.setattr(rest, "QUIET", 0.1)
+    monkeypatch.setattr(rest, "EMPTY_QUIET", 0.3)
     made = []
 
     def make(gpus="a100-40gb", **traits):

@@ -55,7 +55,7 @@ def test_the_shipped_conf_selects_nothing_and_shows_every_default():
     assert re.findall(r"(?m)^#(MIGD_\w+)=", text) == list(settings.KEYS)
     shown = conf.parse(text.replace("#MIGD_", "MIGD_").encode(), "f", {})
     files = {"config_file": settings.CONFIG_FILE, "hooks_file": settings.HOOKS_FILE}
-    assert replace(shown, origins={}) == settings.Settings(**files, blank=False)
+    assert replace(shown, origins={}, files={}) == settings.Settings(**files, blank=False)
 
 
 def test_every_setting_hook_command_model_and_metric_is_documented():

@@ -33,6 +33,7 @@ def daemon(context: Context) -> None:
 
 
 def apply(context: Context) -> int:
+    context.await_rest(Kind.MANUAL)
     options, request = context.options, context.manual_request()
     if options.driverless and not options.mode_only:
         raise BadInput("--driverless can only set the mode, so it needs --mode-only")
@@ -51,6 +52,7 @@ def apply(context: Context) -> int:
 
 
 def restore(context: Context) -> int:
+    context.await_rest(Kind.MANUAL)
     options = context.options
     file = options.checkpoint_file
     if not file:
@@ -72,6 +74,7 @@ def restore(context: Context) -> int:
 
 
 def switch(context: Context) -> int:
+    context.await_rest(Kind.SWITCH)
     request = Request(Kind.SWITCH, label=context.options.label, rolling=bool(context.options.rolling))
     return _switch(context, request)
 
@@ -79,6 +82,7 @@ def switch(context: Context) -> int:
 def set_gpus(context: Context) -> int:
     from migd.edit.set import parse_wish, propose_set
 
+    context.await_rest(Kind.SWITCH)
     wish = parse_wish(context.options.devices, context.options.profiles)
     return _switch_to_proposal(context, lambda gpus: partial(propose_set, gpus, wish))
 
@@ -86,6 +90,7 @@ def set_gpus(context: Context) -> int:
 def undo(context: Context) -> int:
     from migd.edit.undo import propose_undo
 
+    context.await_rest(Kind.SWITCH)
     asked = history.undo_point(context.host, context.inputs.selection)
     return _switch_to_proposal(context, lambda gpus: partial(propose_undo, gpus, asked))
 
@@ -127,7 +132,9 @@ def _switch(context: Context, request: Request) -> int:
         log.info(f"{goal.label} is saved in {host.path(CONF)} all the same")
     elif outcome.changed and not goal.is_selection:
         log.info(f"{goal.label} is not saved; run this again to finish the change")
-    return _report(context, outcome, f"{goal.label} is in place, and selected for every boot")
+    file = goal.selection.settings.files.get("selected_config", "")
+    by = "" if file in ("", str(host.path(CONF))) else f" by {file}"
+    return _report(context, outcome, f"{goal.label} is in place, and selected for every boot{by}")
 
 
 def _warn_of_what_the_daemon_overrules(context: Context, machine: Machine) -> None:

@@ -10,7 +10,7 @@ from migd.core.errors import BadInput, quote, refuse
 from migd.core.model import Gpu
 from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.gpu.machine import Machine
-from migd.run.goal import Goal, Kind, Request, resolve, settings_for
+from migd.run.goal import Goal, Kind, Request, read_inputs, resolve, settings_for
 from migd.run.inputs import Inputs
 from migd.system import log
 from migd.system.host import Host
@@ -24,6 +24,10 @@ class Context:
     @cached_property
     def inputs(self) -> Inputs:
         return Inputs(self.host)
+
+    def await_rest(self, kind: Kind) -> None:
+        """Only before a change. `migd export >FILE` is itself the writer of one of these files."""
+        self.inputs = read_inputs(self.host, Request(kind))
 
     @cached_property
     def settings(self) -> Settings:

@@ -6,10 +6,11 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core import catalogue, labels
-from migd.core.entries import Entry
-from migd.core.errors import BadInput, Impossible, MigdError
+from migd.core.entries import Entry, Labels
+from migd.core.errors import BadInput, Impossible, MigdError, refuse
 from migd.core.model import Gpu, devices, losses, summarise
 from migd.core.planner import Change, grouped, plan_node
+from migd.formats import conf, config
 from migd.run import inputs
 from migd.system import log, sysfs
 
@@ -55,21 +56,27 @@ def fit(layout: labels.Layout, gpus: Sequence[Gpu]) -> dict[str, Any]:
     if not gpus:
         return result | {"fits": None, "in_place": False, "gpus": [], "notes": []}
     try:
-        if layout.entries and not any(gpu.uuid for gpu in gpus):
-            _check_unmatched(layout.label, layout.entries, gpus)
+        is_imagined = not any(gpu.uuid for gpu in gpus)
+        may_select = bool(layout.entries and is_imagined and _check_unmatched(layout.label, layout.entries, gpus))
         plan = plan_node(gpus, layout.select(gpus))
+        if not plan.indexes and not may_select:
+            raise Impossible("\n".join(["it selects no GPU", *plan.warnings]))
     except Impossible as error:
         return result | {"fits": False, "in_place": False, "gpus": [], "notes": str(error).split("\n")}
     in_place = bool(plan.indexes) and plan.in_place and all(gpu.uuid for gpu in gpus)
     return result | {"fits": True, "in_place": in_place, "gpus": plan.indexes, "notes": list(plan.warnings)}
 
 
-def _check_unmatched(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) -> None:
-    """An imagined GPU has one of its model's PCI ids, and no real address or UUID. Check such entries anyway."""
+def _check_unmatched(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) -> bool:
+    """An imagined GPU has one of its model's PCI ids, and no real address or UUID. Check such entries anyway.
+
+    Says whether any of them could select such a GPU.
+    """
 
     def usual(pci_id: int) -> int:
         return model.pci_ids[0] if (model := catalogue.by_pci_id(pci_id)) else pci_id
 
+    may_select = False
     for entry in entries:
         by_name = any(isinstance(device, str) for device in entry.devices or ())
         if by_name or any(usual(pci_id) != pci_id for pci_id, _ in entry.filters):
@@ -83,18 +90,36 @@ def _check_unmatched(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) 
                     misfits.append(error)
             if misfits and (not by_name or len(misfits) == len(candidates)):
                 raise misfits[0]
+            may_select = may_select or bool(candidates)
+    return may_select
+
+
+def _selected_by(context: Context, confs: Sequence[tuple[str, bytes]], given: Labels) -> list[labels.Layout]:
+    """The label that a conf selects, from the configs that come with it, or else from this node's own."""
+    (name, data), *drop_ins = confs
+    settings = conf.parse(data, name, drop_ins=drop_ins)
+    refuse(settings.problems)
+    if not settings.selected_config or (settings.configmap and not given):
+        return []
+    own = context.inputs.daemon_settings  # a drop-in may leave it to another file to say where the layouts are
+    known = given or context.inputs.labels(settings if settings.config_file else own)
+    return [labels.find(settings.selected_config, known, settings.origins["selected_config"])._replace(warnings=())]
 
 
 def check(context: Context) -> int:
     options = context.options
-    known = inputs.read_labels(options.files)
-    if options.selected_config or len(known) == 1:
+    given = inputs.read_named(options.files)
+    confs = [file for file in given if conf.is_conf(*file)]
+    known = config.parse([file for file in given if file not in confs])
+    if confs and not options.selected_config:
+        layouts = _selected_by(context, confs, known)
+    elif options.selected_config or len(known) == 1:
         layouts = [labels.find(options.selected_config or next(iter(known)), known)._replace(warnings=())]
     else:
         layouts = [labels.Layout(*pair) for pair in known.items()]
     for warning in labels.unusable(known):
         log.warning(warning)
-    if not layouts:
+    if not layouts and not confs:
         raise BadInput(f"{', '.join(options.files)}: there is no label; 'mig-configs' is missing or empty")
     offline = options.gpus is not None
     gpus = context.gpus() if offline or context.host.simulated else ()
@@ -110,6 +135,8 @@ def check(context: Context) -> int:
         )
         for note in result["notes"]:
             output.say(note, "  ")
-    if not results:
+    if confs:
+        output.say("The settings are valid.")
+    if layouts and not results:
         output.say(f"The syntax of {output.plural(len(layouts), 'label')} is valid. Add --gpus MODEL to check the fit.")
     return status

@@ -70,10 +70,6 @@ class ProgramFailed(MigdError):
         self.said = said
 
 
-class BeingEdited(MigdError):
-    """The configuration changed after the daemon had found it quiet."""
-
-
 class UnitsDown(MigdError):
     """Units did not come up after a change. Another run would not help them."""
 

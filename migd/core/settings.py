@@ -10,6 +10,7 @@ from migd.core.entries import Device, parse_devices
 from migd.core.errors import Trouble
 
 CONF = "/etc/migd.conf"
+DROP_INS = "/etc/migd.conf.d"
 CONFIG_FILE = "/etc/migd/config.yaml"
 CONFIG_FOLDER = "/etc/migd/config.d"
 OWN_LABELS = f"{CONFIG_FOLDER}/migd-set.yaml"  # the one file of layouts that migd writes
@@ -32,9 +33,9 @@ KUBELET_UNITS = tuple(
 SCHEDULER_UNITS = ("slurmd.service", *KUBELET_UNITS, "docker.service", "containerd.service", "crio.service")
 _DCGM = "nvidia-dcgm dcgm cuda-dcgm nvidia-dcgm-exporter dcgm-exporter"
 _NVSM = "nvsm nvsm-core nvsm-mqtt nvsm-api-gateway nvsm-notifier"
-_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(s|m|min|h|)")
+_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(s|m|min|h|d|)")
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _UNIT_KINDS = (".service", ".socket", ".timer", ".path", ".target")
 
 
@@ -121,7 +122,7 @@ class Settings:
     restart_units: tuple[str, ...] = _setting((), unit_names)
     unload_drm: bool = _setting(False, boolean)
     allow_reboot: bool = _setting(False, boolean)
-    drift_interval: float = _setting(0.0, seconds)
+    drift_interval: float | None = _setting(None, seconds)
     drift_action: str = _setting("report", _drift_action)
     driver_wait: float = _setting(120.0, seconds)
     driver_timeout: float = _setting(60.0, _deadline)  # a cold A100 node has taken over 25 s to attach
@@ -140,11 +141,19 @@ class Settings:
     metrics_file: str = _setting("", str)
 
     origins: Mapping[str, str] = field(default_factory=dict)  # where each value that was given came from
+    files: Mapping[str, str] = field(default_factory=dict)  # the file that has the last word on each, if any has
     overridden: tuple[str, ...] = ()  # one sentence for each line of the file that the environment outranks
     problems: tuple[str, ...] = ()
     trouble: Trouble = Trouble.OTHER  # why the file cannot be read, if that is the problem
     warnings: tuple[str, ...] = ()
     blank: bool = True  # the file is missing or holds nothing, not even a comment
+
+    @property
+    def look_interval(self) -> float:
+        """Metrics and repairs both promise that somebody looks. 0 means never."""
+        if self.drift_interval is not None:
+            return self.drift_interval
+        return 300.0 if self.metrics_file or self.drift_action == "repair" else 0.0
 
     @property
     def manages_slurm(self) -> bool:

@@ -133,7 +133,7 @@ class Daemon:
 
     def _drift_check_is_due(self) -> bool:
         last = self._last.verdict
-        if not last or last.state is State.FALLBACK or not self._settings.drift_interval:
+        if not last or last.state is State.FALLBACK or not self._settings.look_interval:
             return False
         return (last.in_place or last.state is State.DRIFTED) and time.monotonic() >= self._next_drift
 
@@ -226,13 +226,8 @@ class Daemon:
             self._show(result)
         if not holds and not result.rebooting:
             self._release_boot()
-        self._next_drift = time.monotonic() + self._settings.drift_interval
-        if result.retry is Retry.WHEN_QUIET:
-            self._reload |= request.reload
-            self._read_settings()
-            self._afresh(QUIET)
-        else:
-            self._schedule.after(result, holds)
+        self._next_drift = time.monotonic() + self._settings.look_interval
+        self._schedule.after(result, holds)
 
     def _show(self, result: PassResult) -> None:
         if result.verdict:

@@ -25,7 +25,6 @@ class Occasion(Enum):
 
 class Retry(Enum):
     NEVER = "never"  # until an edit, a reload or a driver load
-    WHEN_QUIET = "when quiet"  # the files were being edited
     WHEN_DRIVER_COMES = "when the driver comes"
     WHEN_LIBRARY_COMES = "when the library comes"
     WHEN_FREE = "when free"  # a GPU is busy
@@ -86,7 +85,7 @@ class PassResult:
     @property
     def worth_holding_the_boot(self) -> bool:
         """Whether the cause may pass in a moment, and no consumer is down meanwhile."""
-        passing = (Retry.WHEN_QUIET, Retry.WHEN_DRIVER_COMES, Retry.WHEN_LIBRARY_COMES, Retry.WHEN_FREE)
+        passing = (Retry.WHEN_DRIVER_COMES, Retry.WHEN_LIBRARY_COMES, Retry.WHEN_FREE)
         return self.retry in passing and not self.disturbed
 
 

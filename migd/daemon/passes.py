@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from migd.core.errors import BeingEdited, DriverError, Interrupted, MigdError, NotReady, Trouble
+from migd.core.errors import DriverError, Interrupted, MigdError, NotReady, Trouble
 from migd.core.model import Gpu
 from migd.core.verdict import Facts, State, Verdict, judge
-from migd.daemon.messages import Errand, Message, Occasion, PassResult, Retry, Settled, StepTaken, retry_after
+from migd.daemon.messages import Errand, Message, Occasion, PassResult, Settled, StepTaken, retry_after
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run import drain
@@ -33,7 +33,11 @@ def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> Pa
         send(Settled(result))
         return True
 
-    inputs = read_inputs(host, errand.request.kind)
+    try:
+        inputs = read_inputs(host, errand.request)
+    except Interrupted:
+        return PassResult(None)
+    errand = replace(errand, request=replace(errand.request, stamps=inputs.stamps))
     with Machine(host, inputs.daemon_settings, lambda *step: send(StepTaken(*step))) as machine:
         for warning in (*machine.settings.warnings, *machine.settings.overridden):
             log.warning(warning)
@@ -42,8 +46,6 @@ def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> Pa
             return PassResult(None, undrain_owed=any(isinstance(error, NotReady) for error in errors))
         try:
             return _result(host, _keep(machine, inputs, errand, settled))
-        except BeingEdited:
-            return PassResult(None, Retry.WHEN_QUIET)
         except Interrupted:
             return PassResult(None)
 
@@ -63,12 +65,12 @@ def _result(host: Host, report: Report) -> PassResult:
 
 
 def _keep(machine: Machine, inputs: Inputs, errand: Errand, settled: Callable[[Report], bool]) -> Report:
-    """Raises Interrupted or BeingEdited if there is nothing to report."""
+    """Raises Interrupted if there is nothing to report."""
     request, occasion = errand.request, errand.occasion
     try:
         report = None if occasion is Occasion.APPLY else _Look(machine, resolve(inputs, request)).take(occasion)
         report = report or carry_out(machine, request, settled)
-    except (Interrupted, BeingEdited):
+    except Interrupted:
         raise
     except MigdError as error:  # the lock could not be had
         outcome = Outcome(resolve(inputs, request), (error,))

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from migd.core.errors import MOST_PROBLEMS_SHOWN, nearest, quote
@@ -27,20 +27,35 @@ class _Given(NamedTuple):
     key: str
     value: str
     origin: str
+    file: str = ""
 
 
 def relevant(environment: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in environment.items() if re.match(r"MIGD_(?!RUN_)|MIG_PARTED_", key)}
 
 
-def parse(data: bytes, file: str, *environments: Mapping[str, str]) -> Settings:
-    """Each environment outranks the file and those before it.
+def is_conf(file: str, data: bytes) -> bool:
+    """As opposed to a config. The name alone will not do, since Ansible validates a copy that has none."""
+    text = decode(file, data)
+    if "mig-configs" in re.sub(r"#.*", "", text):
+        return False
+    return file.endswith(".conf") or bool(re.search(r"(?i)\bMIG(D|_PARTED)_\w{1,40} {0,9}=", text))
+
+
+def parse(
+    data: bytes, file: str, *environments: Mapping[str, str], drop_ins: Sequence[tuple[str, bytes]] = ()
+) -> Settings:
+    """Each drop-in, and then each environment, outranks the file and those before it.
 
     What is wrong in a line goes to `problems`, so that the other lines can still serve a fallback.
     """
     text = plain_spaces(decode(file, data))
-    in_file, problems = _read_lines(text, file)
-    given = [in_file[key] for key in NAMES if key in in_file]
+    given: list[_Given] = []
+    problems: list[str] = []
+    for name, lines in [(file, text), *((name, plain_spaces(decode(name, more))) for name, more in drop_ins)]:
+        in_file, mistakes = _read_lines(lines, name)
+        given += [in_file[key] for key in NAMES if key in in_file]
+        problems += mistakes
     warnings = []
     for environment in environments:
         for key in relevant(environment):
@@ -56,10 +71,16 @@ def parse(data: bytes, file: str, *environments: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     overridden = []
-    for key, value, origin in given:
+    files: dict[str, str] = {}
+    for key, value, origin, source in given:
         name = NAMES[key]
         if not value and PARSERS[name] is not unit_names:
-            continue  # an empty value means the default, except that an empty list of units means none
+            # An empty value means the default, except that an empty list of units means none.
+            if files.get(name) != source:
+                values.pop(name, None)
+                origins.pop(name, None)
+            files[name] = source
+            continue
         try:
             values[name] = _parse_value(name, value)
         except ValueError as error:
@@ -67,10 +88,11 @@ def parse(data: bytes, file: str, *environments: Mapping[str, str]) -> Settings:
             continue
         if origin == ENVIRONMENT and origins.get(name, ENVIRONMENT) != ENVIRONMENT:
             overridden.append(f"{key} in the environment overrides {origins[name]}")
-        origins[name] = origin
+        origins[name], files[name] = origin, source
     return Settings(
         **values,
         origins=origins,
+        files={name: source for name, source in files.items() if source},
         overridden=tuple(overridden),
         problems=tuple(problems),
         warnings=tuple(warnings),
@@ -102,7 +124,7 @@ def _read_lines(text: str, file: str) -> tuple[dict[str, _Given], list[str]]:
         elif (value := _split_value(match[2])[0]) is None:
             problems.append(f"{origin}: the quotes around the value of {key} do not pair up")
         else:
-            given[key] = _Given(key, value, origin)
+            given[key] = _Given(key, value, origin, file)
     return given, problems
 
 

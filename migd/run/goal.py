@@ -14,7 +14,8 @@ from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
 from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
 from migd.formats.hooks import Hooks
-from migd.run.inputs import Inputs, Selection, Stamps, config_paths, expand, hooks_path
+from migd.run.inputs import Inputs, Selection, conf_paths, config_paths, expand, hooks_path
+from migd.run.rest import Stamps
 from migd.state import cluster as stored_cluster
 from migd.state import store
 from migd.state.node import Switched, has_begun, load_last_good, manual_layout, open_roll
@@ -83,7 +84,7 @@ class Request:
     began: float = 0.0  # when a switch was asked for, on the monotonic clock
     selected_then: str | None = None  # the label that was selected when it first had to wait
 
-    stamps: Stamps | None = None  # of the files, when the daemon found them quiet
+    stamps: Stamps | None = None  # of the files, as they were last found at rest
     reload: bool = False  # `systemctl reload`: the selection is meant, whatever stands against it
     booting: bool = False  # the boot is waiting for this run
 
@@ -167,8 +168,10 @@ def settings_for(inputs: Inputs, kind: Kind) -> Settings:
     return inputs.switch_settings if kind.saves_label else inputs.command_settings
 
 
-def read_inputs(host: Host, kind: Kind) -> Inputs:
-    return Inputs(host, daemons=os.environ if kind.is_daemons else None)
+def read_inputs(host: Host, request: Request) -> Inputs:
+    """The site's files, once they are at rest."""
+    unread = Inputs(host, daemons=os.environ if request.kind.is_daemons else None)
+    return unread.at_rest(lambda inputs: settings_for(inputs, request.kind), request.stamps)
 
 
 def resolve(inputs: Inputs, request: Request) -> Goal:
@@ -185,7 +188,7 @@ def resolve(inputs: Inputs, request: Request) -> Goal:
     if request.kind.is_daemons:
         return _for_the_daemon(host, settings, goal)
     try:
-        refuse(settings.problems)
+        refuse([*settings.problems, *inputs.unfinished])
         wanted = _for_a_switch(goal) if request.kind.saves_label else _by_hand(goal)
         return replace(wanted, rolling=_rolls(host, settings, wanted))
     except MigdError as error:
@@ -276,8 +279,12 @@ def require_conf_decides(inputs: Inputs, label: str) -> None:
     if daemons.origins.get("selected_config") == ENVIRONMENT:
         raise BadInput(
             f"the daemon's environment selects {quote(daemons.selected_config)} and overrides {CONF}; "
-            "remove that with `systemctl edit migd`, and restart the daemon"
+            f"remove that from {inputs.place_of('selected_config')}, and restart the daemon"
         )
+    file = daemons.files.get("selected_config", str(host.path(CONF)))
+    if file != str(host.path(CONF)) and daemons.selected_config.lower() != label.strip().lower():
+        selected = quote(daemons.selected_config) if daemons.selected_config else "nothing"
+        raise BadInput(f"{file} selects {selected} and outranks {CONF}; change the label there, or remove that line")
     if (selecting := stored_cluster.node_label(host, daemons)).value:
         # A label's value cannot hold `+`, and built-in labels take either.
         value = label.replace("+", ".") or "LABEL"
@@ -285,13 +292,13 @@ def require_conf_decides(inputs: Inputs, label: str) -> None:
             f"the node label {selecting.key} selects {quote(selecting.value)} and outranks {CONF}; run\n"
             f"kubectl label node {selecting.node} {selecting.key}={value} --overwrite"
         )
-    inputs.require_daemon_sees([*expand(config_paths(host, daemons)), hooks_path(host, daemons)])
+    inputs.require_daemon_sees([*conf_paths(host), *expand(config_paths(host, daemons)), hooks_path(host, daemons)])
 
 
 def require_no_newer_choice(host: Host, daemons: Settings, label: str, began: float, selected_then: str) -> None:
     """For a switch that has waited since `began`. Of two that wait, the later one wins."""
     selected, last = daemons.selected_config, store.load(host, Switched)
-    if daemons.blank or selected.lower() == label.lower():
+    if selected.lower() == label.lower():
         return
     # If an earlier switch got through meanwhile, only an edit since then counts.
     expected = last.label if last.ended > began else selected_then

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from migd.core import saved
-from migd.core.model import Gpu, devices
+from migd.core.model import Gpu, devices, name_gpus
 from migd.core.planner import Plan
 from migd.core.saved import Saved
 from migd.run.goal import Goal, Request
@@ -23,6 +23,7 @@ from migd.state import history as stored_history
 from migd.state import store
 from migd.state.history import GpuChange, HistoryLine, Side, UndoDraft, UndoPoint
 from migd.state.node import Applied, StoredVerdict, has_begun, load_last_good, open_roll, run_in_progress
+from migd.system import systemd
 from migd.system.host import Host
 
 INTERRUPTED = "interrupted"
@@ -78,6 +79,9 @@ def keep_line(host: Host, outcome: Outcome) -> None:
     ]
     error = outcome.reason[:2000] or None
     stored_history.append(host, replace(change, state=outcome.state.value, error=error, gpus=gpus))
+    if outcome.goal.request.kind.is_a_choice:  # the daemon's own log goes there anyway
+        which = name_gpus(gpu.index for gpu in gpus)
+        systemd.tell_journal(host, f"{change.who} changed {which} to {change.label}: {outcome.state.value}")
 
 
 def recorded_changes(host: Host) -> tuple[list[HistoryLine], int]:

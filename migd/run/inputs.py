@@ -1,7 +1,8 @@
 """What the administrator wrote: the conf, the labels, the hooks, and the selection that they add up to."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -10,18 +11,20 @@ from typing import Any
 from migd.core.entries import Labels
 from migd.core.errors import BadInput, MigdError, Trouble, refuse
 from migd.core.labels import Layout, find
-from migd.core.settings import CONF, CONFIG_FILE, CONFIG_FOLDER, ENVIRONMENT, HOOKS_FILE, OWN_LABELS, Settings
+from migd.core.settings import CONF, CONFIG_FILE, CONFIG_FOLDER, DROP_INS, ENVIRONMENT, HOOKS_FILE, OWN_LABELS, Settings
 from migd.formats import conf, config
 from migd.formats import hooks as hooks_format
 from migd.formats.conf import NAMES
 from migd.formats.hooks import Hooks
+from migd.run.rest import Rest
+from migd.run.rest import Stamps as Stamps
 from migd.state import cluster as stored_cluster
 from migd.state import store
 from migd.state.node import DaemonInfo, load_last_good, running_daemon
-from migd.system import files, procfs, trust
+from migd.system import files, log, process, procfs, trust, unitenv
 from migd.system.host import Host
+from migd.system.systemd import DAEMON, Systemd
 
-Stamps = tuple[files.Stamp | None, ...]
 Environment = Mapping[str, str]
 
 # A command checks its request before it waits for the lock, and mostly finds the same bytes once it has that.
@@ -61,21 +64,71 @@ class Inputs:
         self.host = host
         self._daemons, self._if_no_daemon = daemons, if_no_daemon or {}
         self._files: dict[Path, bytes] = {}
+        self.stamps: Stamps = ()  # of the files, if they were read at rest
+        self.unfinished: tuple[str, ...] = ()  # a problem for each that never came to rest
 
     def read(self, path: Path) -> bytes:
         if path not in self._files:
             self._files[path] = files.read(path)
         return self._files[path]
 
+    def afresh(self) -> "Inputs":
+        """For another reading of the files. A daemon may have come or gone too."""
+        return Inputs(self.host, self._daemons, self._if_no_daemon)
+
+    def at_rest(self, settings_of: Callable[["Inputs"], Settings], known: Stamps | None = None) -> "Inputs":
+        """A reading of which no part was being saved. `known` has the stamps that an earlier one went by."""
+
+        rest = Rest(known)
+        while True:
+            inputs, of_confs = self.afresh(), tuple(map(files.stamp, conf_paths(self.host)))
+            settings = settings_of(inputs)
+            inputs.stamps = file_stamps(self.host, settings)
+            for stamp in filter(None, inputs.stamps):
+                with suppress(BadInput):  # whoever needs that file meets the error again
+                    inputs.read(stamp.path)
+            is_whole = inputs.stamps[: len(of_confs)] == of_confs and inputs.stamps == file_stamps(self.host, settings)
+            if rest.has_come(inputs.stamps, is_whole):
+                inputs.unfinished = rest.unfinished
+                return inputs
+
     @cached_property
     def daemon(self) -> DaemonInfo | None:
-        return running_daemon(self.host)
+        """Its own record may be out of this user's reach, or a full /run may have refused it."""
+        recorded = running_daemon(self.host)
+        return recorded or (None if self._daemons is not None else self._unit[0])
 
-    @property
+    @cached_property
+    def _unit(self) -> tuple[DaemonInfo | None, dict[str, unitenv.Variable]]:
+        """What systemd says of the daemon: its process, and the variables that its next start will have."""
+        if not (bus := self.host.system_bus()):
+            return None, {}
+        try:
+            with closing(Systemd(bus)) as systemd:
+                unit = systemd.units([DAEMON])[0]
+                variables = unitenv.variables(self.host, systemd, unit) if unit.load == "loaded" else {}
+                pid = systemd.get(unit, "MainPID", "Service") if unit.state == "active" else 0
+        except MigdError as error:
+            log.warning(f"cannot tell whether the environment of {DAEMON} has settings: {error}")
+            return None, {}
+        environment = conf.relevant({name: variable.value for name, variable in variables.items()})
+        return DaemonInfo(process.identity(pid), environment) if pid else None, variables
+
+    def place_of(self, name: str) -> str:
+        """Where the daemon has a setting from, as precisely as can be told."""
+        origin = self.daemon_settings.origins.get(name, "")
+        if origin != ENVIRONMENT:
+            return self.daemon_settings.files.get(name, origin)
+        places = [self._unit[1][key].place for key in NAMES if NAMES[key] == name and key in self._unit[1]]
+        return places[-1] if places else "the environment with which the daemon was started"
+
+    @cached_property
     def _daemon_environment(self) -> Environment:
         if self._daemons is not None:
             return self._daemons
-        return self.daemon.environment if self.daemon else self._if_no_daemon
+        if self.daemon:
+            return self.daemon.environment
+        return {**self._if_no_daemon, **{name: variable.value for name, variable in self._unit[1].items()}}
 
     @cached_property
     def daemon_settings(self) -> Settings:
@@ -96,7 +149,8 @@ class Inputs:
     def settings(self, *environments: Environment) -> Settings:
         path = self.host.path(CONF)
         try:
-            chosen = conf.parse(self._conf(), str(path), *environments)
+            drop_ins = [(str(drop_in), self.read(drop_in)) for drop_in in conf_paths(self.host)[1:]]
+            chosen = conf.parse(self._conf(), str(path), *environments, drop_ins=drop_ins)
         except BadInput as error:
             return replace(conf.parse(b"", str(path), *environments), problems=(str(error),), trouble=error.trouble)
         return _with_node_label(self.host, _without_untrusted_paths(self.host, chosen))
@@ -125,8 +179,8 @@ class Inputs:
         if not file and settings.hooks_file in ("", HOOKS_FILE) and not os.path.lexists(path):
             return {}
         if self.host.runs_hooks:
-            if not file and settings.origins.get("hooks_file", ENVIRONMENT) != ENVIRONMENT:
-                trust.require(self.host.path(CONF), "which names a hooks file")
+            if not file and "hooks_file" in settings.files and settings.hooks_file:
+                trust.require(settings.files["hooks_file"], "which names a hooks file")
             trust.require(path, "a hooks file")
         return hooks_format.parse(str(path), self.read(path))
 
@@ -134,10 +188,12 @@ class Inputs:
     def selection(self) -> Selection:
         """Never raises."""
         host, settings = self.host, self.daemon_settings
-        label, problems, trouble, layout = settings.selected_config, list(settings.problems), settings.trouble, None
+        label, trouble, layout = settings.selected_config, settings.trouble, None
+        problems = [*settings.problems, *self.unfinished]
         if settings.blank and not label and not problems and load_last_good(host).selected:
             problems.append(f"{host.path(CONF)} is empty or missing")  # commenting a selection out is what removes it
         try:
+            self.require_daemon_sees(conf_paths(host))
             if label:
                 self.require_daemon_sees(expand(config_paths(host, settings)))
                 found = find(label, self.labels(settings), settings.origins["selected_config"])
@@ -184,18 +240,24 @@ class Inputs:
 
     def save_selection(self, label: str, own_labels: bytes = b"", mode_only: bool = False) -> "Inputs":
         """Gives the inputs as they are then. The conf is read anew, so that an edit made during the run is kept."""
-        after = Inputs(self.host, self._daemons, self._if_no_daemon)
-        path = self.host.path(CONF)
-        after._files = {other: data for other, data in self._files.items() if other != path}
+        after, path = self.at_rest(lambda inputs: inputs.daemon_settings, self.stamps or None), self.host.path(CONF)
+        refuse(after.unfinished)
+        if after.daemon_settings.blank and not self.daemon_settings.blank:
+            raise MigdError(f"{path} has been emptied, and one line must not take the place of its settings")
+        is_selected_elsewhere = after.daemon_settings.files.get("selected_config", str(path)) != str(path)
+        if is_selected_elsewhere and after.daemon_settings.selected_config.lower() != label.lower():
+            raise MigdError(f"{after.place_of('selected_config')} selects another label, and outranks {path}")
         if own_labels:
             after._write(self.host.path(OWN_LABELS), own_labels)
         old = after._conf()
         new = conf.assign(old, str(path), "selected_config", label)
         if mode_only:
             new = conf.assign(new, str(path), "mode_only", "yes")
-        if new != old:
+        if new != old and not is_selected_elsewhere:
             after._write(path, new)
-        return after
+        saved = self.afresh()
+        saved._files = after._files
+        return saved
 
     def _write(self, path: Path, data: bytes) -> None:
         try:
@@ -212,9 +274,9 @@ def _without(environment: Environment, *names: str) -> dict[str, str]:
 def _without_untrusted_paths(host: Host, chosen: Settings) -> Settings:
     """Whoever may write the conf may choose a layout, but not what root loads or writes."""
     for name in ("driver_root", "kubeconfig", "metrics_file"):
-        if host.runs_hooks and chosen.origins.get(name, ENVIRONMENT) != ENVIRONMENT:
+        if host.runs_hooks and name in chosen.files and getattr(chosen, name):
             try:
-                trust.require(host.path(CONF), f"for the setting MIGD_{name.upper()}")
+                trust.require(chosen.files[name], f"for the setting MIGD_{name.upper()}")
             except BadInput as error:
                 unset: dict[str, Any] = {name: ""}
                 chosen = replace(chosen, **unset, warnings=(*chosen.warnings, str(error)))
@@ -226,8 +288,9 @@ def _with_node_label(host: Host, chosen: Settings) -> Settings:
     label = stored_cluster.node_label(host, chosen)
     if not label.value or chosen.origins.get("selected_config") == ENVIRONMENT:
         return chosen
+    sources = {name: file for name, file in chosen.files.items() if name != "selected_config"}
     origins = {**chosen.origins, "selected_config": f"{stored_cluster.LABEL_SOURCE} {label.key}"}
-    return replace(chosen, selected_config=label.value, origins=origins)
+    return replace(chosen, selected_config=label.value, origins=origins, files=sources)
 
 
 def require_writable(host: Host, name: str = CONF) -> None:
@@ -235,6 +298,11 @@ def require_writable(host: Host, name: str = CONF) -> None:
     nearest_folder = next(filter(os.path.exists, Path(os.path.realpath(path)).parents))
     if not os.access(nearest_folder, os.W_OK):
         raise MigdError(f"cannot save {path}: its folder is read-only")
+
+
+def conf_paths(host: Host) -> list[Path]:
+    """In rising rank."""
+    return [host.path(CONF), *sorted(host.path(DROP_INS).glob("[!.]*.conf"))]
 
 
 def yaml_files(folder: Path) -> list[Path]:
@@ -261,17 +329,21 @@ def file_stamps(host: Host, settings: Settings) -> Stamps:
 
     A few stat calls see through renames and symlinks, where inotify would need a watch for each.
     """
-    paths = [host.path(CONF), hooks_path(host, settings), *expand(config_paths(host, settings))]
+    paths = [*conf_paths(host), hooks_path(host, settings), *expand(config_paths(host, settings))]
     paths += map(host.path, stored_cluster.followed_paths(settings))
     return tuple(map(files.stamp, paths))
 
 
 def read_labels(names: Iterable[str]) -> Labels:
-    """Of files that are named on the command line. `-` is standard input, and a folder stands for its YAML files."""
+    return config.parse(read_named(names))
+
+
+def read_named(names: Iterable[str]) -> list[tuple[str, bytes]]:
+    """Files that are named on the command line. `-` is standard input, and a folder stands for its YAML files."""
     found = []
     for name in names:
         if os.path.isdir(name):
             found += [(str(path), files.read(path)) for path in yaml_files(Path(name))]
         else:
             found.append(("<stdin>" if name == "-" else name, files.read(name, named=True)))
-    return config.parse(found)
+    return found

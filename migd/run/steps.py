@@ -7,7 +7,6 @@ from functools import partial
 
 from migd.core import saved
 from migd.core.errors import (
-    BeingEdited,
     Busy,
     DevicesLate,
     GpuLost,
@@ -24,7 +23,6 @@ from migd.gpu.machine import Machine
 from migd.run import change, drain, history, record
 from migd.run.consumers import Consumers
 from migd.run.goal import Goal, Request, fall_back, read_inputs, resolve
-from migd.run.inputs import file_stamps
 from migd.run.outcome import Ending, GpuResult, Outcome
 from migd.run.reboot import reboot_once
 from migd.run.survey import Survey, Surveyor, batches, require_no_job_in_units, still_busy
@@ -164,9 +162,7 @@ class Run:
 
 def work_out_goal(machine: Machine, request: Request) -> Goal:
     """From the files as they are now, since the last holder of the lock may have changed them."""
-    host, inputs = machine.host, read_inputs(machine.host, request.kind)
-    if request.stamps is not None and file_stamps(host, inputs.daemon_settings) != request.stamps:
-        raise BeingEdited("the configuration is being edited")
+    host, inputs = machine.host, read_inputs(machine.host, request)
     if request.reload:
         record.record_reload(inputs)
     history.adopt_drafts(host, inputs.selection)

@@ -20,7 +20,7 @@ HIDDEN_HOLDER_PAUSE = 300.0
 def run_when_free(machine: Machine, request: Request, patience: float) -> Outcome:
     deadline = time.monotonic() + patience
     outcome = carry_out(machine, request).outcome
-    request = replace(request, selected_then=outcome.goal.selection.label)
+    request = replace(request, selected_then=outcome.goal.selection.label, stamps=outcome.goal.inputs.stamps)
     # An outage that struck once the way was being cleared could do so at every try, and bounce the units each time.
     while request.waits and (outcome.blocked or (outcome.cluster_outage and not outcome.disturbed)):
         outcome, worth_a_try = _wait(machine, request, outcome, deadline)
@@ -54,11 +54,13 @@ def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float)
             log.info("\n".join(f"waiting: {line}" for line in told.split("\n")))
         try:
             process.pause(min(POLL, deadline - time.monotonic()))
-            goal = resolve(read_inputs(host, request.kind), request)
+            goal = resolve(read_inputs(host, request), request)
+            request = replace(request, stamps=goal.inputs.stamps)
+            if goal.settings.blank and not outcome.goal.settings.blank:
+                continue  # an emptied conf is a bad edit, and its settings still hold
             machine.use(goal.settings)
             if goal.problem:
-                process.pause(POLL)  # it may be a file that is half saved; if not, the try reports it
-                return outcome, True
+                return outcome, True  # the try reports it
             same_layout = goal.layout == outcome.goal.layout
             if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, trace) for trace in hidden):
                 continue

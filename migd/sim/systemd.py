@@ -31,6 +31,7 @@ _STOPS_WITH = ("Requires", "BindsTo", "PartOf", "Requisite", "StopPropagatedFrom
 _DEFAULTS = {
     "KillMode": "control-group",
     "Type": "simple",
+    "FragmentPath": "",
     "NRestarts": 0,
     "StopWhenUnneeded": False,
     "Transient": False,

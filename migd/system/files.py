@@ -4,7 +4,10 @@ Root follows a link or opens a pipe only where root alone could have put it, or 
 """
 
 import errno
+import fcntl
 import os
+import re
+import signal
 import stat
 import sys
 from collections.abc import Iterator
@@ -33,6 +36,30 @@ def stamp(path: Path) -> Stamp | None:
     except OSError:
         return None
     return Stamp(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def has_writer(path: Path) -> bool:
+    """Whether anybody has it open for writing. Only its owner can tell, and only on most file systems."""
+    try:
+        descriptor = open_file(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        # The kernel grants no read lease beside a writer. One who comes meanwhile must not end us with SIGIO.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN and not _is_remote(descriptor)
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def _is_remote(descriptor: int) -> bool:
+    """NFS and SMB refuse a lease in the same words whenever their server has delegated nothing."""
+    device = os.fstat(descriptor).st_dev
+    row = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (nfs4?|cifs|smb3) "
+    return bool(re.search(row, kernel_text(Path("/proc/self/mountinfo"))))
 
 
 def open_file(path: Path, flags: int = os.O_RDONLY) -> int:

@@ -140,6 +140,14 @@ def sees(host: Host, pid: str, path: Path) -> bool:
     return True
 
 
+def may_write(host: Host, pid: str, folder: Path) -> bool:
+    """False only if that process's sandbox is known to keep it from writing there."""
+    root = host.path(f"/proc/{pid}/root")
+    if not os.access(root, os.R_OK) or not os.access(folder, os.W_OK):
+        return True
+    return sees(host, pid, folder) and os.access(f"{root}{os.path.realpath(folder)}", os.W_OK)
+
+
 def _symlink_chain(path: Path) -> Iterator[str]:
     """Followed by hand: below /proc/PID/root the kernel would resolve an absolute link from our root, not theirs."""
     step = os.path.abspath(path)

@@ -9,9 +9,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from migd.core.errors import printable
 from migd.system.bus import Bus, Refused
 from migd.system.host import Host
 
+DAEMON = "migd.service"
 MIG_MANAGER = "nvidia-mig-manager.service"
 UNIT_FOLDERS = ("/lib/systemd/system", "/usr/lib/systemd/system", "/etc/systemd/system")  # in rising rank
 
@@ -66,21 +68,25 @@ class Systemd:
     def system_state(self) -> str:
         return str(self._property(_MANAGER[1], _MANAGER[2], "SystemState"))
 
+    def manager_environment(self) -> list[str]:
+        return list(self._property(_MANAGER[1], _MANAGER[2], "Environment"))
+
     def stop(self, name: str) -> None:
         self._bus.call(*_MANAGER, "StopUnit", "ss", name, "replace")
 
-    def start(self, name: str, alone: bool = False) -> None:
+    def start(self, name: str) -> None:
         """Queue a start. Waiting for it here would deadlock with a unit that is ordered after migd.
 
-        With `alone`, the units that it wants or requires are not started with it. Ordering still holds.
+        It is of this unit alone, though ordering still holds. An ordinary start would bring up all that the unit
+        wants, cancel the stops of those, and end whatever conflicts with any of them.
         """
-        self._queue("StartUnit", name, "ignore-requirements" if alone else "replace")
+        self._queue("StartUnit", name, "ignore-requirements")
 
     def restart(self, name: str) -> None:
-        self._queue("RestartUnit", name, "replace")
+        self._queue("RestartUnit", name, "fail")
 
     def restart_if_running(self, name: str) -> None:
-        self._queue("TryRestartUnit", name, "replace")
+        self._queue("TryRestartUnit", name, "fail")
 
     def reboot(self) -> None:
         self._bus.call(*_LOGIND, "Reboot", "b", False)
@@ -95,6 +101,16 @@ class Systemd:
 
     def _property(self, path: str, interface: str, name: str) -> Any:
         return self._bus.call(_SYSTEMD, path, "org.freedesktop.DBus.Properties", "Get", "ss", interface, name)
+
+
+def tell_journal(host: Host, text: str) -> None:
+    """For a command, whose own output goes to a terminal. `journalctl -u migd` shows it too."""
+    import socket
+
+    fields = {"MESSAGE": printable(text), "PRIORITY": 5, "SYSLOG_IDENTIFIER": "migd", "OBJECT_SYSTEMD_UNIT": DAEMON}
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as journal:
+        entry = "".join(f"{name}={value}\n" for name, value in fields.items())
+        journal.sendto(entry.encode(errors="replace"), str(host.path("/run/systemd/journal/socket")))
 
 
 class Notifier:

@@ -38,6 +38,13 @@ def quick(monkeypatch):
     """The daemon and --wait, with short pauses."""
     for name, value in {"TICK": 0.05, "QUIET": 0.1, "DRIVER_QUIET": 0.2, "BOOT_PATIENCE": 0.2}.items():
         monkeypatch.setattr(loop, name, value)
-    for name, value in {"PROBE": 0.1, "BOOT_PROBE": 0.1, "BACKOFF": (0.1,), "STEEP_BACKOFF": (0.1, 3600)}.items():
+    for name, value in {
+        "PROBE": 0.1,
+        "DEBT_PROBES": (0.1,),
+        "MISMATCH_PROBE": 0.1,
+        "BOOT_PROBE": 0.1,
+        "BACKOFF": (0.1,),
+        "STEEP_BACKOFF": (0.1, 3600),
+    }.items():
         monkeypatch.setattr(schedule, name, value)
     monkeypatch.setattr(wait, "POLL", 0.1)

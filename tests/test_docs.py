@@ -62,7 +62,7 @@ def test_every_setting_hook_command_model_and_metric_is_documented():
     expected = {
         "configuration": [f"`{name}`" for name in (*settings.KEYS, *hooks_format.NAMES)],
         "commands": [*(f"`migd {name}" for name in COMMANDS), *catalogue.models()],
-        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", Verdict(State.FAILED), [], 0, 0, 0)),
+        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", Verdict(State.FAILED), [], metrics.Figures())),
     }
     assert [word for name, words in expected.items() for word in words if word not in page(name)] == []
 

@@ -30,3 +30,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "migd keeps failing on {{ $labels.instance }}; see `journalctl -u migd`."
+      - alert: MigNoUsableGpu
+        expr: migd_gpus_usable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no GPU that a program can use; see `migd status`."
+      - alert: MigGpuLost
+        expr: migd_gpus_lost > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost a GPU; see `migd doctor`."
+      - alert: MigDaemonDead
+        expr: changes(migd_heartbeat_timestamp_seconds[4m]) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "migd has stopped on {{ $labels.instance }}, or cannot write its metrics, so they are stale."

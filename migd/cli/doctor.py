@@ -129,7 +129,7 @@ def _cards(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         if not gpu.ignored:
             remedy = f"see `dmesg` and `lspci`; if the card is retired, set MIGD_IGNORE_GPUS={gpu.address}"
             yield Finding("cards", Level.FAIL, cards.describe_absence(gpu), remedy)
-    for text in cards.unmatched(host, gpus, machine.settings.ignore_gpus) if gpus else ():
+    for text in cards.doubts(host, gpus, machine.settings.ignore_gpus) if gpus else ():
         yield Finding("cards", Level.WARN, text, "correct it; `migd status` shows each GPU's address")
     if ignored := [gpu.address for gpu in (*gpus, *gone) if gpu.ignored]:
         yield Finding("cards", Level.OK, f"ignored, as MIGD_IGNORE_GPUS says: {', '.join(ignored)}")

@@ -9,6 +9,7 @@ from migd.core.errors import MigdError
 from migd.core.model import Holder
 from migd.core.slices import name_of_unit, slice_unit
 from migd.system import procfs
+from migd.system.bus import Refused
 from migd.system.host import Host
 from migd.system.systemd import Systemd, Unit
 
@@ -21,10 +22,16 @@ _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
 _RUNS_CONTAINER = re.compile(rf"\b({'|'.join(_CONTAINER_TOOLS)})\b.*\s(run|start|up)\b")
 
 
-def going_down(host: Host, systemd: Systemd, names: Iterable[str]) -> tuple[Stop, ...]:
-    """The running units among these, with their triggers and everything that would stop with them."""
+def going_down(host: Host, systemd: Systemd, names: Iterable[str], keep_down: bool = False) -> tuple[Stop, ...]:
+    """The running units among these, with their triggers and everything that would stop with them.
+
+    To `keep_down` those that are idle, their triggers go too.
+    """
     found: dict[str, Stop] = {}
-    queue = [(unit, StopCause.LISTED) for unit in systemd.units(names) if unit.running]
+    listed = systemd.units(names)
+    queue = [(unit, StopCause.LISTED) for unit in listed if unit.running]
+    for idle in [unit for unit in listed if keep_down and unit.load == "loaded" and not unit.running]:
+        queue += [(unit, StopCause.TRIGGER) for unit in systemd.related(idle, "TriggeredBy") if unit.running]
     bound: dict[str, str] = {}
     while queue:
         unit, cause = queue.pop(0)
@@ -119,16 +126,35 @@ def _starts_at_boot(systemd: Systemd, unit: Unit) -> bool:
     return wanted or systemd.get(unit, "UnitFileState") == "enabled"
 
 
-def can_start_alone(systemd: Systemd, unit: Unit, coming: Sequence[str]) -> bool:
-    """Whether all that a unit requires is up or about to be.
+def with_requirements(systemd: Systemd, unit: Unit, coming: Collection[str]) -> list[Unit]:
+    """What to start for this unit: itself, after all that it requires and that is neither up nor about to be.
 
-    An ordinary start brings up all that the unit wants too, even what an administrator has stopped. So it is kept
-    for a service that requires something more: a helper that runs at each start, or anything after a reboot.
+    Raises Refused if one of those starts would override what systemd has been told since.
     """
-    if unit.name.endswith(".target"):
-        return True
-    return all(
-        other.running or other.job or other.name in coming for other in systemd.related(unit, "Requires", "BindsTo")
+    found, names = [unit], {unit.name, *coming}
+    for needing in found:
+        for other in systemd.related(needing, "Conflicts", "ConflictedBy"):
+            if other.running or other.job == "start":
+                raise Refused(f"it conflicts with {other.name}, which runs")
+        for other in [] if needing.name.endswith(".target") else systemd.related(needing, "Requires", "BindsTo"):
+            if other.name not in names and other.job == "stop":
+                raise Refused(f"it requires {other.name}, which is being stopped")
+            if other.name not in names and not (other.running or other.job):
+                names.add(other.name)
+                found.append(other)
+    return found[::-1]
+
+
+def main_targets(systemd: Systemd) -> list[str]:
+    """Those that are up and staying so. One that goes is the sign of `systemctl isolate`."""
+    targets = systemd.units(["default.target", "multi-user.target", "graphical.target"])
+    return [target.name for target in targets if target.running and target.job != "stop"]
+
+
+def outlives_isolate(systemd: Systemd, unit: Unit) -> bool:
+    return bool(systemd.get(unit, "IgnoreOnIsolate")) or any(
+        (other.running and other.job != "stop") or other.job == "start"
+        for other in systemd.related(unit, "WantedBy", "RequiredBy")
     )
 
 

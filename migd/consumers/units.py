@@ -14,9 +14,12 @@ from migd.core.settings import PERSISTENCED
 from migd.gpu import holders
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
-from migd.state.journal import Journal
-from migd.system import process, sysfs
+from migd.state import names as stored_names
+from migd.state import store
+from migd.state.journal import Debts, Down, Journal
+from migd.system import log, process, sysfs
 from migd.system.bus import Refused
+from migd.system.host import Host
 from migd.system.systemd import Systemd, Unit
 
 POLL = 0.05
@@ -30,6 +33,7 @@ class Units(Consumer):
         self._machine, self.journal = machine, journal
         self.stopped: list[str] = []
         self._starting: list[str] = []
+        self._stop_deadline: float | None = None
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         """It comes last, since the other consumers may ask for units too."""
@@ -40,7 +44,7 @@ class Units(Consumer):
         found = replace(found, restart_units=restart, bounced=self.going_down(restart))
         if impact.second_look:
             return found
-        stops = self.going_down([*settings.stop_units, *self._holding_a_reset(impact), *found.stop_units])
+        stops = self.going_down([*settings.stop_units, *self._holding_a_reset(impact), *found.stop_units], True)
         return replace(found, stops=stops, prepares=found.prepares or bool(stops))
 
     def _holding_a_reset(self, impact: Impact) -> list[str]:
@@ -79,7 +83,21 @@ class Units(Consumer):
         errors = errors_of(self._load_modules) + errors_of(self._queue_starts)
         self.journal.save()
         if errors:
-            raise MigdError("\n".join(map(str, errors)))
+            kind = UnitsDown if all(isinstance(error, UnitsDown) for error in errors) else MigdError
+            raise kind("\n".join(map(str, errors)))
+
+    def start_owed(self) -> None:
+        """With no run, since the next try of a change may be hours away. The caller holds the lock."""
+        host, systemd, journal = self._machine.host, self._machine.systemd, self.journal
+        # A bound service has to wait for the run that gives its name a slice again, and a restart for a whole layout.
+        lacking = unitgraph.lacking_a_slice(systemd, journal.start, stored_names.published(host)) if systemd else []
+        restart, journal.restart = journal.restart, []
+        journal.start = [name for name in journal.start if name not in lacking]
+        errors = errors_of(self._load_modules) + errors_of(self._queue_starts)
+        journal.restart = restart
+        journal.owe_units(lacking)
+        for error in errors:
+            log.warning(str(error))
 
     def confirm(self) -> None:
         systemd = self._machine.systemd
@@ -90,7 +108,9 @@ class Units(Consumer):
         process.pause(SETTLE)
         self._await_jobs(systemd, deadline)
         if down := [unit.name for unit in self._still_ours(systemd) if not _came_up(systemd, unit)]:
-            raise UnitsDown(f"{', '.join(down)} did not start again; see `systemctl status`")
+            stored = store.load(self._machine.host, Down)
+            store.save(self._machine.host, replace(stored, late=sorted({*stored.late, *down})))
+            raise UnitsDown(_describe(Down(late=down)))
 
     def _await_jobs(self, systemd: Systemd, deadline: float) -> None:
         def all_done() -> bool:
@@ -107,22 +127,23 @@ class Units(Consumer):
         self._starting = [unit.name for unit in units if unit.name not in taken]
         return [unit for unit in units if unit.name not in taken]
 
-    def going_down(self, names: Sequence[str]) -> tuple[Stop, ...]:
+    def going_down(self, names: Sequence[str], keep_down: bool = False) -> tuple[Stop, ...]:
         systemd = self._machine.systemd
-        return unitgraph.going_down(self._machine.host, systemd, names) if systemd else ()
+        return unitgraph.going_down(self._machine.host, systemd, names, keep_down) if systemd else ()
 
     def stop(self, stops: Sequence[Stop]) -> None:
         systemd, timeout = self._machine.systemd, self._machine.settings.unit_timeout
         if not systemd or not stops:
             return
         names = [unit.name for unit in stops]
+        self.journal.targets = unitgraph.main_targets(systemd)
         self.journal.owe_units(names)
         self.stopped += names
         self._machine.report(f"stopping {', '.join(names)}")
 
         # Triggers go first, or a client of a socket would bring its service back.
         triggers = [unit.name for unit in stops if unit.cause is StopCause.TRIGGER]
-        deadline = time.monotonic() + timeout
+        deadline = self._stop_deadline = time.monotonic() + timeout
         for group in (triggers, [name for name in names if name not in triggers]):
             for name in group:
                 try:
@@ -131,6 +152,8 @@ class Units(Consumer):
                     raise MigdError(f"cannot stop {name}: {error}") from None
             if left := _await_stops(systemd, group, deadline - time.monotonic()):
                 raise MigdError(f"{', '.join(left)} did not stop within {timeout:g} s (MIGD_UNIT_TIMEOUT)")
+            if back := [unit.name for unit in systemd.units(group) if unit.running or unit.job]:
+                raise MigdError(f"{', '.join(back)} was started again at once, by hand or by another unit's Upholds=")
 
     def _load_modules(self) -> None:
         if DRM in self.journal.modules:
@@ -139,27 +162,49 @@ class Units(Consumer):
 
     def _queue_starts(self) -> None:
         """If the bus is away, this raises with the units still in the journal, for the next run."""
-        systemd, journal, refusals = self._machine.systemd, self.journal, []
+        host, systemd, journal = self._machine.host, self._machine.systemd, self.journal
+        down = still_down(host, systemd)
+        refused: dict[str, str] = {}
         put_off: dict[str, str] = {}
-        if systemd and (journal.start or journal.restart):
-            to_start = unitgraph.in_start_order(systemd, journal.start)
-            to_restart = [unit for unit in systemd.units(journal.restart) if unit.running and unit not in to_start]
+        owed = [*journal.start, *down.refused]
+        # A start in a shutdown would hold that up, and the next boot starts what is enabled.
+        if systemd and (owed or journal.restart) and systemd.system_state() != "stopping":
+            to_start = self._to_start(systemd, owed)
+            running = [unit for unit in systemd.units(journal.restart) if unit.running and unit.job != "stop"]
+            to_restart = [unit for unit in running if unit not in to_start]
             put_off = self._unsafe_to_restart(to_restart)
-            refusals += [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
             for unit in (*to_start, *(unit for unit in to_restart if unit.name not in put_off)):
                 try:
-                    if unit in to_start:
-                        systemd.start(unit.name, alone=unitgraph.can_start_alone(systemd, unit, journal.start))
-                    else:
+                    if unit not in to_start:
                         systemd.restart_if_running(unit.name)
+                    for needed in unitgraph.with_requirements(systemd, unit, owed) if unit in to_start else ():
+                        systemd.start(needed.name)
                     self._starting.append(unit.name)
                 except Refused as error:
-                    refusals.append(f"cannot start {unit.name}: {error}")
+                    refused[unit.name] = str(error)
             if self._starting:
                 self._machine.report(f"starting {', '.join(self._starting)}")
+        store.save(host, Down(refused, [name for name in down.late if name not in self._starting]))
         journal.start, journal.restart = [], list(put_off)
-        if refusals:
-            raise MigdError("\n".join(refusals))
+        newly = Down({name: why for name, why in refused.items() if name not in down.refused})
+        if put_off:
+            lines = [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
+            raise MigdError("\n".join(filter(None, [*lines, _describe(newly)])))
+        if newly.refused:
+            raise UnitsDown(_describe(newly))
+
+    def _to_start(self, systemd: Systemd, owed: Sequence[str]) -> list[Unit]:
+        # A socket cannot be started while its service is still stopping, as after Ctrl-C.
+        deadline = self._stop_deadline or time.monotonic() + self._machine.settings.unit_timeout
+        with process.uninterrupted():
+            if any(name.endswith(".socket") for name in owed):
+                _await_stops(systemd, owed, deadline - time.monotonic())
+        units = unitgraph.in_start_order(systemd, owed)
+        if self.journal.targets and not set(self.journal.targets) <= set(unitgraph.main_targets(systemd)):
+            left = [unit for unit in units if not unitgraph.outlives_isolate(systemd, unit)]
+            log.info(f"systemd has gone to another target, so not starting {', '.join(unit.name for unit in left)}")
+            return [unit for unit in units if unit not in left]
+        return units
 
     def _unsafe_to_restart(self, units: Sequence[Unit]) -> dict[str, str]:
         """With the reason. A restart may be owed long after the survey, so the jobs are read again."""
@@ -187,17 +232,44 @@ class Units(Consumer):
             raise MigdError(f"`{' '.join(argv)}` failed: {output}")
 
 
+def still_down(host: Host, systemd: Systemd | None) -> Down:
+    """The record, less the units that run by now."""
+    down = store.load(host, Down)
+    if not systemd or down == Down():
+        return down
+    up = [unit.name for unit in systemd.units([*down.refused, *down.late]) if unit.state == "active"]
+    return Down(
+        {name: why for name, why in down.refused.items() if name not in up},
+        [name for name in down.late if name not in up],
+    )
+
+
+def trouble(down: Down) -> UnitsDown | None:
+    return None if down == Down() else UnitsDown(_describe(down))
+
+
+def are_owed(host: Host) -> bool:
+    """Whether units are down for migd's sake, with no run that is about to start them."""
+    debts = store.load(host, Debts)
+    return store.load(host, Down) != Down() or (bool(debts.start or debts.modules) and not process.alive(debts.process))
+
+
+def _describe(down: Down) -> str:
+    lines = [f"cannot start {name}: {why}" for name, why in down.refused.items()]
+    if down.refused:
+        lines.append("migd goes on trying; `systemctl reload migd` lets it go")
+    if down.late:
+        lines.append(f"{', '.join(down.late)} did not start again; see `systemctl status`")
+    return "\n".join(lines)
+
+
 def _await_stops(systemd: Systemd, names: Sequence[str], seconds: float) -> list[str]:
     """Gives those that have not stopped in that time."""
 
     def left() -> list[str]:
-        return [unit.name for unit in systemd.units(names) if not _is_down(unit)]
+        return [unit.name for unit in systemd.units(names) if unit.job == "stop" or unit.state == "deactivating"]
 
     return [] if process.wait_until(lambda: not left(), seconds, POLL) else left()
-
-
-def _is_down(unit: Unit) -> bool:
-    return not unit.job and unit.state in ("inactive", "failed")
 
 
 def _came_up(systemd: Systemd, unit: Unit) -> bool:

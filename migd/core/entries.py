@@ -48,7 +48,7 @@ class Entry(NamedTuple):
             pci_id == gpu.pci_id and (not gpu.subsystem or subsystem in (None, gpu.subsystem))
             for pci_id, subsystem in self.filters
         )
-        listed = self.devices is None or any(is_device(gpu, device) for device in self.devices)
+        listed = self.devices is None or any(_means(device, gpu) for device in self.devices)
         return listed and (passes or not (self.filters or self.bad_filters)) and not gpu.ignored
 
 
@@ -75,6 +75,11 @@ def _spell_kind(kind: ProfileKind) -> str:
 
 def is_device(gpu: Gpu, device: Device) -> bool:
     return gpu.index in device if isinstance(device, range) else device in (gpu.address, gpu.uuid.lower())
+
+
+def _means(device: Device, gpu: Gpu) -> bool:
+    """In a layout. An index that is typed means what `status` shows."""
+    return gpu.layout_index in device if isinstance(device, range) else is_device(gpu, device)
 
 
 def pci_address(text: str) -> str | None:
@@ -118,7 +123,7 @@ def departed_cards(known: Sequence[Gpu], present: Sequence[Gpu]) -> list[Gpu]:
 def numbered_cards(present: Sequence[Gpu], gone: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
     """Both kinds, with the indexes that they had while all were here.
 
-    An index in MIGD_IGNORE_GPUS must go on meaning the dead card, and not the healthy one that has moved up.
+    An index in a layout or in MIGD_IGNORE_GPUS must go on meaning the dead card, not the one that has moved up.
     """
     if not gone:
         return list(present), []

@@ -17,6 +17,8 @@ class Trouble(Enum):
     CLUSTER_AWAY = "cluster away"  # it passes by itself
     NO_DRIVER = "no driver"
     DENIED = "denied"  # this user may not read a file
+    UNITS_DOWN = "units down"
+    UNREAD = "unread"  # the GPUs could not be read, which the next good reading puts an end to
 
 
 class MigdError(Exception):
@@ -52,6 +54,12 @@ class RebootNeeded(MigdError):
     exit_code = 4
 
 
+class VersionMismatch(RebootNeeded):
+    """The driver and its library differ. In the middle of an upgrade, that passes with no reboot."""
+
+    trouble = Trouble.UNREAD
+
+
 class ModePending(RebootNeeded):
     """The new MIG mode is stored, and waits for a reset that migd cannot or may not do."""
 
@@ -72,6 +80,8 @@ class ProgramFailed(MigdError):
 
 class UnitsDown(MigdError):
     """Units did not come up after a change. Another run would not help them."""
+
+    trouble = Trouble.UNITS_DOWN
 
 
 class ClusterOutage(MigdError):

@@ -65,6 +65,13 @@ class Layout(NamedTuple):
         }
         return replace(selected, targets=targets, warnings=[*self.warnings, *left_out, *selected.warnings])
 
+    def moved_by_closing_up(self, gpus: Sequence[Gpu]) -> list[int]:
+        """The GPUs of which it would say something else, were the absent cards no longer counted."""
+        if not self.entries or not any(gpu.absent_before for gpu in gpus):
+            return []
+        now, then = self.select(gpus).targets, self.select([replace(gpu, absent_before=0) for gpu in gpus]).targets
+        return [gpu.index for gpu in gpus if _said(now.get(gpu.index)) != _said(then.get(gpu.index))]
+
     def _may_mean(self, address: str, gpus: Sequence[Gpu]) -> bool:
         """A card of another driver has no index and no UUID, so any that is missing here may be meant for it."""
         if self.entries is None or any(entry.devices is None for entry in self.entries):
@@ -72,6 +79,10 @@ class Layout(NamedTuple):
         devices = [device for entry in self.entries for device in entry.devices or ()]
         nameless = [device for device in devices if isinstance(device, range) or device.startswith("gpu-")]
         return address in devices or any(_absent(device, gpus) for device in nameless)
+
+
+def _said(target: Target | None) -> str:
+    return target.meaning if target else ""
 
 
 def _bad_filters(entries: Sequence[Entry]) -> list[str]:
@@ -197,7 +208,9 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
         if absent := [text for device in ours if (text := _absent(device, gpus))]:
             warnings.append(f"{entry.origin}: this node has no {', '.join(absent[:8])}")
         for gpu in filter(entry.selects, gpus):
-            if earlier := winners.get(gpu.index):
+            # "All like this, except that one" is meant. Two entries that both list a GPU may be a slip.
+            earlier = winners.get(gpu.index)
+            if earlier and not _is_exception(entry, earlier, gpus):
                 key = earlier.origin, gpu.name, f"overridden by the entry at {entry.origin}"
                 notes.setdefault(key, []).append(gpu.index)
             winners[gpu.index] = entry
@@ -225,6 +238,12 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
     return Selected(targets, warnings + grouped(notes), bad_filters + grouped(problems) + repeated)
 
 
+def _is_exception(later: Entry, earlier: Entry, gpus: Sequence[Gpu]) -> bool:
+    if earlier.devices is None and (later.devices is not None or (later.filters and not earlier.filters)):
+        return True
+    return {gpu.index for gpu in gpus if later.selects(gpu)} < {gpu.index for gpu in gpus if earlier.selects(gpu)}
+
+
 def _misnamed(named: Sequence[SliceName], wanted: Wanted, pins: Pins, gpu: Gpu) -> Iterator[tuple[str, str]]:
     """The line and the problem of each name for which the entry has no slice."""
     given: Counter[tuple[Profile, int, int | None]] = Counter()
@@ -248,14 +267,14 @@ def _misnamed(named: Sequence[SliceName], wanted: Wanted, pins: Pins, gpu: Gpu) 
 
 def _absent(device: Device, gpus: Sequence[Gpu]) -> str:
     if isinstance(device, range):
-        beyond = range(max(device.start, len(gpus)), device.stop)
+        beyond = range(max(device.start, max((gpu.layout_index + 1 for gpu in gpus), default=0)), device.stop)
         return f"GPUs {beyond[0]}-{beyond[-1]}" if len(beyond) > 1 else name_gpus(beyond) if beyond else ""
     return "" if any(is_device(gpu, device) for gpu in gpus) else device
 
 
 def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     """An entry's target for one GPU, with warnings and problems."""
-    named = tuple(named.on_gpu(gpu.index) for named in entry.slice_names)
+    named = tuple(named.on_gpu(gpu.layout_index) for named in entry.slice_names)
     if entry.counts and not gpu.profiles:
         return Target(True, origin=entry.origin, names=named), [] if gpu.lost else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}

@@ -105,10 +105,16 @@ class Gpu:
     processes: tuple[Process, ...] = ()
     lost: str = ""  # why the driver cannot reach it
     ignored: bool = False  # MIGD_IGNORE_GPUS lists it, so no layout selects it
+    absent_before: int = 0  # how many remembered cards that come before it have left
     display_mode: bool = False  # a workstation card that will have MIG once it is put in compute mode
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.address})"
+
+    @property
+    def layout_index(self) -> int:
+        """Its index in layouts and settings, where an index goes on meaning the card for which it was written."""
+        return self.index + self.absent_before
 
     def in_order(self, places: Sequence[tuple[int, int]]) -> "Gpu":
         """With its instances in the order of these places, and any others after them."""

@@ -27,6 +27,13 @@ class Target:
     names: tuple[SliceName, ...] | None = None  # None: it says nothing about names, as a checkpoint does not
     keep: frozenset[str] = frozenset()  # the UUIDs of named slices, which should stay if they can
 
+    @property
+    def meaning(self) -> str:
+        """What a label asks of the GPU, in whichever words and on whichever line. It is stored."""
+        wanted = self.wanted and sorted((profile.enum, sizes) for profile, sizes in self.wanted.items())
+        pins = sorted((profile.enum, start, sizes) for (profile, start), sizes in (self.pins or {}).items())
+        return f"{self.enabled} {wanted} {pins} {sorted(named.name for named in self.names or ())}"
+
 
 class Step(NamedTuple):
     action: Literal["create", "destroy"]

@@ -42,6 +42,12 @@ class Verdict:
     trouble: Trouble = Trouble.OTHER
 
     @property
+    def is_watched(self) -> bool:
+        """The selection has been put in place, so that a difference from it is drift."""
+        was_in_place = self.in_place or self.state is State.DRIFTED
+        return self.state is not State.FALLBACK and was_in_place
+
+    @property
     def ready(self) -> bool:
         """Whether consumers may start."""
         return self.in_place or self.state.well
@@ -57,7 +63,7 @@ class Facts:
     manual: str = ""  # what was applied by hand, while that stands
     has_gpus: bool = True
     had_gpus: bool = False
-    absences: tuple[str, ...] = ()  # a line for each card that has left the bus, and is not ignored
+    absences: tuple[str, ...] = ()  # a line for each card that has left the bus, and is not ignored, and the remedy
     daemon_runs: bool = False
     same_driver: bool = False  # the driver has stayed loaded since a layout was last in place
 
@@ -73,8 +79,7 @@ def judge(facts: Facts) -> Verdict:
     verdict = _judge_the_layout(facts)
     if facts.absences and verdict.state is State.IN_PLACE:
         # The other GPUs are fit for work, so the node stays ready.
-        remedy = "if that is meant, list it in MIGD_IGNORE_GPUS"
-        return Verdict(State.FAILED, _lines(*facts.absences, remedy), in_place=True, only_absence=True)
+        return Verdict(State.FAILED, _lines(*facts.absences), in_place=True, only_absence=True)
     return verdict
 
 
@@ -82,6 +87,8 @@ def _judge_the_layout(facts: Facts) -> Verdict:
     """The first rule that applies decides."""
     in_place = facts.differing == ()
     last = facts.last or Verdict(State.PENDING)
+    if last.trouble is Trouble.UNITS_DOWN or (last.trouble is Trouble.UNREAD and facts.differing is not None):
+        last = Verdict(State.IN_PLACE if last.in_place else State.PENDING, in_place=last.in_place)  # known afresh
 
     if facts.step:
         return Verdict(State.APPLYING, facts.step, last.in_place, last.holders)
@@ -109,6 +116,7 @@ def _judge_the_layout(facts: Facts) -> Verdict:
         reason = _lines(*facts.errors)
         return Verdict(_state_after(facts.errors), reason, in_place, facts.holders, trouble=trouble_of(facts.errors))
     if facts.obstacle:
+        in_place = in_place or (facts.differing is None and last.in_place and facts.same_driver)
         return Verdict(State.FAILED, str(facts.obstacle), in_place, trouble=facts.obstacle.trouble)
     if in_place:
         # A hook or a unit that failed after the change does not show on the GPUs.
@@ -129,7 +137,7 @@ def _judge_by_the_last_verdict(facts: Facts, last: Verdict) -> Verdict:
         return last
     if last.state in (State.WAITING, State.FAILED, State.REBOOT_NEEDED, State.FALLBACK):
         return last
-    if facts.last and facts.differing is None:
+    if facts.last == last and facts.differing is None:
         return last
     if facts.daemon_runs:
         return Verdict(State.PENDING, "the daemon has not applied it yet")

@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import suppress
 
+from migd.consumers import units
 from migd.core.verdict import State
 from migd.daemon.child import Child, Follower
 from migd.daemon.messages import Crashed, Errand, Finished, Message, Occasion, PassResult, Retry, Settled, StepTaken
@@ -15,7 +16,10 @@ from migd.formats.conf import relevant
 from migd.run import drain
 from migd.run.goal import Kind, Request
 from migd.run.inputs import Inputs, file_stamps
+from migd.run.metrics import write_metrics
 from migd.run.record import record_crash, record_daemon
+from migd.state import store
+from migd.state.node import DaemonInfo
 from migd.system import log, process, sysfs
 from migd.system.host import Host
 from migd.system.systemd import Notifier
@@ -26,6 +30,8 @@ DRIVER_QUIET = 5.0  # an upgrade unloads and loads several modules in turn
 BOOT_PATIENCE = 5.0  # for a holder at boot, which is mostly some other unit's nvidia-smi
 STALL = 180.0  # without progress, after which the boot goes on
 FAREWELL_PATIENCE = 60.0  # for the last pass, which only ends a drain and writes the metrics
+HEARTBEAT = 60.0
+LOOK_AGAIN = 30.0  # after a look that failed
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
 
 _LOG_LEVELS = {
@@ -52,12 +58,15 @@ class Daemon:
         self._last = PassResult(None)
         self._shown = ""
         self._warned: tuple[str, ...] = ()
-        self._next_drift = self._next_watchdog = 0.0
+        self._meaning = ""
+        self._next_drift = self._next_watchdog = self._next_heartbeat = self._pass_began = 0.0
         self._driver, self._others = sysfs.driver_identity(host), OtherRuns(host)
         self._schedule = Schedule(host, Occasion.APPLY)
         self._follower = Follower(host)
         self._read_settings()
         self._library = host.container_library(self._settings.driver_root)
+        if store.load(host, DaemonInfo).process:  # the last daemon crashed, so nobody has asked for this start
+            self._schedule.now(Occasion.CATCH_UP)
         with suppress(OSError):
             host.path(UPGRADE_MARK).unlink()
             self._schedule.now(Occasion.CATCH_UP)
@@ -67,8 +76,8 @@ class Daemon:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
-        record_daemon(self._host, relevant(os.environ))
         while not self._stopping:
+            self._beat()
             self._notice_changes()
             self._start_if_due()
             if not self._settings.problems:  # a conf that is half saved is no reason to end the watch
@@ -98,7 +107,9 @@ class Daemon:
         if file_stamps(self._host, self._settings) != self._stamps:
             self._read_settings()
             age = time.time() - max((stamp.changed_ns for stamp in self._stamps if stamp), default=0) / 1e9
-            self._afresh(QUIET - age if 0 <= age <= TICK else QUIET)  # another clock, as on NFS, earns no credit
+            # Another clock, as on NFS, earns no credit.
+            self._schedule.after_a_touch(QUIET - age if 0 <= age <= TICK else QUIET)
+            self._warned = ()
         if (driver := sysfs.driver_identity(self._host)) != self._driver:
             self._driver = driver
             if driver:
@@ -126,16 +137,17 @@ class Daemon:
                 self._child.signal(signal.SIGTERM)
         elif occasion:
             self._start(occasion)
-        elif self._schedule.undrain_is_due():
-            self._start_undrain()
-        elif self._schedule.empty and self._drift_check_is_due():
-            self._start(Occasion.DRIFT)
+        elif self._schedule.debts_are_due():
+            self._start_debts()
+        elif self._schedule.empty and self._settings.look_interval and time.monotonic() >= self._next_drift:
+            self._start_look()
 
-    def _drift_check_is_due(self) -> bool:
+    def _start_look(self) -> None:
         last = self._last.verdict
-        if not last or last.state is State.FALLBACK or not self._settings.look_interval:
-            return False
-        return (last.in_place or last.state is State.DRIFTED) and time.monotonic() >= self._next_drift
+        if last and last.is_watched:
+            self._start(Occasion.DRIFT)
+        elif last and self._settings.metrics_file and self._driver:  # a look would load a driver that is not there
+            self._start(Occasion.LOOK)
 
     def _start(self, occasion: Occasion) -> None:
         self._settings = Inputs(self._host, os.environ).daemon_settings  # in case it was half saved when first read
@@ -147,19 +159,20 @@ class Daemon:
             reload=self._reload,
             booting=not self._ready,
         )
-        self._schedule.clear()
+        self._schedule.begin(occasion)
+        self._pass_began = time.monotonic()
         self._ending, self._reload = None, False
         try:
-            self._child = Child(self._host, Errand(occasion, request, self._warned))
+            self._child = Child(self._host, Errand(occasion, request, self._warned, self._meaning))
         except OSError as error:
-            self._conclude(request, self._crash(f"cannot start a pass: {error.strerror}"))
+            self._conclude(self._crash(f"cannot start a pass: {error.strerror}"))
 
-    def _start_undrain(self) -> None:
+    def _start_debts(self) -> None:
         """It leaves the schedule as it is. If it cannot start, it is still due at the next tick."""
-        request = Request(Kind.SELECTED, owner=process.own_identity())
+        request = Request(Kind.SELECTED, owner=process.own_identity(), stamps=self._stamps)
         self._ending = None
         with suppress(OSError):
-            self._child = Child(self._host, Errand(Occasion.UNDRAIN, request, self._warned, only_undrain=True))
+            self._child = Child(self._host, Errand(Occasion.UNDRAIN, request, self._warned, only_debts=True))
 
     def _listen(self, others: list[int], timeout: float) -> None:
         child = self._child
@@ -176,10 +189,11 @@ class Daemon:
                 cause = self._ending.cause if self._ending else child.ended
                 result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
-            if child.errand.only_undrain:
-                self._schedule.after_undrain(result)
-            else:
-                self._conclude(child.errand.request, result)
+            if child.errand.only_debts:
+                self._show(result)
+                self._schedule.plan_debts(units.are_owed(self._host), result.undrain_owed)
+            elif child.errand.occasion is not Occasion.EDIT or result.verdict:
+                self._conclude(result)
 
     def _on_message(self, child: Child, message: Message) -> None:
         if isinstance(message, StepTaken):
@@ -217,7 +231,10 @@ class Daemon:
             patience = BOOT_PATIENCE if result.retry is Retry.WHEN_FREE else STALL
         return time.monotonic() - self._started < patience
 
-    def _conclude(self, request: Request, result: PassResult) -> None:
+    def _conclude(self, result: PassResult) -> None:
+        if result.meaning not in ("", self._meaning):
+            self._meaning = result.meaning
+            self._schedule.after_an_edit(self._pass_began)
         holds = self._holds_boot(result)
         if holds and result.retry in _AWAITED_PARTS:
             self._note_progress()  # this wait has a deadline of its own
@@ -226,8 +243,11 @@ class Daemon:
             self._show(result)
         if not holds and not result.rebooting:
             self._release_boot()
-        self._next_drift = time.monotonic() + self._settings.look_interval
+        interval = self._settings.look_interval
+        self._next_drift = time.monotonic() + (min(interval, LOOK_AGAIN) if result.look_again else interval)
         self._schedule.after(result, holds)
+        # A scheduler that is all that is left has a retry of its own.
+        self._schedule.plan_debts(units.are_owed(self._host), result.undrain_owed and result.retry is Retry.BACK_OFF)
 
     def _show(self, result: PassResult) -> None:
         if result.verdict:
@@ -245,6 +265,14 @@ class Daemon:
         if not self._ready:
             self._ready = True
             self._notifier.send(READY=1)
+
+    def _beat(self) -> None:
+        """Show that the daemon lives: in its record, which a full /run may have refused, and in the metrics."""
+        if time.monotonic() < self._next_heartbeat or not record_daemon(self._host, relevant(os.environ)):
+            return
+        self._next_heartbeat = time.monotonic() + HEARTBEAT
+        if self._last.verdict and self._settings.metrics_file and not self._settings.problems:
+            write_metrics(self._host, self._settings, self._last.verdict)
 
     def _keep_deadlines(self) -> None:
         now = time.monotonic()
@@ -275,7 +303,7 @@ class Daemon:
             self._extend_timeout()
             self._listen([], TICK)
 
-        if not self._child and (self._settings.metrics_file or drain.is_open(self._host)):
+        if not self._child and (self._settings.metrics_file or drain.is_open(self._host) or units.are_owed(self._host)):
             self._start(Occasion.STOP)
             deadline = time.monotonic() + FAREWELL_PATIENCE
             while self._child and time.monotonic() < deadline:

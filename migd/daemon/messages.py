@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, UnitsDown
+from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, UnitsDown, VersionMismatch
 from migd.core.verdict import State, Verdict
 from migd.run.goal import Request
 from migd.run.outcome import Outcome
@@ -14,10 +14,13 @@ from migd.system.host import Host
 class Occasion(Enum):
     """Why the daemon starts a pass."""
 
-    APPLY = "apply"  # its start, an edit, a reload, a driver load, a retry, or a run that left debts
+    APPLY = "apply"  # its start, a reload, a driver load, or a run that left debts; only these repair drift unasked
+    EDIT = "edit"  # a file was touched, which may or may not have changed what it says
+    RETRY = "retry"
+    LOOK = "look"  # only for the metrics, since the selection is not in place
     BUSY = "busy"  # to see whether what it waits for is over
     DRIFT = "drift"  # MIGD_DRIFT_INTERVAL has passed
-    CATCH_UP = "catch up"  # after a command or an upgrade, neither of which is a reason to repair drift
+    CATCH_UP = "catch up"  # after a command, an upgrade or a crash
     UNDRAIN = "undrain"  # to ask a scheduler again
     DRIVER_GONE = "driver gone"
     STOP = "stop"
@@ -27,6 +30,7 @@ class Retry(Enum):
     NEVER = "never"  # until an edit, a reload or a driver load
     WHEN_DRIVER_COMES = "when the driver comes"
     WHEN_LIBRARY_COMES = "when the library comes"
+    WHEN_LIBRARY_MATCHES = "when the library matches"
     WHEN_FREE = "when free"  # a GPU is busy
     UNDRAIN = "undrain"  # only a scheduler is not ready yet
     BACK_OFF = "back off"
@@ -45,6 +49,8 @@ def retry_after(host: Host, outcome: Outcome) -> Retry:
     if outcome.blocked:
         return Retry.BACK_OFF if outcome.goal.kind.stands_in else Retry.WHEN_FREE
     hopeless = BadInput | RebootNeeded | UnitsDown | NotReady
+    if any(isinstance(error, VersionMismatch) for error in outcome.errors):
+        return Retry.WHEN_LIBRARY_MATCHES
     if outcome.half_done or not all(isinstance(error, hopeless) for error in outcome.errors):
         return Retry.BACK_OFF
     return Retry.UNDRAIN if any(isinstance(error, NotReady) for error in outcome.errors) else Retry.NEVER
@@ -60,7 +66,8 @@ class Errand:
     occasion: Occasion
     request: Request
     warned: tuple[str, ...] = ()  # warnings that earlier passes gave, and that this one need not repeat
-    only_undrain: bool = False  # a failed change is not due again yet, so nothing but the drain is seen to
+    meaning: str = ""  # what the files said at the last pass
+    only_debts: bool = False  # a failed change is not due again yet, so nothing but units and the drain is seen to
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ class PassResult:
     rebooting: bool = False
     cluster_outage: bool = False  # nothing is wrong but a cluster that is out of reach
     undrain_owed: bool = False  # a scheduler was not ready to take the node back
+    meaning: str = ""  # what the files say, if the pass read them
+    look_again: bool = False  # a look failed, and the next will tell whether that lasts
 
     @property
     def text(self) -> str:

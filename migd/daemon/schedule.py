@@ -12,6 +12,8 @@ PROBE = 3.0  # between looks at a busy GPU
 BOOT_PROBE = 1.0  # the same while the boot waits
 UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
 OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach
+MISMATCH_PROBE = 30.0  # between tries while the driver and its library differ
+DEBT_PROBES = (1.0, 5.0, 5.0, 5.0, 10.0, 10.0, 10.0, 30.0)  # between tries to get units running
 BACKOFF = (5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 STEEP_BACKOFF = (5.0, 30.0, 300.0, 1800.0, 7200.0, 21600.0)  # after passes that stopped units or touched GPUs
 
@@ -20,23 +22,33 @@ class Schedule:
     def __init__(self, host: Host, occasion: Occasion) -> None:
         self._host = host
         self._due, self._occasion = 0.0, occasion
-        self.not_before = 0.0
-        self._undrain_due = math.inf
+        self.not_before = self._planned = 0.0
+        self._debts_due, self._debt_tries = math.inf, 0
+        self._is_edited = False
         self._failures = self._disturbances = 0
         self._awaited: tuple[str, ...] = ()  # holders whose end makes a retry due at once
 
     @property
     def empty(self) -> bool:
-        return self._due == math.inf
+        return self._due == math.inf and not self._is_edited
 
     def afresh(self, quiet: float) -> None:
         """Something has changed, so past failures no longer count."""
         self.not_before = max(self.not_before, time.monotonic() + quiet)
-        self._failures = self._disturbances = 0
+        self.forget_failures()
         self.now(Occasion.APPLY)
+
+    def forget_failures(self) -> None:
+        self._failures = self._disturbances = 0
+
+    def after_a_touch(self, quiet: float) -> None:
+        """All else stays as it is until a pass has seen whether the files say anything new."""
+        self.not_before = max(self.not_before, time.monotonic() + quiet)
+        self._is_edited = True
 
     def now(self, occasion: Occasion) -> None:
         self._due, self._occasion, self._awaited = 0.0, occasion, ()
+        self._planned = time.monotonic()
 
     def unless_sooner(self, delay: float, occasion: Occasion) -> None:
         if time.monotonic() + delay < self._due:
@@ -45,22 +57,41 @@ class Schedule:
     def due(self) -> Occasion | None:
         now = time.monotonic()
         freed = self._awaited and not any(holders.remains(self._host, trace) for trace in self._awaited)
-        return self._occasion if now >= self.not_before and (now >= self._due or freed) else None
+        if now < self.not_before:
+            return None
+        if now >= self._due or freed:
+            return self._occasion
+        return Occasion.EDIT if self._is_edited else None
 
-    def clear(self) -> None:
-        self._due, self._awaited, self._undrain_due = math.inf, (), math.inf
+    def begin(self, occasion: Occasion) -> None:
+        self._is_edited = False
+        if occasion is not Occasion.EDIT:
+            self.drop_retry()
 
-    def undrain_is_due(self) -> bool:
-        """The next try of a failed change may be hours away, and the node must not stay drained until then."""
-        return time.monotonic() >= self._undrain_due
+    def drop_retry(self) -> None:
+        self._due, self._awaited, self._debts_due, self._debt_tries = math.inf, (), math.inf, 0
 
-    def after_undrain(self, result: PassResult) -> None:
-        self._undrain_due = time.monotonic() + UNDRAIN_PROBE if result.undrain_owed else math.inf
+    def after_an_edit(self, began: float) -> None:
+        """The files say something new, so what was planned for them no longer holds. News since `began` does."""
+        self.forget_failures()
+        if self._planned < began:
+            self.drop_retry()
+
+    def debts_are_due(self) -> bool:
+        """The next try of a failed change may be hours away, and units and the drain must not wait until then."""
+        return time.monotonic() >= self._debts_due
+
+    def plan_debts(self, units: bool, undrain: bool) -> None:
+        pauses = [UNDRAIN_PROBE] if undrain else []
+        if units:
+            pauses.append(DEBT_PROBES[min(self._debt_tries, len(DEBT_PROBES) - 1)])
+            self._debt_tries += 1
+        self._debts_due = time.monotonic() + min(pauses, default=math.inf)
 
     def after(self, result: PassResult, holds_boot: bool) -> None:
         """Plan the retry that a result calls for."""
         if result.retry is Retry.NEVER:
-            self._failures = self._disturbances = 0
+            self.forget_failures()
         elif holds_boot:
             self.unless_sooner(BOOT_PROBE, Occasion.BUSY)
         elif result.retry is Retry.WHEN_FREE and not result.disturbed:
@@ -70,18 +101,18 @@ class Schedule:
         elif result.retry is Retry.WHEN_DRIVER_COMES and not sysfs.driver_identity(self._host):
             pass  # the loop sees it come; a try would load the module in the middle of an upgrade
         elif result.cluster_outage and not result.disturbed:
-            self.unless_sooner(OUTAGE_PROBE, Occasion.APPLY)
+            self.unless_sooner(OUTAGE_PROBE, Occasion.RETRY)
+        elif result.retry is Retry.WHEN_LIBRARY_MATCHES and not result.disturbed:
+            self.unless_sooner(MISMATCH_PROBE, Occasion.RETRY)
         else:
             self._back_off(result)
-            if result.retry is Retry.BACK_OFF:
-                self.after_undrain(result)
 
     def _back_off(self, result: PassResult) -> None:
         self._failures += 1
         if result.disturbed:
             self._disturbances += 1
         pauses, count = (STEEP_BACKOFF, self._disturbances) if result.disturbed else (BACKOFF, self._failures)
-        occasion = Occasion.BUSY if result.retry is Retry.WHEN_FREE else Occasion.APPLY
+        occasion = Occasion.BUSY if result.retry is Retry.WHEN_FREE else Occasion.RETRY
         self.unless_sooner(pauses[min(count, len(pauses)) - 1], occasion)
         # A holder that showed only once units had stopped. One that keeps coming back must not bounce them.
         self._awaited = result.awaited if self._disturbances < len(STEEP_BACKOFF) else ()

@@ -4,7 +4,6 @@ They have the same format as the administrator's. Nothing here writes a file.
 """
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from migd.core.planner import plan_node
 from migd.core.settings import OWN_LABELS
 from migd.formats import config, export
 from migd.run.goal import Proposal
-from migd.run.inputs import Inputs
+from migd.run.inputs import NUMBERED_LABEL, Inputs
 from migd.system import log
 
 HEADER = (
@@ -30,7 +29,6 @@ HEADER = (
 Body = dict[str, Any]  # an entry without its `devices`
 
 MOST_LABELS = 10  # enough to switch back to a recent one, and few enough to read
-_NUMBERED = re.compile(r"(.+)-(?:set|undo)([0-9]{1,9})")
 
 
 class Share(NamedTuple):
@@ -128,9 +126,9 @@ def _own_labels(inputs: Inputs) -> dict[str, tuple[Entry, ...]]:
 def _next_label(base: Layout | None, verb: str, own: Mapping[str, object], known: Mapping[str, object]) -> str:
     """Such as `all-balanced-set3`."""
     stem = base.label if base else "custom"
-    if stem in own and (match := _NUMBERED.fullmatch(stem)):
+    if stem in own and (match := NUMBERED_LABEL.fullmatch(stem)):
         stem = match[1]
-    number = 1 + max((int(match[2]) for name in own if (match := _NUMBERED.fullmatch(name))), default=0)
+    number = 1 + max((int(match[2]) for name in own if (match := NUMBERED_LABEL.fullmatch(name))), default=0)
     taken = {name.lower() for name in known}
     while f"{stem}-{verb}{number}".lower() in taken:
         number += 1
@@ -177,4 +175,4 @@ def _as_if_well(gpu: Gpu) -> Gpu:
 
 
 def by_index(gpu: Gpu) -> range:
-    return range(gpu.index, gpu.index + 1)
+    return range(gpu.layout_index, gpu.layout_index + 1)

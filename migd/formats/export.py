@@ -75,8 +75,9 @@ def entries(
     mixed = len({gpu.pci_id for gpu in gpus}) > 1
     result = []
     for (pci_id, _), indexes in groups.items():
+        listed = [gpus[index].layout_index for index in indexes]
         entry: dict[str, Any] = {"device-filter": f"0x{pci_id:08X}"} if mixed else {}
-        entry["devices"] = "all" if len(indexes) == sum(gpu.pci_id == pci_id for gpu in gpus) else indexes
+        entry["devices"] = "all" if len(indexes) == sum(gpu.pci_id == pci_id for gpu in gpus) else listed
         entry["mig-enabled"] = counts[indexes[0]] is not None
         if entry["mig-enabled"]:
             entry["mig-devices"] = counts[indexes[0]]

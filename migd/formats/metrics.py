@@ -2,22 +2,33 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from migd.core.errors import Trouble
 from migd.core.seen import SeenGpu
 from migd.core.verdict import State, Verdict
 
 
-def render(
-    label: str,
-    verdict: Verdict,
-    gpus: Sequence[SeenGpu],
-    failures: int,
-    last_apply: float,
-    last_seconds: float,
-) -> str:
+class Figures(NamedTuple):
+    absent: int = 0  # cards that have left the bus, and are not ignored
+    failures: int = 0
+    failed_looks: int = 0
+    last_look: float = 0.0
+    last_apply: float = 0.0
+    last_seconds: float = 0.0
+    heartbeat: float = 0.0
+
+
+def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figures) -> str:
+    ours = [gpu for gpu in gpus if not gpu.ignored]
+    lost = sum(bool(gpu.lost) for gpu in ours)
+    empty = sum(gpu.mig is True and not gpu.devices for gpu in ours)
+    # With nothing selected the GPUs may never have been read, and a node with none is not meant to have any.
+    is_known = bool(gpus) or verdict.state not in (State.UNSELECTED, State.NO_GPU)
+    usable: list[tuple[dict[str, object], float]] = [({}, len(ours) - lost - empty)] if is_known else []
     slices = Counter((gpu.index, slice_.profile) for gpu in gpus for slice_ in gpu.slices if slice_.uuid)
     state = verdict.state
-    well = verdict.ready and state is not State.FALLBACK
+    well = verdict.ready and state is not State.FALLBACK and verdict.trouble is not Trouble.UNREAD
     families: list[tuple[str, str, list[tuple[dict[str, object], float]]]] = [
         ("status_info", "The selected label and how it stands.", [({"label": label, "state": state.value}, 1)]),
         ("layout_in_place", "1 if the GPUs are as selected, or nothing is selected.", [({}, well)]),
@@ -25,9 +36,16 @@ def render(
         ("reboot_needed", "1 if the change can only finish after a reboot.", [({}, state is State.REBOOT_NEEDED)]),
         ("slices", "MIG devices by GPU and profile.", [({"gpu": g, "profile": p}, n) for (g, p), n in slices.items()]),
         ("slice_name_info", "Each named slice, with its UUID and instance ids.", [(gpu, 1) for gpu in _named(gpus)]),
-        ("failures_total", "Runs that failed since boot.", [({}, failures)]),
-        ("last_apply_timestamp_seconds", "When a run last changed a GPU; 0 if none since boot.", [({}, last_apply)]),
-        ("last_apply_duration_seconds", "How long that run took.", [({}, last_seconds)]),
+        ("gpus_usable", "GPUs that a program can use, whole or in slices.", usable),
+        ("gpus_lost", "GPUs that the driver cannot reach, or that have left the bus.", [({}, lost + figures.absent)]),
+        ("gpus_ignored", "GPUs that MIGD_IGNORE_GPUS lists.", [({}, len(gpus) - len(ours))]),
+        ("gpus_without_slices", "GPUs that have MIG on and no slice.", [({}, empty)]),
+        ("failures_total", "Runs that failed since boot.", [({}, figures.failures)]),
+        ("failed_looks", "Checks for drift that have failed in a row.", [({}, figures.failed_looks)]),
+        ("last_look_timestamp_seconds", "When the GPUs were last read.", [({}, figures.last_look)]),
+        ("heartbeat_timestamp_seconds", "The daemon renews this every minute.", [({}, figures.heartbeat)]),
+        ("last_apply_timestamp_seconds", "When a run last changed a GPU, or 0.", [({}, figures.last_apply)]),
+        ("last_apply_duration_seconds", "How long that run took.", [({}, figures.last_seconds)]),
     ]
     lines = []
     for name, description, samples in families:

@@ -7,7 +7,7 @@ from migd.core.entries import Device, departed_cards, is_listed, numbered_cards,
 from migd.core.model import Gpu
 from migd.state import store
 from migd.state.node import Cards
-from migd.system import sysfs
+from migd.system import files, sysfs
 from migd.system.host import Host
 
 
@@ -17,7 +17,8 @@ def absent(host: Host, gpus: Sequence[Gpu] | None) -> list[Gpu]:
         return []
     if gpus is None:
         gpus = [Gpu(0, card.address) for card in sysfs.gpus(host) if card.driver in ("", "nvidia")]
-    return [gpu for gpu in departed(host, gpus) if not is_on_the_bus(host, gpu)]
+    retired = store.load(host, Cards).retired
+    return [gpu for gpu in departed(host, gpus) if not is_on_the_bus(host, gpu) and gpu.address not in retired]
 
 
 def departed(host: Host, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -29,23 +30,42 @@ def is_on_the_bus(host: Host, gpu: Gpu) -> bool:
     return sysfs.device_folder(host, gpu.address).exists()
 
 
-def mark_ignored(host: Host, gpus: tuple[Gpu, ...], ignored: Sequence[Device]) -> tuple[Gpu, ...]:
-    if not ignored:
-        return gpus
+def recognise(host: Host, gpus: tuple[Gpu, ...], ignored: Sequence[Device]) -> tuple[Gpu, ...]:
+    """With what the remembered cards and MIGD_IGNORE_GPUS say of each."""
     present, _ = _roll_call(host, gpus)
     return tuple(
-        replace(gpu, ignored=is_listed(as_known, ignored)) for gpu, as_known in zip(gpus, present, strict=True)
+        replace(gpu, ignored=is_listed(as_known, ignored), absent_before=as_known.index - gpu.index)
+        for gpu, as_known in zip(gpus, present, strict=True)
     )
 
 
-def unmatched(host: Host, gpus: Sequence[Gpu], ignored: Sequence[Device]) -> list[str]:
-    """A warning for each item of MIGD_IGNORE_GPUS that means no card, which is most likely a slip of the finger."""
+def doubts(host: Host, gpus: Sequence[Gpu], ignored: Sequence[Device]) -> list[str]:
+    """A warning for each item of MIGD_IGNORE_GPUS that means no card, or another card than it did."""
     present, gone = _roll_call(host, gpus) if ignored else ([], [])
-    return [
-        f"MIGD_IGNORE_GPUS lists {spell_device(device)}, and this node has no such GPU"
-        for device in ignored
-        if not any(is_listed(gpu, [device]) for gpu in (*present, *gone))
+    slips = [device for device in ignored if not any(is_listed(gpu, [device]) for gpu in (*present, *gone))]
+    return [f"MIGD_IGNORE_GPUS lists {spell_device(device)}, and this node has no such GPU" for device in slips] + [
+        f"{gpu} is ignored, and is a new card; take it out of MIGD_IGNORE_GPUS, or list it there by its UUID"
+        for gpu in new_and_ignored(host, gpus, ignored)
     ]
+
+
+def new_and_ignored(host: Host, gpus: Sequence[Gpu], ignored: Sequence[Device]) -> list[Gpu]:
+    uuid_at = {gpu.address: gpu.uuid for gpu in _known(host)}
+    unasked = [gpu for gpu in gpus if gpu.ignored and gpu.uuid and gpu.uuid.lower() not in ignored]
+    return [gpu for gpu in unasked if uuid_at.get(gpu.address, "") not in ("", gpu.uuid)]
+
+
+def are_this_nodes(host: Host, gpus: Sequence[Gpu]) -> bool:
+    """Whether the remembered cards were ever here. A disk may have been cloned, with its machine id or without."""
+    stored = store.load(host, Cards)
+    here, remembered = {gpu.uuid for gpu in gpus if gpu.uuid}, set(filter(None, stored.uuids.values()))
+    if here and remembered:
+        return not here.isdisjoint(remembered)
+    return stored.machine in ("", machine_id(host))
+
+
+def machine_id(host: Host) -> str:
+    return files.text_if_any(host.path("/etc/machine-id"))
 
 
 def describe_absence(gpu: Gpu) -> str:
@@ -56,12 +76,13 @@ def describe_absence(gpu: Gpu) -> str:
 
 
 def _known(host: Host) -> list[Gpu]:
-    return [Gpu(0, address, uuid=uuid) for address, uuid in store.load(host, Cards).uuids.items()]
+    uuids = store.load(host, Cards).uuids
+    return [Gpu(0, address, uuid=uuid) for address, uuid in uuids.items()]
 
 
 def _roll_call(host: Host, gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
     """These GPUs and the departed ones, each with the index and the UUID that it had while all were well."""
-    known = _known(host)
+    known = _known(host) if are_this_nodes(host, gpus) else []
     uuid_at = {gpu.address: gpu.uuid for gpu in known}
     present = [replace(gpu, uuid=gpu.uuid or uuid_at.get(gpu.address, "")) for gpu in gpus]  # a dead card may not tell
     return numbered_cards(present, departed_cards(known, present))

@@ -64,7 +64,7 @@ class Machine:
 
     def observe(self) -> tuple[Gpu, ...]:
         """The GPUs now. Outside the lock, this waits for a change in progress and lets go at once."""
-        return cards.mark_ignored(self.host, self._read_the_driver(), self.settings.ignore_gpus)
+        return cards.recognise(self.host, self._read_the_driver(), self.settings.ignore_gpus)
 
     def _read_the_driver(self) -> tuple[Gpu, ...]:
         if self._locked:

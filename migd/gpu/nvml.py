@@ -12,7 +12,7 @@ import pynvml
 
 from migd.core import catalogue
 from migd.core.entries import pci_address
-from migd.core.errors import DriverError, RebootNeeded
+from migd.core.errors import DriverError, VersionMismatch
 from migd.core.model import Compute, ComputeProfile, DriverCall, Gpu, Instance, Process, Profile, bits
 from migd.core.planner import Step
 from migd.core.profiles import derive_name, parse_name
@@ -223,7 +223,7 @@ class Nvml:
                 break
             time.sleep(delay)
         if code == "LIB_RM_VERSION_MISMATCH":
-            raise RebootNeeded("the loaded NVIDIA driver and its library differ in version; a reboot is needed")
+            raise VersionMismatch("the loaded NVIDIA driver and its library differ in version; a reboot is needed")
         raise DriverError(f"{_meaning(code)} ({code} from nvml{name})", code)
 
     def _look_up(self, gpu: Gpu) -> Any:

@@ -29,7 +29,7 @@ def apply(machine: Machine, goal: Goal) -> Outcome:
     host, results = machine.host, []
     devices = sysfs.gpus(host)
     gpus = tuple(_from_pci(index, card) for index, card in enumerate(devices))
-    gpus = cards.mark_ignored(host, gpus, machine.settings.ignore_gpus)
+    gpus = cards.recognise(host, gpus, machine.settings.ignore_gpus)
     if not gpus or not goal.layout:
         raise MigdError("this node has no NVIDIA GPU")
     selected = goal.layout.select(gpus)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from migd.core import labels, saved
 from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
-from migd.core.model import Gpu
+from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
 from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
 from migd.formats.hooks import Hooks
+from migd.gpu import cards
 from migd.run.inputs import Inputs, Selection, conf_paths, config_paths, expand, hooks_path
 from migd.run.rest import Stamps
 from migd.state import cluster as stored_cluster
@@ -134,6 +135,9 @@ class Goal:
         targets = {index: _steered(target, gpus[index], placements) for index, target in selected.targets.items()}
         return replace(selected, targets=targets)
 
+    def remarks_on(self, gpus: Sequence[Gpu]) -> list[str]:
+        return cards.doubts(self.inputs.host, gpus, self.settings.ignore_gpus) + indexes_note(self.layout, gpus)
+
     def in_creation_order(self, gpu: Gpu) -> Gpu:
         """The driver does not tell in which order instances were made, but the stored layout may."""
         known = self.last_placements[gpu.uuid].instances if gpu.uuid in self.last_placements else ()
@@ -143,6 +147,15 @@ class Goal:
         """The goal that puts half-done GPUs back."""
         goal = replace(self, kind=Kind.RECOVERY, label="the journal", layout=None, exact=owed)
         return replace(goal, mode_only=False, rolling=False)
+
+
+def indexes_note(layout: labels.Layout | None, gpus: Sequence[Gpu]) -> list[str]:
+    if not layout or not (moved := layout.moved_by_closing_up(gpus)):
+        return []
+    return [
+        f"the indexes in {layout.label} go on counting a card that has left, since closing them up would change "
+        f"{name_gpus(moved)}; they close up once a label without indexes is selected with `migd switch`"
+    ]
 
 
 def _placed(labelled: Selected, exact: Selected) -> Selected:

@@ -1,6 +1,7 @@
 """What the administrator wrote: the conf, the labels, the hooks, and the selection that they add up to."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from migd.system.host import Host
 from migd.system.systemd import DAEMON, Systemd
 
 Environment = Mapping[str, str]
+NUMBERED_LABEL = re.compile(r"(.+)-(?:set|undo)([0-9]{1,9})")  # as `set` and `undo` call their labels
 
 # A command checks its request before it waits for the lock, and mostly finds the same bytes once it has that.
 _parse_labels = lru_cache(maxsize=1)(config.parse)
@@ -38,6 +40,7 @@ class Selection:
     settings: Settings  # the daemon's
     layout: Layout | None = None
     problem: BadInput | None = None  # why it cannot be used; a mistake in the hooks leaves the layout known
+    notes: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
@@ -211,7 +214,15 @@ class Inputs:
             refuse(problems)
         except BadInput as error:
             return Selection(settings, layout, error.caused_by(trouble))
-        return Selection(settings, layout)
+        return Selection(settings, layout, notes=self._notes_on(layout) if layout else ())
+
+    def _notes_on(self, layout: Layout) -> tuple[str, ...]:
+        copy = NUMBERED_LABEL.fullmatch(layout.label)
+        if not copy or not layout.entries or not layout.entries[0].origin.startswith(str(self.host.path(OWN_LABELS))):
+            return ()
+        if copy[1] not in self.labels(self.daemon_settings):
+            return ()  # it is built in, so nobody can edit it
+        return (f"{layout.label} is migd's own copy of {copy[1]}, whose edits have no effect until you switch to it",)
 
     def require_daemon_sees(self, paths: Iterable[Path]) -> None:
         """A command is not sandboxed, so it would find all well with a file that the daemon cannot read at boot."""

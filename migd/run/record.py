@@ -1,4 +1,4 @@
-"""The one writer of what runs leave behind: the selection, stored layouts, verdict and metrics."""
+"""The one writer of what runs leave behind: the selection, stored layouts, and the verdict."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,20 +6,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from migd.core import labels, saved
-from migd.core.entries import is_counted_on, pci_address
+from migd.core.entries import is_counted_on, is_listed, pci_address
 from migd.core.errors import BadInput, MigdError
-from migd.core.model import Gpu
+from migd.core.model import Gpu, name_gpus
+from migd.core.planner import Target
 from migd.core.settings import Settings
 from migd.core.verdict import Facts, State, Verdict, judge
-from migd.formats import metrics
 from migd.gpu import caps, cards, inventory
 from migd.gpu.machine import Machine
 from migd.run import history
 from migd.run.goal import Goal
 from migd.run.inputs import Inputs, Selection
+from migd.run.metrics import write_metrics
 from migd.run.outcome import Ending, Outcome
-from migd.run.status import facts_after_a_run, facts_at_a_look, verdict_of
+from migd.run.status import facts_after_a_run, facts_at_a_look, selected_by, verdict_of
 from migd.state import store
+from migd.state.journal import Down
 from migd.state.node import (
     Applied,
     Cards,
@@ -34,6 +36,7 @@ from migd.state.node import (
     load_last_good,
     manual_layout,
     open_roll,
+    present_driver_load,
 )
 from migd.system import files, locks, log, process
 from migd.system.host import Host
@@ -88,7 +91,24 @@ def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
     """For `status` without root, the metrics and the consumers."""
     table = caps.minors(host)
     caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there
-    store.save(host, Seen(inventory.describe(host, gpus, table)))
+    store.save(host, Seen(inventory.describe(host, gpus, table), present_driver_load(host), time.time()))
+    if (tally := store.load(host, Tally)).failed_looks:
+        store.save(host, replace(tally, failed_looks=0))
+
+
+def record_driver_gone(host: Host) -> None:
+    store.save(host, replace(store.load(host, Seen), gpus=[]))
+
+
+def record_failed_look(host: Host) -> int:
+    """Gives how many have failed in a row."""
+    tally = store.load(host, Tally)
+    store.save(host, replace(tally, failed_looks=tally.failed_looks + 1))
+    return tally.failed_looks + 1
+
+
+def meanings(gpus: Sequence[Gpu], targets: Mapping[int, Target]) -> dict[str, str]:
+    return {gpus[index].uuid: target.meaning for index, target in targets.items() if not gpus[index].lost}
 
 
 def record_layout(host: Host, outcome: Outcome) -> None:
@@ -108,8 +128,12 @@ def record_layout(host: Host, outcome: Outcome) -> None:
     if goal.is_selection and outcome.results is not None:
         applied = replace(applied, begun=load, manual="" if outcome.reached or changed else applied.manual)
         if outcome.reached:
-            applied = replace(applied, driver=load, selection=goal.selection.fingerprint)
+            asked = outcome.targets if goal.exact is None else selected_by(host, goal.selection, outcome.gpus).targets
+            targets = meanings(outcome.gpus, asked)
+            applied = replace(applied, driver=load, selection=goal.selection.fingerprint, targets=targets)
             store.save(host, Roll())
+        elif outcome.touched:
+            applied = replace(applied, targets={})
         if outcome.reached or outcome.touched:
             record_cards(host, goal.selection, outcome.gpus, write_off=goal.kind.saves_label)
             _record_last_good(host, outcome)
@@ -121,6 +145,7 @@ def record_layout(host: Host, outcome: Outcome) -> None:
             is_as_selected = facts_at_a_look(host, goal.selection, outcome.gpus).differing == ()
             manual = "" if is_as_selected else goal.label
             applied = replace(applied, driver=load, selection=goal.selection.fingerprint, manual=manual)
+            applied = replace(applied, targets={}) if manual else applied
     store.save(host, applied)
 
 
@@ -128,7 +153,7 @@ def _record_last_good(host: Host, outcome: Outcome) -> None:
     """For each GPU by itself, so that one which fails costs no other its placements."""
     goal, results = outcome.goal, outcome.results or ()
     good = [result.after for result in results if result.as_wanted]
-    if not good and not outcome.reached:
+    if not good and (not outcome.reached or not results):  # a label that selects no GPU is nothing to fall back to
         store.save(host, replace(load_last_good(host), wishes=_wishes(host, outcome)))
         return
     devices = dict(goal.last_placements)
@@ -168,20 +193,34 @@ def _wishes(host: Host, outcome: Outcome) -> saved.Saved:
 def record_cards(host: Host, selection: Selection, gpus: Sequence[Gpu], write_off: bool = False) -> None:
     """A card that has left the bus stays on the list, or the first boot without it would hide the loss.
 
-    A switch writes it off, since somebody has then chosen a layout for the node as it is. A card that
-    MIGD_IGNORE_GPUS counts on stays even so, or an index there would come to mean a healthy card.
+    A switch writes it off, since somebody has then chosen a layout for the node as it is. It is remembered even so
+    while an index in that layout or in MIGD_IGNORE_GPUS counts on it, which would else come to mean another card.
     """
-    gone, ignored = cards.departed(host, gpus), selection.settings.ignore_gpus
-    listed = list(gpus)
+    stored, ignored = store.load(host, Cards), selection.settings.ignore_gpus
+    gone = cards.departed(host, gpus)
+    moved = selection.layout.moved_by_closing_up(gpus) if selection.layout else []
+    listed, retired = list(gpus), []
     for gpu in gone:
-        absent = not cards.is_on_the_bus(host, gpu)
-        if is_counted_on(gpu, ignored) or (absent and not write_off):
-            listed.append(gpu)
-        elif absent:
+        is_missed = not cards.is_on_the_bus(host, gpu) and gpu.address not in stored.retired
+        if is_missed and write_off and not is_listed(gpu, ignored):
             log.warning(f"{cards.describe_absence(gpu)}; from now on the node counts as whole without it")
-    known = store.load(host, Cards).uuids
-    uuids = {gpu.address: gpu.uuid or known.get(gpu.address, "") for gpu in listed if pci_address(gpu.address)}
-    store.save(host, Cards(uuids))
+            is_missed = False
+        if is_missed or moved or is_counted_on(gpu, ignored):
+            listed.append(gpu)
+            retired += [] if is_missed else [gpu.address]
+    if (shifted := [gpu.index for gpu in gpus if gpu.absent_before]) and len(listed) == len(gpus):
+        log.warning(
+            f"the indexes close up, which changes nothing in {selection.label}; in any other layout, "
+            f"{name_gpus(shifted)} will go by the index that `migd status` shows"
+        )
+    # The card that was meant stays on record, so that the warning about its successor does too.
+    unmeant = cards.new_and_ignored(host, gpus, ignored)
+    uuids = {
+        gpu.address: gpu.uuid if gpu.uuid and gpu not in unmeant else stored.uuids.get(gpu.address, "")
+        for gpu in listed
+        if pci_address(gpu.address)
+    }
+    store.save(host, Cards(uuids, retired, cards.machine_id(host)))
 
 
 def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
@@ -198,6 +237,10 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     """At the end of a run, under the lock."""
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
     history.keep_line(host, outcome)
+    if goal.request.reload:
+        store.save(host, Down())  # the administrator lets go of what could not be started even now
+    elif goal.kind.is_a_choice and outcome.reached:
+        store.save(host, replace(store.load(host, Down), late=[]))
     _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
     if goal.request.kind.is_daemons:
         if not manual_layout(host, selection.fingerprint):
@@ -251,7 +294,7 @@ def right_to_record(host: Host, since: files.Stamp | None) -> Iterator[bool]:
 def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verdict:
     verdict = judge(known)
     store.save(machine.host, _stored(verdict, selection))
-    write_metrics(machine.host, machine.settings, selection.label, verdict)
+    write_metrics(machine.host, selection.settings, verdict, machine.settings)
     return verdict
 
 
@@ -261,14 +304,15 @@ def record_crash(host: Host, settings: Settings, reason: str) -> Verdict:
     selection = Selection(settings)
     _count(host, failed=True)
     store.save(host, replace(_stored(verdict, selection), crashed=True))
-    write_metrics(host, settings, selection.label, verdict)
+    write_metrics(host, settings, verdict)
     return verdict
 
 
-def record_daemon(host: Host, environment: Mapping[str, str] | None) -> None:
-    """That this process is the daemon, or with None, that it no longer is."""
-    running = environment is not None
-    store.save(host, DaemonInfo(process.own_identity() if running else "", dict(environment or {})))
+def record_daemon(host: Host, environment: Mapping[str, str] | None) -> bool:
+    """That this process is the daemon, or with None, that it no longer is. Says whether that could be stored."""
+    if environment is None:
+        return store.save(host, DaemonInfo())
+    return store.save(host, DaemonInfo(process.own_identity(), dict(environment), time.time()))
 
 
 def _stored(verdict: Verdict, selection: Selection) -> StoredVerdict:
@@ -294,15 +338,3 @@ def _count(host: Host, failed: bool, outcome: Outcome | None = None) -> None:
     if outcome and outcome.touched:
         tally = replace(tally, last_apply=time.time(), last_seconds=outcome.seconds)
     store.save(host, tally)
-
-
-def write_metrics(host: Host, settings: Settings, label: str, verdict: Verdict) -> None:
-    if not settings.metrics_file:
-        return
-    path, tally = host.setting_path(settings, "metrics_file"), store.load(host, Tally)
-    gpus = store.load(host, Seen).gpus
-    text = metrics.render(label, verdict, gpus, tally.failures, tally.last_apply, tally.last_seconds)
-    try:
-        files.write(path, text.encode(errors="replace"), durable=False)
-    except OSError as error:
-        log.warning(f"cannot write the metrics to {path}: {error.strerror}")

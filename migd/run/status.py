@@ -1,30 +1,35 @@
 """How the selection stands: the facts that `judge` needs, and the answer of `migd status`."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from migd.core.entries import is_listed
+from migd.consumers import units
+from migd.core.entries import is_listed, spell_device
 from migd.core.errors import GpuLost, Impossible, MigdError, Trouble
 from migd.core.model import Gpu, losses
-from migd.core.planner import Plan, plan_node
+from migd.core.planner import Plan, Selected, plan_node
 from migd.core.seen import SeenGpu, SeenHolder
-from migd.core.settings import Settings
+from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.core.slices import names_are_given
 from migd.core.verdict import Facts, State, Verdict, judge, manual_reason
 from migd.gpu import cards, inventory
 from migd.gpu.machine import Machine
 from migd.run import drain
-from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
+from migd.run.goal import NO_ROLL_UNDER_SLURM, indexes_note, under_slurm
 from migd.run.inputs import Inputs, Selection
+from migd.run.metrics import out_of_reach
 from migd.run.outcome import Outcome
 from migd.slices import leases
 from migd.state import cluster as stored_cluster
 from migd.state import names as stored_names
 from migd.state import store
-from migd.state.journal import Journal
+from migd.state.journal import Down, Journal
 from migd.state.node import (
+    Cards,
+    DaemonInfo,
     Seen,
     StoredVerdict,
     is_same_driver,
@@ -35,7 +40,7 @@ from migd.state.node import (
     run_in_progress,
     running_daemon,
 )
-from migd.system import sysfs, systemd
+from migd.system import files, sysfs, systemd
 from migd.system.host import Host
 
 MIG_MANAGER_REASON = (
@@ -61,47 +66,36 @@ class Status:
 
 
 def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
-    selection = Inputs(host, if_no_daemon=own_environment).selection
-    settings = selection.settings
+    _require_readable(host)
+    inputs = Inputs(host, if_no_daemon=own_environment)
+    selection, settings = inputs.selection, inputs.daemon_settings
     privileged = host.simulated or os.geteuid() == 0
     progress = run_in_progress(host)
-
     gpus: tuple[Gpu, ...] | None = None
     errors: list[MigdError] = []
-    if privileged and (not progress or progress.looking):
+    down = store.load(host, Down)
+    with Machine(host, settings) as machine:
         try:
-            with Machine(host, settings) as machine:
-                gpus = machine.observe()
+            gpus = machine.observe() if privileged and (not progress or progress.looking) else None
         except MigdError as error:
             errors.append(error)
+        with suppress(MigdError):
+            down = units.still_down(host, machine.systemd)
 
-    notes = [*settings.overridden, *settings.warnings, *stored_cluster.watch_trouble(host)]
-    if drain.is_open(host):
-        notes.append("the node is still drained for a change")
-    if Journal(host).gpus and not progress:
-        notes.append("a run left a GPU half done; the next one that can will finish or undo that")
-    with suppress(Impossible):  # the verdict has it
-        plan = plan_of(host, selection, gpus)
-        notes += plan.warnings if plan else ()
-    if not selection.label:
-        # With nothing selected, neither of these is a fault.
-        notes += [manual_reason(manual)] if (manual := manual_layout(host, "")) else []
-        notes += map(str, errors)
-
-    if settings.rolling and under_slurm(host, settings):
-        notes.append(NO_ROLL_UNDER_SLURM)
-    notes += cards.unmatched(host, gpus, settings.ignore_gpus) if gpus else []
-
-    known = facts_at_a_look(host, selection, gpus, errors if selection.label else ())
-    if open_roll(host, selection.layout) and not known.daemon_runs:
-        notes.append("no daemon runs, so only the next boot or switch goes on with the rolling change")
+    notes = _notes(inputs, gpus, errors, is_running=bool(progress))
+    known = facts_at_a_look(host, selection, gpus, errors if selection.label else (), down)
+    known = replace(known, daemon_runs=inputs.daemon is not None)
     label, source = selection.label, selection.source
     if not privileged and selection.problem and selection.problem.trouble is Trouble.DENIED:
         # The files are fine for all that this user can tell, so the last verdict is all there is.
         stored = store.load(host, StoredVerdict)
         label, source = stored.label, stored.source
         known = Facts(daemon_runs=known.daemon_runs, same_driver=known.same_driver, absences=known.absences)
-        known = replace(known, last=verdict_of(stored))
+        known = replace(known, last=verdict_of(stored), obstacle=units.trouble(down))
+    if (owed := Journal(host).start) and not progress and not inputs.daemon:
+        stopped = f"a run that did not finish has stopped {', '.join(owed)}; `systemctl start migd` brings that back"
+        notes.append(stopped)
+        known = replace(known, obstacle=known.obstacle or MigdError(stopped))
 
     if gpus is not None:
         shown = inventory.describe(host, gpus)
@@ -119,6 +113,43 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     return Status(label, source, verdict, known.daemon_runs, gpus is not None, notes, shown, absent)
 
 
+def _require_readable(host: Host) -> None:
+    """As under SELinux, for a confined user. A record that may not be read is not an empty one."""
+    for path in (host.path(record.PATHS[0]) for record in (StoredVerdict, DaemonInfo, Seen)):
+        try:
+            os.close(files.open_file(path))
+        except PermissionError:
+            raise MigdError(f"cannot tell how the node stands, since this user may not read {path}") from None
+        except OSError:
+            continue
+
+
+def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, errors: Sequence[MigdError], is_running: bool) -> list[str]:
+    host, selection, settings = inputs.host, inputs.selection, inputs.daemon_settings
+    notes = [*settings.overridden, *settings.warnings, *selection.notes, *stored_cluster.watch_trouble(host)]
+    if selection.source == ENVIRONMENT and (inputs.daemon or host.system_bus()):
+        notes.append(f"the selection is set in {inputs.place_of('selected_config')}")
+    if trouble := out_of_reach(host, settings):
+        notes.append(trouble)
+    if drain.is_open(host):
+        notes.append("the node is still drained for a change")
+    if Journal(host).gpus and not is_running:
+        notes.append("a run left a GPU half done; the next one that can will finish or undo that")
+    with suppress(Impossible):  # the verdict has it
+        plan = plan_of(host, selection, gpus)
+        notes += plan.warnings if plan else ()
+    if not selection.label:
+        # With nothing selected, neither of these is a fault.
+        notes += [manual_reason(manual)] if (manual := manual_layout(host, "")) else []
+        notes += map(str, errors)
+    if settings.rolling and under_slurm(host, settings):
+        notes.append(NO_ROLL_UNDER_SLURM)
+    notes += cards.doubts(host, gpus, settings.ignore_gpus) + indexes_note(selection.layout, gpus) if gpus else []
+    if open_roll(host, selection.layout) and not inputs.daemon:
+        notes.append("no daemon runs, so only the next boot or switch goes on with the rolling change")
+    return notes
+
+
 def with_users(host: Host, status: Status) -> list[SeenGpu]:
     """The GPUs, with None for the users that cannot be known. Jobs come and go, so the last run's are no guide."""
     gpus = status.gpus
@@ -127,23 +158,39 @@ def with_users(host: Host, status: Status) -> list[SeenGpu]:
     return leases.with_leases(host, gpus)
 
 
-def facts_of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | None = None) -> Facts:
+def facts_of_the_node(
+    host: Host, selection: Selection, gpus: Sequence[Gpu] | None = None, down: Down | None = None
+) -> Facts:
     """What holds whoever asks."""
     driver_not_asked = gpus is None and bool(sysfs.driver_identity(host))
     has_gpus = bool(gpus) or driver_not_asked or bool(sysfs.gpus(host))
     gone = absent_cards(host, selection.settings, gpus)
-    all_written_off = bool(gone) and all(gpu.ignored for gpu in gone)
+    missed = [gpu for gpu in gone if not gpu.ignored]
+    # The first release remembered no cards.
+    had_gpus = bool(missed) or (not store.load(host, Cards).uuids and bool(load_last_good(host).devices))
+    obstacle = drain.not_ready(host) or units.trouble(down or store.load(host, Down))
     return Facts(
         selected=bool(selection.label),
         problem=str(selection.problem or ""),
-        obstacle=MigdError(MIG_MANAGER_REASON) if systemd.mig_manager_enabled(host) else drain.not_ready(host),
+        obstacle=MigdError(MIG_MANAGER_REASON) if systemd.mig_manager_enabled(host) else obstacle,
         manual=manual_layout(host, selection.fingerprint),
         has_gpus=has_gpus,
-        had_gpus=not has_gpus and not all_written_off and bool(load_last_good(host).devices),
-        absences=tuple(cards.describe_absence(gpu) for gpu in gone if not gpu.ignored),
+        had_gpus=had_gpus,
+        absences=(*map(cards.describe_absence, missed), ways_out(selection, missed)) if missed else (),
         daemon_runs=running_daemon(host) is not None,
         same_driver=is_same_driver(host),
     )
+
+
+def ways_out(selection: Selection, missed: Sequence[Gpu]) -> str:
+    """For cards that are absent. A switch is refused where something outranks the conf."""
+    settings = selection.settings
+    file = "the daemon's environment" if settings.origins.get("ignore_gpus") == ENVIRONMENT else CONF
+    listed = ",".join([*map(spell_device, settings.ignore_gpus), *(gpu.address for gpu in missed)])
+    ways = f"put a card back, or set MIGD_IGNORE_GPUS={listed} in {settings.files.get('ignore_gpus', file)}"
+    if "selected_config" in settings.files or not selection.label:
+        ways += f", or write it off for good with `migd switch {shlex.quote(selection.label or 'LABEL')}`"
+    return ways
 
 
 def absent_cards(host: Host, settings: Settings, gpus: Sequence[Gpu] | None) -> list[Gpu]:
@@ -170,10 +217,14 @@ def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
 
 
 def facts_at_a_look(
-    host: Host, selection: Selection, gpus: Sequence[Gpu] | None, errors: Sequence[MigdError] = ()
+    host: Host,
+    selection: Selection,
+    gpus: Sequence[Gpu] | None,
+    errors: Sequence[MigdError] = (),
+    down: Down | None = None,
 ) -> Facts:
     """For a reading, or for none. Why the GPUs differ is known only from the last verdict."""
-    facts, differing = facts_of_the_node(host, selection, gpus), None
+    facts, differing = facts_of_the_node(host, selection, gpus, down), None
     errors = tuple(errors)
     try:
         if plan := plan_of(host, selection, gpus):
@@ -201,8 +252,12 @@ def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Pla
     """What it would take to put the selection in place. Raises Impossible if it does not fit."""
     if not selection.layout or gpus is None:
         return None
-    selected = selection.layout.select(gpus, sysfs.foreign(host))
-    return plan_node(gpus, selected.modes_only() if selection.mode_only else selected)
+    return plan_node(gpus, selected_by(host, selection, gpus))
+
+
+def selected_by(host: Host, selection: Selection, gpus: Sequence[Gpu]) -> Selected:
+    selected = selection.layout.select(gpus, sysfs.foreign(host)) if selection.layout else Selected({})
+    return selected.modes_only() if selection.mode_only else selected
 
 
 def verdict_of(stored: StoredVerdict) -> Verdict | None:

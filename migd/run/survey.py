@@ -45,7 +45,7 @@ class Surveyor:
         selected = self._goal.select(host, gpus, self._journal.gpus)
         selected = self._consumers.names.keeping(selected if only is None else selected.only(only), gpus)
         plan = plan_node(gpus, selected)
-        for warning in plan.warnings:
+        for warning in (*plan.warnings, *self._goal.remarks_on(gpus)):
             log.warning(warning)
         if not plan.disruptive:
             return Survey(selected, plan)

@@ -26,6 +26,7 @@ _REVERSE = {
     "PropagatesStopTo": "StopPropagatedFrom",
     "TriggeredBy": "Triggers",
     "Before": "After",
+    "ConflictedBy": "Conflicts",
 }
 _STOPS_WITH = ("Requires", "BindsTo", "PartOf", "Requisite", "StopPropagatedFrom")
 _DEFAULTS = {
@@ -43,7 +44,8 @@ class Manager:
     """The state has `units` by name, a `log` of what happened to them, and the processes that stops have `ended`.
 
     Beside its settings a unit has a `state`, its `pids` with the main one first, and perhaps a `fault`: "start" if
-    it fails to, "stop" if it never does, or "crash" if whoever stops it dies at that moment.
+    it fails to, "stop" if it never does, "upheld" if it is back at once, or
+    "crash" if whoever stops it dies at that moment.
     """
 
     def __init__(self, node: Node) -> None:
@@ -89,6 +91,8 @@ class Manager:
             state["log"].append("reboot")
         elif name not in state["units"]:
             raise Refused(f"Unit {name} not found.")
+        elif member == "StartUnit" and state["units"][name].get("load") == "masked":
+            raise Refused(f"Unit {name} is masked.")
         elif member == "StopUnit":
             self._stop(state, name)
         elif member == "StartUnit":
@@ -101,7 +105,9 @@ class Manager:
         """Gives the units that went down."""
         units = state["units"]
         unit = units[name]
-        if unit["state"] != "active" or unit.get("fault") == "stop":
+        if unit.get("fault") == "stop":
+            unit["job"] = "stop"
+        if unit["state"] != "active" or unit.get("fault") in ("stop", "upheld"):
             return []
         unit["state"] = "inactive"
         state["log"].append(f"stop {name}")
@@ -116,6 +122,7 @@ class Manager:
 
     def _start(self, state: State, name: str, alone: bool, seen: frozenset[str] = frozenset()) -> None:
         unit = state["units"][name]
+        unit.pop("job", None)
         for relation in () if alone else ("Requires", "BindsTo", "Wants"):
             for other in set(unit.get(relation, ())) - seen:
                 self._start(state, other, alone, seen | {name})
@@ -140,7 +147,8 @@ def cgroup_of(name: str) -> str:
 
 def _row(name: str, unit: State | None) -> list[object]:
     load, active = (unit.get("load", "loaded"), unit["state"]) if unit else ("not-found", "inactive")
-    return [name, "", load, active, "", "", name, 0, "", "/"]  # its name serves as its object path
+    job = unit.get("job", "") if unit else ""
+    return [name, "", load, active, "", "", name, 0, job, "/"]  # its name serves as its object path
 
 
 def _property(units: State, name: str, key: str) -> object:

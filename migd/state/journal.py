@@ -24,6 +24,7 @@ class Debts(Record):
     modules: list[str] = field(default_factory=list)
     untold: list[str] = field(default_factory=list)  # indexes of GPUs whose change no post-apply hook has heard of
     process: str = ""  # the run that wrote this
+    targets: list[str] = field(default_factory=list)  # systemd's main targets that were up when units were stopped
 
 
 @dataclass
@@ -46,6 +47,15 @@ class Unready(Record):
     trouble: Trouble = Trouble.OTHER
 
 
+@dataclass
+class Down(Record):
+    """Units that migd stopped, and that do not run again yet. A boot starts afresh."""
+
+    PATHS = (f"{RUNTIME}/down.json",)
+    refused: dict[str, str] = field(default_factory=dict)  # with why they cannot be started; that is tried again
+    late: list[str] = field(default_factory=list)  # they were started, and have failed or are still starting
+
+
 @dataclass(frozen=True)
 class Closed(RunRecord):
     """The UUIDs of the GPUs on which no lease may begin, because a run is about to change them."""
@@ -63,6 +73,7 @@ class Journal:
         self._stored: Debts | None = None  # as this run last wrote it
         self.gpus = dict(stored.devices)  # by UUID, as they were before their change began
         self.start = stored.start  # units that migd stopped
+        self.targets = stored.targets
         self.restart = stored.restart  # units that have not yet seen the new layout
         self.modules = stored.modules  # kernel modules that migd unloaded
         self.unpublished = {int(index) for index in stored.untold if index.isdecimal()}  # GPUs that were touched
@@ -106,6 +117,7 @@ class Journal:
         record = Debts(
             devices=dict(self.gpus),
             start=self.start,
+            targets=self.targets if self.start else [],
             restart=self.restart,
             modules=self.modules,
             untold=[str(index) for index in sorted(self.unpublished)],

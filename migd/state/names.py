@@ -76,6 +76,10 @@ def save(host: Host, kind: type[_StoredNames], named: NamedSlices, uuid_of: Mapp
     store.save(host, kind(rows))
 
 
+def published(host: Host) -> list[str]:
+    return [path.stem for path in host.path(FOLDER).glob("*.env")]
+
+
 def publish(host: Host, uuid_of: Mapping[str, str]) -> None:
     """Leave exactly one environment file for each of these names."""
     folder = host.path(FOLDER)

@@ -33,10 +33,12 @@ class LastGood(RunRecord):
 
 @dataclass(frozen=True)
 class Cards(RunRecord):
-    """The cards that were here at the last good layout, with any that have left since and are not yet written off."""
+    """The cards that were here at the last good layout, with any that have left since and still count."""
 
     PATHS = (f"{STATE}/cards.json",)
     uuids: dict[str, str] = field(default_factory=dict)  # by PCI address
+    retired: list[str] = field(default_factory=list)  # written off, and kept only since an index counts on them
+    machine: str = ""  # the id of the node that had them
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ class Applied(RunRecord):
     mode_pending: str = ""  # the load in which a run left a mode waiting for a reboot
     manual: str = ""  # what was applied by hand, while it stands
     selection: str = ""  # the fingerprint of the selection at that time
+    # By card, what the selection asked when it was last in place. Empty once that no longer tells how the GPUs should
+    # be, and None if an earlier release wrote this.
+    targets: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,12 +107,15 @@ class Seen(RunRecord):
 
     PATHS = (f"{RUNTIME}/gpus.json",)
     gpus: list[SeenGpu] = field(default_factory=list)
+    driver: str = ""  # the load in which that was; empty if an earlier release wrote this
+    time: float = 0.0
 
 
 @dataclass(frozen=True)
 class Tally(RunRecord):
     PATHS = (f"{RUNTIME}/tally.json",)
     failures: int = 0
+    failed_looks: int = 0  # in a row
     last_apply: float = 0.0
     last_seconds: float = 0.0
 
@@ -127,6 +135,7 @@ class DaemonInfo(Record):
     PATHS = (f"{RUNTIME}/daemon.json",)
     process: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    heartbeat: float = 0.0
 
 
 def running_daemon(host: Host) -> DaemonInfo | None:

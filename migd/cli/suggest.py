@@ -17,7 +17,10 @@ def suggest(context: Context) -> int:
     names: dict[int, dict[str, str]] = {}
     groups = by_model(gpus)
     for equal in groups:
-        offer, nearest = needs.best(wanted, equal[0].profiles)
+        try:
+            offer, nearest = needs.best(wanted, equal[0].profiles)
+        except Impossible as error:
+            raise Impossible(f"{name_gpus(gpu.index for gpu in equal)} ({equal[0].name}): {error}") from None
         if offer and context.options.names:
             named = needs.slice_names(offer, many_gpus=sum(map(len, groups)) > 1)
             names |= {gpu.index: named for gpu in equal}
@@ -42,6 +45,7 @@ def _facts(offer: needs.Offer) -> dict[str, Any]:
             "profile": grant.profile.name,
             "count": grant.count,
             "memory_mib": grant.profile.memory_mib,
+            "shortfall": grant.shortfall or None,
             "compute_percent": round(grant.compute_share, 1),
             "memory_percent": round(grant.memory_share, 1),
         }
@@ -63,7 +67,9 @@ def _show(model: dict[str, Any], margin: str) -> None:
         if not model["met"]:
             line(f"  {summarise(layout['devices'])}")
         for grant in layout["grants"]:
-            each = "each " if grant["count"] > 1 else ""
+            apiece = "each " if grant["count"] > 1 else ""
             shares = f"{grant['compute_percent']:.0f}% of compute, {grant['memory_percent']:.0f}% of memory"
             indent = "  " if model["met"] else "    "
-            line(f"{indent}{grant['need']}: {grant['count']} x {grant['profile']}, {each}{shares}")
+            line(f"{indent}{grant['need']}: {grant['count']} x {grant['profile']}, {apiece}{shares}")
+            if grant["shortfall"]:
+                line(f"{indent}  {grant['shortfall']}")

@@ -6,10 +6,12 @@ import re
 from functools import cache
 from typing import Any, NamedTuple
 
-from migd.core.errors import BadInput, nearest, quote
+from migd.core.errors import BadInput, quote
 from migd.core.model import ComputeProfile, Gpu, Profile
+from migd.core.sizes import MOST_CHARACTERS, plain, split_count
 
 MOST_GPUS = 80  # as many as the made-up PCI addresses have room for
+_FILLERS = ("nvidia", "tesla", "blackwell", "edition", "tensorcore", "gpu")  # they tell no card from another
 
 
 class Model(NamedTuple):
@@ -21,6 +23,7 @@ class Model(NamedTuple):
     profiles: tuple[Profile, ...]
     workstation: bool = False  # it has a display mode, in which the driver offers no MIG
     derived: tuple[str, ...] = ()  # the profiles that are inferred from a like model, not read from this one
+    shared_pci_ids: tuple[int, ...] = ()  # another model's, which this one has too, with other memory
 
 
 @cache
@@ -64,30 +67,68 @@ def models() -> dict[str, Model]:
             tuple(profile(row, model["architecture"]) for row in model["profiles"]),
             model.get("workstation", False),
             tuple(model.get("derived", ())),
+            tuple(int(text, 16) for text in model.get("shared_pci_ids", ())),
         )
         for key, model in _data()["models"].items()
     }
 
 
-def by_pci_id(pci_id: int) -> Model | None:
-    return next((model for model in models().values() if pci_id in model.pci_ids), None)
+def by_pci_id(pci_id: int, memory_mib: int = 0) -> Model | None:
+    """The memory, if it is known, decides between models with one id: a newer driver gives a GB300 less of it."""
+    owners = [model for model in models().values() if pci_id in model.pci_ids]
+    if memory_mib:
+        owners += [model for model in models().values() if pci_id in model.shared_pci_ids]
+    return min(owners, key=lambda model: abs(model.memory_mib - memory_mib), default=None)
 
 
 def parse_models(spec: str) -> list[Model]:
-    """`2xa100-40gb,h200` as one model per GPU."""
+    """`2xa100-40gb,NVIDIA H200 NVL` as one model per GPU."""
     found: list[Model] = []
     for part in spec.split(","):
-        key, count = part.strip().lower(), 1
-        if counted := re.fullmatch(r"([0-9]{1,4})\s*x\s*(.*)", key):
-            key, count = counted[2], int(counted[1])
-        if key not in models():
-            raise BadInput(
-                f"unknown GPU model {quote(key)}{nearest(key, models())}\nknown models: {', '.join(models())}"
-            )
-        found += [models()[key]] * count
+        name, count = _counted(part)
+        meant = _models_called(name)
+        if len(meant) > 1:
+            choices = " or ".join(map(quote, meant))
+            raise BadInput(f"{quote(name)} is more than one GPU model; did you mean {choices}?")
+        if not meant:
+            # No guess by likeness: an A10 is one letter from an A100, and is another card.
+            raise BadInput(f"unknown GPU model {quote(part.strip())}\nknown models: {', '.join(models())}")
+        found += [*meant.values()] * count
         if not count or len(found) > MOST_GPUS:
             raise BadInput(f"{quote(spec)} must name between 1 and {MOST_GPUS} GPUs")
     return found
+
+
+def _counted(text: str) -> tuple[str, int]:
+    """Slurm writes a count after a colon, as in gpu:h200:8."""
+    name, _, count = plain(text).rpartition(":")
+    return (name, int(count)) if name and re.fullmatch("[0-9]{1,4}", count) else split_count(text)
+
+
+def _models_called(name: str) -> dict[str, Model]:
+    """The model with this key or name, or else every one that all of its words are true of, by a name for each."""
+    if name in models():
+        return {name: models()[name]}
+    if len(name) > MOST_CHARACTERS:
+        return {}
+    letters, found = _letters(name), {}
+    for key, model in models().items():
+        if letters in (_letters(key), _letters(model.name)):
+            return {key: model}
+        for card, words in _data()["spellings"][key]:
+            if re.fullmatch(f"{card}(?:{words.replace(' ', '|')})*", letters):
+                # An A800 has the profiles of an A100, but its owner should not be told that it is one.
+                found[key if _letters(key).startswith(card) else f"{card}-{words.split()[0]}"] = model
+    return found
+
+
+def _letters(name: str) -> str:
+    """NVIDIA, Slurm and Kubernetes each put other marks between the same words."""
+    letters = re.sub(r"(?<=[0-9])gi?b?(?![a-z])", "gb", name.lower())
+    letters = re.sub(r"[\s_:-]", "", letters)
+    for filler in _FILLERS:
+        letters = letters.replace(filler, "")
+    return letters
 
 
 def made_up_address(index: int) -> str:

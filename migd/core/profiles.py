@@ -8,7 +8,11 @@ from migd.core.errors import Impossible
 from migd.core.model import Profile
 
 SIZE_TOLERANCE = 0.05  # drivers round the same card's memory differently: 7g.79gb and 7g.80gb
-_NAME = re.compile(r"(?:mig)?(?:([1-9])c\.)?([1-9])g(?:\.(0|[1-9][0-9]{0,3})gb)?(\+me\.all|\+me|\+gfx|-me)?")
+_NAME = re.compile(r"(?:([1-9])c\.)?([1-9])g(?:\.(0|[1-9][0-9]{0,3})gb)?([+.]me\.all|[+.]me|[+.]gfx|-me)?")
+# What others put before a name: nvidia-smi's `MIG`, Kubernetes' `nvidia.com/mig-`, Slurm's `gpu:nvidia_a100_`.
+# A model must look like one, or a slice's mistyped name, such as chta_1g, would pass for a profile.
+_MODEL = r"nvidia[a-z0-9_-]{0,60}[_-]|(?:g?[abh][0-9]{2,3}|rtx)[a-z0-9_]{0,50}_"
+_PREFIX = rf"(?:nvidia\.com/|(?:gres[/:])?gpu:)?(?:{_MODEL})?(?:mig-?)?"
 _ENUM_SUFFIXES = {"+me": (7, 8), "+gfx": (10, 11, 12, 17), "-me": (13, 14), "+me.all": (15, 16)}
 
 _ID = re.compile(r"\s*([0-9]{1,3})\s*(?:@\s*([0-9]{1,2})\s*)?")
@@ -32,10 +36,16 @@ class Name(NamedTuple):
 
 
 def parse_name(text: str) -> Name | None:
-    match = _NAME.fullmatch("".join(text.lower().split()))
+    """As migd, nvidia-smi or a scheduler writes it. Kubernetes allows no `+`, and has a dot in its place."""
+    text = "".join(text.lower().split())
+    match = _NAME.fullmatch(text) or re.fullmatch(
+        _PREFIX + _NAME.pattern, text
+    )  # the second is compiled only if needed
     if not match or int(match[1] or 0) > int(match[2]):
         return None
-    return Name(int(match[1] or match[2]), int(match[2]), int(match[3]) if match[3] else None, match[4] or "")
+    suffix = match[4] or ""
+    suffix = f"+{suffix[1:]}" if suffix.startswith(".") else suffix
+    return Name(int(match[1] or match[2]), int(match[2]), int(match[3]) if match[3] else None, suffix)
 
 
 def parse_pinned(text: str) -> tuple[Name, int | None] | None:
@@ -48,7 +58,7 @@ def parse_pinned(text: str) -> tuple[Name, int | None] | None:
 
 
 def guess_name(text: str) -> Name | None:
-    """The name that a near miss, such as `3g20gb` or `1g.5gb.me`, probably means."""
+    """The name that a near miss, such as `3g20gb` or `1g.5gb_me`, probably means."""
     text = text[:80].lower()
     numbers = re.findall(r"[0-9]+", text)
     ending = next((ending for ending in ("-me", "all", "me", "gfx") if ending in text), "")

@@ -5,24 +5,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from migd.core import capacity
+from migd.core import capacity, sizes
 from migd.core.errors import quote, refuse
 from migd.core.model import Profile
 from migd.core.placement import budget, place
-from migd.core.profiles import parse_name
+from migd.core.profiles import Name, match_name
 from migd.core.slices import GPU_INDEX, name_fault
 
 SHARE_TOLERANCE = 1.5  # percentage points, so that 57% means four sevenths
 MOST_NEEDS = 7
 NEAREST_SHOWN = 3
-_NEED = re.compile(r"(?:([^=]+)=)?\s*([0-9]{1,4}(?:\.[0-9]{1,3})?)\s*(gb|gib|%)\s*(?:[*x]\s*([0-9]{1,3}|max))?", re.I)
+_SHARE = re.compile(r"([0-9]{1,4}(?:\.[0-9]{1,3})?) ?%")
+_AS_MANY_AS_FIT = re.compile(r"[*x] ?max$")
 
 
 @dataclass(frozen=True)
 class Need:
     name: str
     gb: float  # at least this much for each instance; or
-    share: float  # this percentage of the GPU
+    share: float  # this percentage of the GPU; or
+    profile: Name | None  # just this profile
     count: int | None  # None: as many as fit
     named: bool = True  # false if migd made the name up
 
@@ -37,8 +39,11 @@ class Allotment:
 
     @property
     def gb(self) -> int:
-        name = parse_name(self.profile.name)
-        return name.gb or 0 if name else 0
+        return sizes.named_gb(self.profile.name)
+
+    @property
+    def shortfall(self) -> str:
+        return sizes.shortfall(self.need.gb, self.profile.name, self.profile.memory_mib)
 
 
 Offer = tuple[Allotment, ...]
@@ -47,19 +52,36 @@ Offer = tuple[Allotment, ...]
 def parse(words: Sequence[str]) -> list[Need]:
     needs, problems = [], []
     for number, text in enumerate(words, 1):
-        match = _NEED.fullmatch(text.strip())
-        if not match or not float(match[2]) or not (match[4] or "1").strip("0") or not text.isprintable():
-            problems.append(f"{quote(text)} is not a need; write NAME=40gb, NAME=10gb*3, NAME=10gb*max or NAME=50%")
-            continue
-        count = None if (match[4] or "").lower() == "max" else int(match[4] or 1)
-        gb, share = (0.0, float(match[2])) if match[3] == "%" else (float(match[2]), 0.0)
-        needs.append(Need((match[1] or f"need {number}").strip(), gb, share, count, bool(match[1])))
+        need = _parse_need(text, f"need {number}")
+        if not need:
+            forms = "NAME=40gb, NAME=3g.40gb, NAME=10gb*3, NAME=10gb*max or NAME=50%"
+            problems.append(f"{quote(text)} is not a need; write {forms}")
+        elif need.profile and need.profile.compute != need.profile.slices:
+            problems.append(
+                f"{quote(text)} is part of a GPU instance, and suggest gives whole ones; `migd set` takes it"
+            )
+        else:
+            needs.append(need)
     if (total := sum(need.share * (need.count or 1) for need in needs)) > 100.01:
         problems.append(f"the shares add up to {total:g}%")
     if len(needs) > MOST_NEEDS:
         problems.append(f"a GPU has at most {MOST_NEEDS} instances, and there are {len(needs)} needs")
     refuse(problems)
     return needs
+
+
+def _parse_need(text: str, made_up_name: str) -> Need | None:
+    name, equals, wanted = text.strip().rpartition("=")
+    if not text.isprintable() or "=" in name or (equals and not name):
+        return None
+    wanted, fills = _AS_MANY_AS_FIT.subn("", sizes.plain(wanted))
+    amount, count = (wanted.strip(), None) if fills else sizes.split_count(wanted)
+    share = float(match[1]) if (match := _SHARE.fullmatch(amount)) else 0.0
+    asked = sizes.parse_size_or_profile(amount)
+    if count == 0 or not (share or asked):
+        return None
+    gb, profile = (0.0, asked) if isinstance(asked, Name) else (asked or 0.0, None)
+    return Need(name.strip() or made_up_name, gb, share, profile, count, named=bool(name))
 
 
 def counts(offer: Offer) -> dict[Profile, int]:
@@ -91,7 +113,7 @@ def slice_names(offer: Offer, many_gpus: bool) -> dict[str, str]:
 
 def best(needs: Sequence[Need], profiles: tuple[Profile, ...]) -> tuple[Offer | None, list[Offer]]:
     """The offer that meets every need; or None, and the nearest that the GPU can do."""
-    offers = list(_offers(needs, profiles, ()))
+    offers = list(_offers([(need, _candidates(need, profiles)) for need in needs], profiles, ()))
     if good := list(filter(_meets, offers)):
         return min(good, key=_rank), []
     ranked = sorted(offers, key=lambda offer: (round(_miss(offer), 6), _rank(offer)))
@@ -101,16 +123,27 @@ def best(needs: Sequence[Need], profiles: tuple[Profile, ...]) -> tuple[Offer | 
     shown = list(nearest.values())[:NEAREST_SHOWN]
     if any(need.share for need in needs) and ranked:
         fullest = max(ranked, key=lambda offer: sum(grant.count * grant.profile.slices for grant in offer))
-        shown += [fullest] * all(counts(fullest) != counts(offer) for offer in shown)
+        if counts(fullest) not in [counts(offer) for offer in shown]:
+            shown.append(fullest)
     return None, shown
 
 
-def _offers(needs: Sequence[Need], profiles: tuple[Profile, ...], so_far: Offer) -> Iterator[Offer]:
+def _candidates(need: Need, profiles: Sequence[Profile]) -> list[Profile]:
+    """Raises Impossible if the need is for a profile that this GPU lacks."""
+    if need.profile:
+        return [match_name(need.profile, profiles)[0]]
+    return [profile for profile in profiles if profile.plain]
+
+
+def _offers(
+    needs: Sequence[tuple[Need, list[Profile]]], profiles: tuple[Profile, ...], so_far: Offer
+) -> Iterator[Offer]:
     if not needs:
         yield so_far
         return
-    need, slices, width = needs[0], budget(profiles)[0], capacity.width(profiles)
-    for profile in filter(lambda profile: profile.plain, profiles):
+    need, candidates = needs[0]
+    slices, width = budget(profiles)[0], capacity.width(profiles)
+    for profile in candidates:
         for count in range(1, (need.count or slices) + 1):
             offer = (
                 *so_far,
@@ -141,7 +174,7 @@ def _miss(offer: Offer) -> float:
         short = 1 - grant.count / (need.count or grant.count)
         if need.share:
             return short + (abs(grant.compute_share - need.share) + abs(grant.memory_share - need.share)) / 200
-        return short + max(0.0, 1 - grant.gb / need.gb)
+        return short + (max(0.0, 1 - grant.gb / need.gb) if need.gb else 0.0)
 
     return sum(map(miss, offer))
 

@@ -1,5 +1,6 @@
 """`migd set`: the selection, with other profiles on some GPUs."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,43 +9,100 @@ from migd.core.entries import Device, is_device, parse_devices, spell_device
 from migd.core.errors import BadInput, Impossible, quote, refuse
 from migd.core.labels import Layout
 from migd.core.model import Gpu, losses
-from migd.core.profiles import ProfileKind, name_advice, parse_kind, resolve_kind
-from migd.core.slices import claims_of
+from migd.core.profiles import Name, ProfileId, ProfileKind, match_name, name_advice, parse_kind, resolve_kind
+from migd.core.sizes import parse_size, plain, split_count
+from migd.core.slices import SliceName, claims_of
 from migd.edit import own_labels
 from migd.edit.own_labels import Share, by_index, compose
 from migd.run.goal import Proposal
 from migd.run.inputs import Inputs
+from migd.system import log
 
 MOST_PROFILES = 64  # far beyond any GPU, so that a list which merely does not fit is told why
+
+_OFF = ("off", "disabled", "disable")
+_ON = ("on", "enabled", "enable", "no instances", "on, no instances")
+# The spaces that lie inside one profile with its count or its pin, and not between two.
+_INNER_SPACE = re.compile(r"(?<=[*:@=]) | (?=[*:@=])|(?<=\bmig) |(?<=[0-9 ]x) | (?=x[0-9 ])")
+_BETWEEN = re.compile(r" |\+(?!me|gfx)")
+_SMALL_NUMBER = re.compile("[1-7]")
+# Slurm and Kubernetes put a count after a colon, where nvidia-smi puts a pin. Only they spell a profile like this.
+_SCHEDULERS_OWN = re.compile(r"_|gpu:|nvidia\.com/")
+
+Wanted = tuple[ProfileKind, int | None]  # one slice, with its pin
 
 
 class Wish(NamedTuple):
     devices: tuple[Device, ...] | None  # None: every GPU that has MIG
-    profiles: tuple[tuple[ProfileKind, int | None], ...] | None  # each with its pin; None: MIG off
+    profiles: tuple[Wanted, ...] | None  # None: MIG off
+    notes: tuple[str, ...] = ()  # how words were taken that could be meant otherwise
 
 
 def parse_wish(gpus: str, profiles: str) -> Wish:
     try:
-        devices = None if gpus.strip().lower() == "all" else parse_devices(gpus)
+        listed = re.sub(r"^gpus? ?(?=[0-9])", "", plain(gpus))  # migd itself prints "GPUs 0-2, 5"
+        devices = None if listed == "all" else parse_devices(listed)
     except ValueError as error:
         raise BadInput(f"the GPUs {error}, not {quote(gpus)}") from None
     if devices == ():
         raise BadInput("name the GPUs to change, as in `migd set 1 3g.40gb,3g.40gb`")
-    if profiles.strip().lower() in ("off", "on"):
-        return Wish(devices, () if profiles.strip().lower() == "on" else None)
+    mode = plain(profiles).removeprefix("mig ")
+    if mode in (*_OFF, *_ON):
+        return Wish(devices, () if mode in _ON else None)
+    return Wish(devices, *_parse_profiles(profiles))
 
-    words = profiles.split(",")
-    if len(words) > MOST_PROFILES:
+
+def _parse_profiles(text: str) -> tuple[tuple[Wanted, ...], tuple[str, ...]]:
+    """One item for each slice, and the notes."""
+    words = [word for part in text.split(",", MOST_PROFILES) for word in _words(part)]
+    counted = [_split_count(word) for word in words[: MOST_PROFILES + 1]]
+    if len(words) > MOST_PROFILES or sum(count for _, count in counted) > MOST_PROFILES:
         raise BadInput(f"more than {MOST_PROFILES} profiles are listed")
-    parsed = [parse_kind(word.replace(":", "@")) for word in words]  # nvidia-smi writes a placement as `9:4`
-    refuse(
-        [
-            f"{quote(word.strip())} is not a profile or a profile's id{name_advice(word)}"
-            for word, profile in zip(words, parsed, strict=True)
-            if not profile
-        ]
-    )
-    return Wish(devices, tuple(filter(None, parsed)))
+    wanted: list[Wanted] = []
+    notes, problems = [], []
+    for word, (profile, count) in zip(words, counted, strict=True):
+        if not (parsed := _parse_pinned(profile)):
+            problems.append(f"{quote(word)} is not a profile or a profile's id{_advice(profile)}")
+            continue
+        if not count:
+            problems.append(f"{quote(word)} asks for no slice; leave it out")
+        kind, start = parsed
+        if start and ":" in profile and "@" not in profile:
+            pin = f"{quote(word)} is a pin, as in nvidia-smi: one slice that starts at memory slice {start}"
+            notes.append(f"{pin}; to ask for {start} of them, write {start}x{kind}")
+        wanted += [parsed] * count
+    refuse(problems)
+    return tuple(wanted), tuple(notes)
+
+
+def _words(part: str) -> list[str]:
+    """The profiles between two commas. One profile alone may have spaces anywhere, as it may in a config."""
+    text = plain(part)
+    if not _SCHEDULERS_OWN.search(text) and _parse_pinned(text):
+        return [text]
+    words = [word for word in _BETWEEN.split(_INNER_SPACE.sub("", text)) if word]
+    # In `1g.10gb 5`, the 5 is far more likely a count than the id of a 4g, and a guess would change a GPU.
+    if any("g" in word for word in words) and (number := next(filter(_SMALL_NUMBER.fullmatch, words), "")):
+        advice = f"write a count as in {number}x1g.10gb, or put commas around an id"
+        raise BadInput(f"the {number} in {quote(text)} could be a count or a profile's id; {advice}")
+    return words or [text]
+
+
+def _split_count(word: str) -> tuple[str, int]:
+    marks = "[=:]" if _SCHEDULERS_OWN.search(word) else "="
+    return split_count(re.sub(rf"{marks}(?=[0-9]{{1,4}}$)", "*", word))
+
+
+def _parse_pinned(word: str) -> Wanted | None:
+    return parse_kind(word) or parse_kind(word.replace(":", "@"))  # nvidia-smi writes a placement as `9:4`
+
+
+def _advice(word: str) -> str:
+    if word in (*_OFF, *_ON):
+        return f"; '{word}' stands alone, and the GPUs before it are one word, as in `migd set 0,1 {word}`"
+    if parse_size(word) is not None:
+        return "; it is a size, and `migd suggest` finds the profiles for sizes"
+    return name_advice(word.replace(":", "@"))
 
 
 def propose_set(gpus: Sequence[Gpu], wish: Wish, inputs: Inputs) -> Proposal:
@@ -53,9 +111,24 @@ def propose_set(gpus: Sequence[Gpu], wish: Wish, inputs: Inputs) -> Proposal:
         raise selection.problem  # what the other GPUs are to be is not known
     if selection.mode_only and wish.profiles:
         raise BadInput("with MIGD_MODE_ONLY another program makes the instances, so `migd set` takes only on or off")
-    changed = {gpu.index: Share(device, _body(gpu, wish, selection.layout, gpus)) for gpu, device in _meant(gpus, wish)}
+    meant = _meant(gpus, wish)
+    targets = selection.layout.select(gpus).targets if selection.layout else {}
+    changed, warnings = {}, []
+    for note in wish.notes:
+        log.warning(note)
+    for gpu, device in meant:
+        names = (targets[gpu.index].names or ()) if gpu.index in targets else ()
+        kept = _kept_names(gpu, wish.profiles or (), names)
+        changed[gpu.index] = Share(device, own_labels.entry_body(_counts(gpu, wish), kept))
+        warnings += [
+            f"{gpu}: this drops the name {quote(named.name)}, since no {named.profile} is left for it"
+            for named in names
+            if named.name not in kept
+        ]
     proposal = compose(inputs, selection.layout, gpus, changed, "set")
     _require_none_lost(proposal.layout, gpus)
+    for warning in warnings:  # only now, since a wish that is refused drops nothing
+        log.warning(warning)
     return proposal._replace(required=frozenset(changed))
 
 
@@ -91,24 +164,39 @@ def _first_missing(device: Device, gpus: Sequence[Gpu]) -> str:
     return str(max(device.start, len(gpus))) if isinstance(device, range) else spell_device(device)
 
 
-def _body(gpu: Gpu, wish: Wish, base: Layout | None, gpus: Sequence[Gpu]) -> own_labels.Body:
+def _counts(gpu: Gpu, wish: Wish) -> Counter[str] | None:
+    """An id is written as it was typed: people use ids because they outlast a driver that renames the profiles."""
     if wish.profiles is None:
-        return own_labels.entry_body(None)
-    devices = [(_device_name(kind, gpu), start) for kind, start in wish.profiles]
-    counts = Counter(name if start is None else f"{name}@{start}" for name, start in devices)
+        return None
+    counts: Counter[str] = Counter()
+    for kind, start in wish.profiles:
+        name = _device_name(kind, gpu)
+        written = str(kind) if isinstance(kind, ProfileId) else name
+        counts[written if start is None else f"{written}@{start}"] += 1
+    return counts
 
-    # A service that is bound to a name should not stop just because its neighbours change.
-    target = base.select(gpus).targets.get(gpu.index) if base else None
-    unnamed, kept = Counter(name for name, _ in devices), {}
-    for claim in claims_of(target.names or (), gpu) if target else ():
+
+def _kept_names(gpu: Gpu, wanted: Sequence[Wanted], names: Sequence[SliceName]) -> dict[str, str]:
+    """A service that is bound to a name should not stop just because its neighbours change."""
+    unnamed = Counter(_device_name(kind, gpu) for kind, _ in wanted)
+    by_id = {_device_name(kind, gpu) for kind, _ in wanted if isinstance(kind, ProfileId)}
+    kept = {}
+    for claim in claims_of(names, gpu):
         if unnamed[claim.profile]:
             unnamed[claim.profile] -= 1
-            kept[claim.name] = claim.profile
-    return own_labels.entry_body(counts, kept)
+            kept[claim.name] = _without_size(claim.profile, gpu) if claim.profile in by_id else claim.profile
+    return kept
+
+
+def _without_size(name: str, gpu: Gpu) -> str:
+    """`names` takes no ids. Where `3g` means the same profile, it outlasts a renaming just as an id does."""
+    profile = next(profile for profile in gpu.profiles if profile.name == name)
+    short = Name(profile.slices, profile.slices, None, name.partition("gb")[2])
+    return str(short) if match_name(short, gpu.profiles)[0] == profile else name
 
 
 def _device_name(kind: ProfileKind, gpu: Gpu) -> str:
-    """An id says nothing to a reader of the label, so it is written as a name wherever the profiles are known."""
+    """In the card's own words, wherever its profiles are known."""
     if not gpu.profiles:
         return str(kind)
     try:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from migd import __version__
-from migd.cli.arguments import COMMANDS, DEBUG, SIMULATE, Command, Flag
+from migd.cli.arguments import COMMANDS, DEBUG, GROUPS, SIMULATE, Command, Flag
 from migd.core import catalogue
 
 LABELS = "migd list --names 2>/dev/null"
@@ -48,13 +48,19 @@ def operand_item(operand: dict[str, str]) -> list[str]:
     return item(operand["metavar"], operand["help"].replace("%%", "%"))
 
 
+def command_section(name: str) -> list[str]:
+    command = COMMANDS[name]
+    usage = " ".join(operand.get("metavar") or "|".join(operand["choices"]) for operand in command.operands)
+    operands = [line for operand in command.operands if "help" in operand for line in operand_item(operand)]
+    about = f"{command.help[0].upper()}{command.help[1:]}. Example: {command.example}"
+    return [f".SS {roff(f'{name} {usage}'.strip())}", roff(about), *operands, *flag_items(command.flags)]
+
+
 def command_page() -> str:
-    commands = []
-    for name, command in COMMANDS.items():
-        usage = " ".join(each.get("metavar") or "|".join(each["choices"]) for each in command.operands)
-        operands = [line for each in command.operands if "help" in each for line in operand_item(each)]
-        about = f"{command.help[0].upper()}{command.help[1:]}. Example: {command.example}"
-        commands += [f".SS {roff(f'{name} {usage}'.strip())}", roff(about), *operands, *flag_items(command.flags)]
+    commands = {
+        f"COMMANDS: {title.upper()}": [line for name in names for line in command_section(name)]
+        for title, names in GROUPS.items()
+    }
     statuses = (
         "The command did what was asked.",
         "assert or status found another layout, or a change or the driver failed.",
@@ -79,7 +85,7 @@ def command_page() -> str:
         "SYNOPSIS": [".B migd", "[\\fIOPTIONS\\fR] \\fICOMMAND\\fR [\\fIARGUMENTS\\fR]"],
         "DESCRIPTION": [roff(about)],
         "OPTIONS": flag_items((DEBUG, SIMULATE, Flag("-v --version", "print the version"))),
-        "COMMANDS": commands,
+        **commands,
         "EXIT STATUS": [line for number, text in enumerate(statuses) for line in item(str(number), text)],
         "FILES": [line for pair in files.items() for line in item(*pair)],
         "SEE ALSO": [".BR migd.conf (5).", roff(DOCS)],
@@ -127,6 +133,7 @@ _migd() {{
         --gpus:*|--simulate:*) each="{MODELS}" ;;
         -o:*|--output-format:*) each="yaml json gres" ;;
         *:-*) each=$flags ;;
+        --time:*) return 0 ;;
         -c:*|--selected-config:*|*:switch:*)
             # Labels are users' text: compgen -W would expand them.
             while IFS= read -r each; do
@@ -135,7 +142,7 @@ _migd() {{
             return 0 ;;
         set:set:*) each="all" ;;
         *:set:*) each="on off" ;;
-        *:run:*) each=$({NAMES}) ;;
+        *:run:*) each="gpu $({NAMES})" ;;
         list:*) each="labels profiles layouts" ;;
         *::*) each="{" ".join(COMMANDS)}" ;;
         *) return 0 ;;
@@ -150,7 +157,8 @@ def zsh() -> str:
     values = {"FILE": "_files", "LABEL": "_migd_labels", "GPUS": f"({MODELS})", "FORMAT": "(yaml json gres)"}
     operands = {
         "switch": "':label:_migd_labels'",
-        "set": "':gpus:(all)' ':profiles:(on off)'",
+        "set": "':gpus:(all)' '*:profiles:(on off)'",
+        "selftest": "'::gpu:'",
         "list": "':what:(labels profiles layouts)'",
         "check": "'*:file:_files'",
         "run": "':slice:_migd_names' '*:file:_files'",
@@ -161,6 +169,8 @@ def zsh() -> str:
 
     def specs(flags: tuple[Flag, ...]) -> str:
         def value(flag: Flag) -> str:
+            if flag.dest == "time":
+                return ":time:"
             return f":{flag.value.lower()}:{values[flag.value]}" if flag.value in values else ""
 
         return " ".join(f"'{name}[{plain(flag.help)}]{value(flag)}'" for flag in flags for name in flag.names.split())
@@ -178,7 +188,7 @@ _migd_labels() {{
 }}
 
 _migd_names() {{
-    compadd -- $({NAMES})
+    compadd -- gpu $({NAMES})
 }}
 
 local state line curcontext=$curcontext

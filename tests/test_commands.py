@@ -8,7 +8,7 @@ import sys
 import pytest
 from harness import BALANCED_AT, SEVEN, config, entry
 
-from migd.cli.arguments import COMMANDS
+from migd.cli.arguments import COMMANDS, GROUPS
 from migd.core import catalogue
 
 
@@ -85,7 +85,7 @@ def test_list_profiles_and_every_full_layout(node):
     layouts = bench.ok("list", "layouts", "--json").json["models"][0]["layouts"]
     assert layouts == [{"4g.24gb": 1}, {"2g.12gb": 2}, {"2g.12gb": 1, "1g.6gb": 2}, {"1g.6gb": 4}]
     assert "+me" in bench.ok("list", "layouts", "--all").out
-    assert "did you mean 'h100-80gb'" in bench.migd("list", "--gpus", "h100-80g").err
+    assert "did you mean 'h100-80gb' or" in bench.migd("list", "--gpus", "h100").err
 
 
 def test_check_needs_no_driver(node):
@@ -108,6 +108,9 @@ def test_check_needs_no_driver(node):
         ("students=10gb*max", "a100-40gb", {"1g.10gb": 4}),
         ("students=10gb*max", "a100-80gb", {"1g.10gb": 7}),
         ("teacher=60GB students=10gb*max", "h200", {"1g.18gb": 4, "3g.71gb": 1}),
+        ("train=40G chat=3x10240M", "h100-80gb", {"1g.10gb": 3, "4g.40gb": 1}),
+        ("train=3g.40gb chat=nvidia.com/mig-1g.10gb*max", "h100-80gb", {"1g.10gb": 4, "3g.40gb": 1}),
+        ("video=1g.5gb.me 3G", "a100-40gb", {"1g.5gb+me": 1, "1g.5gb": 1}),
         ("a=50% b=50%", "a100-40gb", {"3g.20gb": 2}),
         ("a=57% b=43%", "a100-40gb", {"3g.20gb": 1, "4g.20gb": 1}),
     ],
@@ -124,6 +127,22 @@ def test_suggest_shows_the_nearest_where_the_hardware_cannot(node):
     assert (result.code, "mig-configs" in result.out) == (2, False)
     assert "cannot do that" in result.out and "training: 1 x 4g.20gb, 57% of compute, 50% of memory" in result.out
     assert [bench.migd("suggest", *needs).code for needs in (["big=41gb"], ["a=80%", "b=30%"], ["lots"])] == [2] * 3
+
+
+def test_suggest_gives_the_real_size_of_a_slice_that_is_much_smaller_than_asked(node):
+    bench = node()
+    assert "1g.23gb really has 20.5 GiB" in bench.ok("suggest", "model=22GiB", "--gpus", "b200").out
+    assert "really" not in bench.ok("suggest", "model=21GiB", "--gpus", "b200").out
+
+
+@pytest.mark.parametrize(
+    ("need", "cause"),
+    [("a=3g.40gb", "use 3g.20gb"), ("a=1c.3g.20gb", "whole ones"), ("a=0G", "not a need"), ("a=5G*0", "not a need")],
+)
+def test_suggest_says_why_a_need_cannot_be(node, need, cause):
+    result = node().migd("suggest", need)
+    assert result.code == 2
+    assert cause in result.said
 
 
 def test_doctor_gives_a_remedy_for_each_finding(node):
@@ -160,6 +179,22 @@ def test_output_fits_80_columns_and_json_has_a_version(node, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(node, command):
     assert f"example:\n  migd {command}" in node().ok(command, "--help").out
+
+
+def test_help_has_each_command_once_in_a_group_and_fits_80_columns(node):
+    assert sorted(name for names in GROUPS.values() for name in names) == sorted(COMMANDS)
+    lines = node().ok("--help").out.splitlines()
+    assert lines[lines.index("start here:") + 1].split()[0] == "status"
+    assert max(map(len, lines)) <= 80
+
+
+@pytest.mark.parametrize(
+    "line", ["status --bogus", "switch a b", "set 0", "run 10gb", "run --time soon 10gb -- true", "-d undo now"]
+)
+def test_a_usage_error_shows_the_usage_of_its_command(node, line):
+    result = node().migd(*line.split())
+    assert result.code == 2
+    assert result.err.startswith(f"usage: migd {line.removeprefix('-d ').split()[0]} [-h]")
 
 
 def simulate(tmp_path, *args, **how):

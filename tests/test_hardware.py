@@ -1,32 +1,28 @@
-"""The suite of `make test-hardware`, on the simulator."""
+"""`migd selftest`, on the simulator."""
 
 import os
 import platform
 import re
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import harness
 import pytest
 from harness import BALANCED_AT, eventually
 
 from migd.core import catalogue
-from migd.qualify import checks, client, report, run
+from migd.qualify import checks, job, readings, report, run
 
 YES = "erase GPU 0\n"
 DIVIDED = {0: ("3g.20gb", [(0, 2), (1, 0)]), 4: "2g.10gb", 6: ("1g.5gb", [])}
 
 
 @pytest.fixture
-def start(monkeypatch):
-    """Starts the suite as the harness starts a command: in a process of its own."""
-
+def start():
     def started(bench, gpu=0, typed=YES, **env):
-        with monkeypatch.context() as patch:
-            patch.setattr(harness, "main", run.main)
-            return bench.start(gpu, "--report", bench.host.root / "report.md", stdin=typed, env=env)
+        return bench.start("selftest", gpu, "--report", bench.host.root / "report.md", stdin=typed, env=env)
 
     return started
 
@@ -38,7 +34,7 @@ def written(bench):
 def results(bench, verdict):
     """The names of the checks that had this result."""
     found = re.findall(rf"(?m)^\| ([^|]*) \| {verdict} \|", written(bench))
-    return [checks.CHECKS[assumption].__name__ for assumption in found]
+    return [(checks.CHECKS | readings.READINGS)[assumption].__name__ for assumption in found]
 
 
 def standing(bench, gpu=0):
@@ -125,7 +121,10 @@ def test_a_busy_gpu_is_refused(node, start, user):
     assert (result.code, bench.changes(), f"PID {helper.pid}" in result.said) == (3, [], True)
 
 
-@pytest.mark.parametrize(("gpu", "said"), [(0, "has no MIG"), (1, "pending"), (2, "no GPU 2"), (-1, "no GPU -1")])
+@pytest.mark.parametrize(
+    ("gpu", "said"),
+    [(0, "has no MIG"), (1, "pending"), (2, "no GPU 2"), (-1, "must be indexes"), ("0-1", "one GPU at a time")],
+)
 def test_a_gpu_that_cannot_be_tested_is_refused(node, start, gpu, said):
     bench = node("t4,a30")
     bench.set(1, pending=True)
@@ -167,10 +166,10 @@ def test_no_other_run_of_migd_gets_in_between(node, start):
 def test_a_job_that_turns_up_midway_ends_the_run_and_is_not_named_in_the_report(node, start):
     bench = node()
     running = midway(bench, start)
-    job = bench.job()
+    intruder = bench.job()
     result = running.wait()
-    assert (result.code, job.poll(), bench.placements()) == (1, None, BALANCED_AT)
-    assert f"PID {job.pid}" in result.said and "PID" not in written(bench)
+    assert (result.code, intruder.poll(), bench.placements()) == (1, None, BALANCED_AT)
+    assert f"PID {intruder.pid}" in result.said and "PID" not in written(bench)
 
 
 def test_a_killed_run_leaves_a_checkpoint_that_restores_the_gpu(node, start):
@@ -213,17 +212,86 @@ def test_the_job_is_ready_only_once_it_has_a_context(monkeypatch, status, answer
         cuInit = cuDeviceGet = staticmethod(lambda *_: 0)
         cuDevicePrimaryCtxRetain = staticmethod(lambda *_: status)
 
-    monkeypatch.setattr(client.ctypes, "CDLL", lambda name: Cuda)
-    assert client._open_context() == answer
+    monkeypatch.setattr(job.ctypes, "CDLL", lambda name: Cuda)
+    assert job.open_context() == answer
 
 
-def test_the_module_runs_as_make_runs_it(tmp_path):
-    command = [sys.executable, "-m", "migd.qualify", "0", "--simulate", "rtx-pro-4500", "--report", tmp_path / "r.md"]
-    subprocess.run(command, input=YES, text=True, env={**os.environ, "XDG_STATE_HOME": tmp_path}, check=True)
-    assert "simulated" in (tmp_path / "r.md").read_text()
+def test_it_runs_as_packaged_and_imports_nothing_from_the_current_folder(tmp_path):
+    """The package keeps migd in a folder of its own, which is on the path of no other Python process."""
+    shutil.copytree(Path(run.__file__).parents[1], tmp_path / "private/migd")
+    for planted in ("migd.py", "ctypes.py"):
+        (tmp_path / planted).write_text("raise SystemExit(9)")
+    launcher = f"import sys; sys.path.insert(0, '{tmp_path}/private'); from migd.cli.main import run; run()"
+    command = [sys.executable, "-I", "-c", launcher, "selftest", "0", "--simulate", "rtx-pro-4500"]
+    environment = {**os.environ, "XDG_STATE_HOME": tmp_path, "PYTHONPATH": tmp_path}
+    subprocess.run(command, input=YES, text=True, env=environment, cwd=tmp_path, check=True)
+    text = (tmp_path / run.REPORT).read_text()
+    assert "simulated" in text
+    assert "its compute instance | confirmed |" in text
+
+
+def read_only(bench, *gpus):
+    return bench.migd("selftest", "--read-only", *gpus, "--report", bench.host.root / "report.md")
+
+
+def test_read_only_runs_beside_a_job_on_any_gpu_and_changes_nothing(node):
+    bench = node("a100-40gb,t4,h200")
+    bench.seed(BALANCED_AT, 0)
+    running = bench.job(0, 4)
+    before = migd_files(bench)
+    result = read_only(bench)
+    assert result.code == 0, written(bench)
+    assert set(results(bench, "confirmed")) == {reading.__name__ for reading in readings.READINGS.values()}
+    assert (bench.changes(), bench.attached(), running.poll(), migd_files(bench)) == ([], [], None, before)
+    assert re.findall("(?m)^## GPU (.*)", written(bench)) == ["0", "1", "2"]
+    assert "on the simulator" in result.said
+    assert not re.search(r"(GPU|MIG)-[0-9a-f]{8}", written(bench))
+    assert read_only(bench, "1").code == 0
+    assert re.findall("(?m)^## GPU (.*)", written(bench)) == ["1"]
+
+
+def test_read_only_reports_a_lost_gpu_beside_the_others(node):
+    bench = node("2xa30")
+    bench.set(1, lost=True)
+    assert read_only(bench).code == 1
+    assert results(bench, "contradicted") == ["the_gpu_can_be_read"]
+
+
+def test_read_only_reports_a_driver_that_refuses(node):
+    bench = node("h200", answers={"DeviceGetMigMode": "NO_PERMISSION"})
+    assert read_only(bench).code == 1
+    assert "| DeviceGetMigMode | NO_PERMISSION |" in written(bench)
+
+
+def test_a_gb300_is_compared_with_the_model_that_has_its_memory(node):
+    bench = node("gb300-252gb")
+    bench.set(0, pci_id=catalogue.models()["gb300"].pci_ids[0], mode=True, pending=True)
+    assert read_only(bench).code == 0
+    assert "match the catalogue" in written(bench)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root is in danger from another user's link")
+def test_the_report_does_not_follow_another_users_link_in_the_current_folder(node, tmp_path, monkeypatch):
+    precious, home = tmp_path / "precious", tmp_path / "home"
+    precious.write_text("kept")
+    home.mkdir()
+    (home / run.READ_ONLY_REPORT).symlink_to(precious)
+    os.chown(home, 1000, 1000)
+    monkeypatch.chdir(home)
+    node().ok("selftest", "--read-only")
+    assert precious.read_text() == "kept"
+    assert (home / run.READ_ONLY_REPORT).read_text().startswith("# migd hardware report")
+
+
+def test_the_full_test_needs_a_gpu_to_be_named(node):
+    result = node().migd("selftest")
+    assert result.code == 2
+    assert "--read-only" in result.said
 
 
 def test_the_manual_lists_every_assumption_and_every_derived_model():
     page = (Path(__file__).parents[1] / "docs/hardware.md").read_text()
     derived = [key for key, model in catalogue.models().items() if model.derived]
-    assert [words for words in (*checks.CHECKS, *derived, run.CHECKPOINT) if words not in page] == []
+    assert [
+        words for words in (*checks.CHECKS, *readings.READINGS, *derived, run.CHECKPOINT) if words not in page
+    ] == []

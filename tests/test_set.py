@@ -26,7 +26,6 @@ def test_it_changes_one_gpu_and_lasts(bench, profiles):
     result = bench.ok("set", "1", profiles, "--json").json
     assert (result["label"], result["changed_gpus"], result["saved"]) == ("all-balanced-set1", [1], True)
     assert bench.layout() == [BALANCED, MIXED, BALANCED]
-    assert "4g.20gb" in bench.host.path(OWN).read_text()
     bench.boot().says("all-balanced-set1: in place")
     assert bench.layout() == [BALANCED, MIXED, BALANCED]
 
@@ -62,6 +61,42 @@ def test_a_name_stays_if_its_kind_of_slice_does(bench):
     assert (bench.lines("/run/migd/names/big.env"), bench.has("/run/migd/names/middle.env")) == (big, False)
 
 
+def test_it_warns_of_each_name_that_it_drops_and_of_no_other(bench):
+    bench.labels(site=[entry([0], BALANCED) | {"names": {"big": "3g.20gb", "middle": "2g.10gb"}}])
+    bench.ok("switch", "site")
+    said = bench.ok("set", "0", "9,19", "--dry-run").err
+    assert "drops the name 'middle'" in said
+    assert "drops the name 'big'" not in said
+    assert "drops the name" not in bench.migd("set", "0", "4g,4g").err
+    said = bench.ok("set", "0", "off").err
+    assert said.index("drops the name 'big'") < said.index("changed GPU 0")
+
+
+def test_ids_and_the_names_beside_them_outlast_a_driver_that_renames_the_profiles(node):
+    bench = node("gb300")
+    bench.labels(site=[entry([0], {"3g.139gb": 1}) | {"names": {"chat": "3g.139gb"}}])
+    bench.ok("switch", "site")
+    chat = bench.lines("/run/migd/names/chat.env")
+    bench.ok("set", "0", "9,3x19")
+    assert bench.lines("/run/migd/names/chat.env") == chat
+    bench.ok("check", bench.host.path(OWN), "--gpus", "gb300-252gb")
+
+
+def test_a_name_beside_an_id_keeps_its_size_where_that_tells_two_profiles_apart(bench):
+    bench.labels(site=[entry([0], {"1g.10gb": 1}) | {"names": {"chat": "1g.10gb"}}])
+    bench.ok("switch", "site")
+    bench.ok("set", "0", "15,19")
+    assert "chat: 1g.10gb" in bench.host.path(OWN).read_text()
+
+
+def test_a_colon_stays_a_pin_and_says_how_to_ask_for_a_count(bench):
+    said = bench.ok("set", "0", "1g.5gb:", "4").said
+    assert bench.placements() == {4: "1g.5gb"}
+    assert "is a pin" in said
+    assert "4x1g.5gb" in said
+    assert "is a pin" not in bench.ok("set", "0", "1g.5gb@4").said
+
+
 def test_with_no_selection_only_those_gpus_are_selected(node):
     bench = node("2xa100-40gb")
     bench.seed(BALANCED_AT, 0)
@@ -79,6 +114,12 @@ def test_with_no_selection_only_those_gpus_are_selected(node):
         ("1", "3g.20gb@1", "GPU 1"),
         ("1", "", "is not a profile"),
         ("1", "19," * 100, "more than 64"),
+        ("1", "19*65", "more than 64"),
+        ("1", "0x1g.5gb", "asks for no slice"),
+        ("1", "1g.5gb 5", "a count or a profile's id"),
+        ("1", "2 off", "stands alone"),
+        ("1", "10gb", "it is a size"),
+        ("1", "1g.5gb:7", "write 7x1g.5gb"),
         ("2-3", "off", "no GPU 3"),
         ("0000:99:00.0", "off", "no GPU 0000:99:00.0"),
         ("one", "off", "must be indexes"),

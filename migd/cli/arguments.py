@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from migd.core import settings
 from migd.core.errors import BadInput, nearest, quote
 
 WAIT_DEFAULT = 3600.0
+_NO_TIME = object()  # the value of a --wait that stands alone
+_LIKELY_INDEXES = 16  # few nodes have more GPUs, and few people wait fewer seconds
 
 
 class Flag(NamedTuple):
@@ -109,12 +111,14 @@ COMMANDS = {
         {
             "dest": "profiles",
             "metavar": "PROFILES",
-            "help": "profile names or ids, with commas between; or off; or on, for MIG with no instances",
+            "nargs": "+",
+            "help": "profile names or ids, each with a count if you like, as in 2x1g.10gb,9; or off; or on, for MIG "
+            "with no instances",
         },
     ),
     "undo": Command(
         "change:undo",
-        "go back to the selection and placements before the last change",
+        "go back to how things were before the last change",
         "migd undo --dry-run",
         (DRY_RUN, WAIT, JSON),
     ),
@@ -131,13 +135,18 @@ COMMANDS = {
     ),
     "run": Command(
         "run:run",
-        "lease a slice by name or size, and run a command on it",
+        "run a command on a slice, or on whole GPUs",
         "migd run 10gb -- python train.py",
-        (WAIT._replace(help="wait for a free slice, at most this long, such as 90, 30s or 5m (default 1h)"),),
+        (
+            WAIT._replace(
+                help="wait for a free slice, at most this long, such as 90, 30s or 5m (default 1h; in a pool, a day)"
+            ),
+            Flag("--time", "end the job after this long, in a pool", "TIME"),
+        ),
         {
             "dest": "slice",
-            "metavar": "NAME|SIZE -- COMMAND",
-            "help": "a slice's name, or the least memory, such as 10gb. A lease is cooperative: it confines nobody",
+            "metavar": "NAME|SIZE|PROFILE|UUID|gpu[*N] -- COMMAND",
+            "help": "a slice's name, the least memory, such as 10gb, a profile, a slice's UUID, or N whole GPUs",
         },
     ),
     "assert": Command(
@@ -148,10 +157,15 @@ COMMANDS = {
     ),
     "check": Command(
         "verify:check",
-        "check a file's syntax and fit, with no GPU or root",
+        "check layouts or a conf, with no GPU or root",
         "migd check layouts.yaml --gpus 8xh100-80gb",
         (GPUS, Flag("-c --selected-config", "only this label has to fit", "LABEL"), JSON),
-        {"dest": "files", "nargs": "+", "metavar": "FILE"},
+        {
+            "dest": "files",
+            "nargs": "+",
+            "metavar": "FILE",
+            "help": "a file of layouts, or a conf such as /etc/migd.conf",
+        },
     ),
     "suggest": Command(
         "suggest:suggest",
@@ -167,10 +181,25 @@ COMMANDS = {
             "dest": "needs",
             "nargs": "+",
             "metavar": "NEED",
-            "help": "for each GPU: NAME=40gb, NAME=10gb*3, NAME=10gb*max or NAME=50%%",
+            "help": "for each GPU: NAME=40gb, NAME=3g.40gb, NAME=10gb*3, NAME=10gb*max or NAME=50%%",
         },
     ),
     "doctor": Command("doctor:doctor", "look for what would get in migd's way", "migd doctor --json", (JSON,)),
+    "selftest": Command(
+        "selftest:selftest",
+        "try migd on a real GPU, and write a report",
+        "migd selftest --read-only",
+        (
+            Flag("--read-only", "change nothing, and report what can be read; this is safe beside jobs"),
+            Flag("--report", "write the report to this file, not to one in the current folder", "FILE"),
+        ),
+        {
+            "dest": "gpu",
+            "nargs": "?",
+            "metavar": "GPU",
+            "help": "a spare GPU, whose instances the test destroys and makes again; with --read-only, any GPUs",
+        },
+    ),
     "export": Command(
         "export:export",
         "print the current layout as a config, or for Slurm",
@@ -199,72 +228,109 @@ COMMANDS = {
     ),
     "import": Command(
         "takeover:take_over",
-        "take over from nvidia-mig-manager, or adopt the present layout",
+        "take over from nvidia-mig-manager, or adopt the layout",
         "migd import --write",
         (Flag("--write", "write the files, instead of showing them"),),
     ),
     "refresh-cdi": Command("change:refresh_cdi", "write the CDI devices of named slices again", "migd refresh-cdi"),
     "daemon": Command("change:daemon", "keep the selection in place; migd.service runs this", "migd daemon"),
+    "pool": Command("change:pool", "serve slices on demand; migd-pool.service runs this", "migd pool"),
+}
+
+# By what a person came to do, for --help and the man page. The first group is all that most people need.
+GROUPS = {
+    "start here": ("status", "list", "switch", "run"),
+    "change the layout": ("plan", "set", "undo", "history"),
+    "write a layout": ("suggest", "check", "export", "generate-config"),
+    "set up a node, or find a fault": ("doctor", "selftest", "import"),
+    "in scripts, as with nvidia-mig-parted": ("apply", "assert", "checkpoint", "restore"),
+    "for systemd": ("daemon", "pool", "refresh-cdi"),
 }
 
 _EPILOG = """example:
   migd --simulate 8xa100-40gb plan -c all-balanced
+
+`migd COMMAND --help` shows a command's own flags.
 
 exit status:
   0 done   1 another layout, or a failure   2 bad input or impossible layout
   3 a GPU is busy   4 a reboot is needed"""
 
 
-def build(names: Iterable[str]) -> argparse.ArgumentParser:
+def _overview() -> str:
+    lines = ["Keep this node's NVIDIA GPUs partitioned (MIG) as /etc/migd.conf says."]
+    width = max(map(len, COMMANDS))
+    for title, names in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:{width}}  {COMMANDS[name].help}" for name in names)]
+    return "\n".join(lines)
+
+
+def _build(names: Collection[str]) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """migd's own parser, and those of these commands."""
     formatter = partial(argparse.RawDescriptionHelpFormatter, width=80)
     style: dict[str, Any] = {"formatter_class": formatter, "allow_abbrev": False}
-    about = "Keep this node's NVIDIA GPUs partitioned (MIG) as /etc/migd.conf says."
-    parser = argparse.ArgumentParser("migd", description=about, epilog=_EPILOG, **style)
+    usage = "migd [-h] [-v] [-d] [--simulate GPUS] COMMAND ..."
+    parser = argparse.ArgumentParser("migd", usage, _overview(), _EPILOG, **style)
     parser.add_argument("-v", "--version", action="version", version=f"migd version {__version__}")
     _add(parser, (DEBUG, SIMULATE), None)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    commands = parser.add_subparsers(prog="migd", metavar="COMMAND", dest="command", help=argparse.SUPPRESS)
+    parsers = {}
     for name in names:
         command = COMMANDS[name]
         about, epilog = f"{command.help[0].upper()}{command.help[1:]}.", f"example:\n  {command.example}"
-        sub = commands.add_parser(name, help=command.help, description=about, epilog=epilog, **style)
+        sub = parsers[name] = commands.add_parser(name, description=about, epilog=epilog, **style)
         sub.set_defaults(handler=command.handler)
         for operand in command.operands:
             sub.add_argument(**operand)
         _add(sub, command.flags, None)
         _add(sub, (DEBUG, SIMULATE), argparse.SUPPRESS)
-    return parser
+    return parser, parsers
 
 
 def _add(parser: argparse.ArgumentParser, flags: tuple[Flag, ...], default: object) -> None:
     for flag in flags:
         how: dict[str, Any] = {"metavar": flag.value} if flag.value else {"action": "store_true"}
+        if flag.value == "TIME":
+            how["type"] = _time
         if flag.dest == "wait":
-            how |= {"nargs": "?", "const": WAIT_DEFAULT, "type": _time}
+            how |= {"nargs": "?", "const": _NO_TIME}
         parser.add_argument(*flag.names.split(), help=flag.help, default=default, **how)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = build(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)  # building them all takes 10 ms
+    parser, parsers = _build(argv[:1] if argv and argv[0] in COMMANDS else COMMANDS)  # building them all takes 10 ms
     if argv[:1] in (["help"], ["h"]):
         argv = [*argv[1:2], "--help"]
-    bare = _bare_words(argv)
-    if bare and bare[0] not in COMMANDS:
-        parser.error(f"unknown command {quote(bare[0])}{nearest(bare[0], COMMANDS)}")
+    name = next(iter(_bare_words(argv)), None)
+    if name is not None and name not in COMMANDS:
+        parser.error(f"unknown command {quote(name)}{nearest(name, COMMANDS)}")
+    own_parser = parsers[name] if name else parser  # whose usage a mistake is shown with
     program: list[str] = []
-    if bare[:1] == ["run"]:
+    if name == "run":
         # What follows `--` is the command's own, and no flag of migd's.
         split = argv.index("--") if "--" in argv else len(argv)
         argv, program = argv[:split], argv[split + 1 :]
         if not any(program[:1]) and not {"-h", "--help"} & set(argv):
-            parser.error("run needs a command after `--`, as in: migd run 10gb -- python train.py")
+            own_parser.error("run needs a command after `--`, as in: migd run 10gb -- python train.py")
     words, switched_off = _respell(argv)
-    options = parser.parse_args(words)
-    options.program = program
+    waits_alone = bool(name and _operand_follows_wait(name, words, own_parser))
+    if waits_alone:
+        words.remove("--wait")  # or argparse would take the operand for its time
+    options, unknown = parser.parse_known_args(words)
+    if unknown:
+        own_parser.error(f"unrecognized arguments: {' '.join(map(quote, unknown[:8]))}")
     if not options.command:
         parser.print_help()
         parser.exit(2)
+    options.program = program
+    wait = getattr(options, "wait", None)
+    options.wait_is_default = wait is _NO_TIME or (waits_alone and wait is None)
+    if options.wait_is_default:
+        options.wait = WAIT_DEFAULT
     if options.command == "plan" and options.label:
         options.selected_config = options.label
+    if options.command == "set":
+        options.devices, options.profiles = _gpus_and_profiles([options.devices, *options.profiles])
     for dest in switched_off:
         setattr(options, dest, False)
     return options
@@ -286,21 +352,62 @@ def _respell(argv: list[str]) -> tuple[list[str], list[str]]:
             words.append(flag.names.split()[-1] + (equals + value if flag.value else ""))
         else:
             words.append(word)
-        if word == "--wait" and command and command.operand and _label_follows_wait(argv):
-            words[-1] += f"={WAIT_DEFAULT:g}"
     return words, switched_off
 
 
-def _label_follows_wait(argv: list[str]) -> bool:
+def _operand_follows_wait(name: str, words: list[str], parser: argparse.ArgumentParser) -> bool:
     """`--wait` may have a time or not. In `switch --wait 5m` the 5m is the label, since nothing else could be."""
-    position = argv.index("--wait") + 1
-    if position == len(argv) or argv[position].replace(".", "").isdecimal():
+    if name not in ("switch", "set", "run") or "--wait" not in words[:-1]:
         return False
-    return not (argv[position][:1].isdecimal() and len(_bare_words(argv)) > 2)
+    position = words.index("--wait") + 1
+    following = words[position]
+    if not following[:1].isdecimal():
+        return True
+    operands = _bare_words(words)[1:]
+    if name != "set":
+        return len(operands) == 1 and not following.replace(".", "").isdecimal()
+    # A GPU's index and a profile's id look like times, so the reading that makes sense is taken.
+    others = _bare_words(words[:position] + words[position + 1 :])[1:]
+    if not (_is_a_time(following) and _is_a_wish(others)):
+        return len(others) < 2 or _is_a_wish(operands)
+    could_be_the_gpu = following in map(str, range(_LIKELY_INDEXES)) and not _bare_words(words[:position])[1:]
+    if len(others) > 2 and could_be_the_gpu and _is_a_wish(operands):
+        parser.error(f"{following} could be a time or a GPU; write --wait={following}, or put --wait last")
+    return False
+
+
+def _is_a_time(word: str) -> bool:
+    try:
+        settings.seconds(word)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_a_wish(operands: list[str]) -> bool:
+    from migd.edit.set import parse_wish
+
+    if len(operands) < 2:
+        return False
+    try:
+        parse_wish(*_gpus_and_profiles(operands))
+    except BadInput:
+        return False
+    return True
+
+
+def _gpus_and_profiles(operands: list[str]) -> tuple[str, str]:
+    """A list of GPUs goes on after a comma. Otherwise the 5 in `set 0, 5 19` would be a profile's id."""
+    end = 1
+    while end < len(operands) - 1 and (operands[end - 1].endswith(",") or operands[end].startswith(",")):
+        end += 1
+    return " ".join(operands[:end]), " ".join(operands[end:])
 
 
 def _bare_words(argv: list[str]) -> list[str]:
-    return [word for before, word in zip(["", *argv], argv, strict=False) if word[:1] != "-" and before != "--simulate"]
+    """The command and its operands, as far as that matters for `--wait`. Its own time is among them."""
+    pairs = zip(["", *argv], argv, strict=False)
+    return [word for before, word in pairs if word[:1] != "-" and before not in ("--simulate", "--time")]
 
 
 def _time(text: str) -> float:

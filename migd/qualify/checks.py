@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from migd.core import catalogue
 from migd.core.errors import DriverError, MigdError
 from migd.core.model import Compute, Instance, Profile, bits
 from migd.core.placement import fill, place
@@ -173,20 +172,13 @@ CHECKS: dict[str, Callable[[Card], str]] = {
 }
 
 
-def catalogue_differences(card: Card) -> list[tuple[str, str, object, object]]:
-    """Each as profile, field, the driver's value and the catalogue's."""
-    model = catalogue.by_pci_id(card.gpu.pci_id)
-    known = {profile.enum: profile for profile in model.profiles} if model else {}
-    differences: list[tuple[str, str, object, object]] = []
+def profiles_in_full(card: Card) -> list[Profile]:
+    """The driver tells how a profile divides only while an instance of it exists."""
+    found = []
     for profile in _profiles(card):
-        # The driver tells how a profile divides only while an instance of it exists.
         card.build([Instance(profile, profile.starts[0])])
-        live = card.gpu.instances[0].profile
-        listed = known.pop(live.enum, None)
-        for field in Profile._fields:
-            if not listed or getattr(live, field) != getattr(listed, field):
-                differences.append((live.name, field, getattr(live, field), listed and getattr(listed, field)))
-    return differences + [(profile.name, "name", None, profile.name) for profile in known.values()]
+        found.append(card.gpu.instances[0].profile)
+    return found
 
 
 def _profiles(card: Card) -> tuple[Profile, ...]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import migd
 from migd.core import catalogue
-from migd.core.model import DriverCall, Gpu
+from migd.core.model import DriverCall, Gpu, Profile
 
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -35,14 +35,10 @@ class HardwareReport:
     simulated: bool
     calls: Sequence[DriverCall]
     findings: list[Observation] = field(default_factory=list)
-    differences: list[tuple[str, str, object, object]] | None = None  # None: the run did not get that far
+    profiles: Sequence[Profile] | None = None  # the driver's; None if they could not be read
     stopped: str = ""  # why the run ended early
     not_restored: str = ""  # why the GPU is not as it was
-
-    @property
-    def tally(self) -> str:
-        counts = Counter(finding.verdict for finding in self.findings)
-        return ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Answer)
+    read_only: bool = False
 
     @property
     def passed(self) -> bool:
@@ -51,25 +47,36 @@ class HardwareReport:
         return verdicts == {Answer.CONFIRMED} and not (self.stopped or self.not_restored)
 
 
-def render(report: HardwareReport) -> str:
-    findings = [(finding.assumption, finding.verdict.value, _anonymous(finding.seen)) for finding in report.findings]
-    sections = [
-        "# migd hardware report",
-        _table(("Fact", "Value"), _facts(report)),
-        "## Assumptions about the driver",
-        _table(("Assumption", "Result", "What was seen"), findings),
-        "## Calls",
-        _table(("Call", "Answer", "Count", "Median (ms)", "Longest (ms)"), _times(report.calls)),
-        "## Differences from the catalogue",
-        _differences(report),
-    ]
-    return "\n\n".join(sections) + "\n"
+def tally(*reports: HardwareReport) -> str:
+    counts = Counter(finding.verdict for report in reports for finding in report.findings)
+    return ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Answer)
+
+
+def render(*reports: HardwareReport) -> str:
+    """One report for each GPU. They are of one run, and so have the same calls."""
+    sections = ["# migd hardware report"]
+    if reports[0].simulated:
+        sections.append("This node is simulated, so nothing here was seen on a GPU.")
+    for report in reports:
+        findings = [(found.assumption, found.verdict.value, _anonymous(found.seen)) for found in report.findings]
+        sections += [
+            f"## GPU {report.gpu.index}",
+            _table(("Fact", "Value"), _facts(report)),
+            "### Assumptions about the driver",
+            _table(("Assumption", "Result", "What was seen"), findings),
+            "### Differences from the catalogue",
+            _differences(report),
+        ]
+    calls = _table(("Call", "Answer", "Count", "Median (ms)", "Longest (ms)"), _times(reports[0].calls))
+    return "\n\n".join([*sections, "## Calls", calls]) + "\n"
 
 
 def _facts(report: HardwareReport) -> list[tuple[str, str]]:
-    gpu, model = report.gpu, catalogue.by_pci_id(report.gpu.pci_id)
-    return [
+    gpu = report.gpu
+    model = catalogue.by_pci_id(gpu.pci_id, gpu.memory_mib)
+    facts = [
         ("migd", migd.__version__),
+        ("Test", "read-only" if report.read_only else "full"),
         ("GPU", f"{gpu.name}, simulated" if report.simulated else gpu.name),
         ("PCI id and subsystem", f"0x{gpu.pci_id:08X}:0x{gpu.subsystem:08X}"),
         ("Memory", f"{gpu.memory_mib} MiB"),
@@ -77,10 +84,12 @@ def _facts(report: HardwareReport) -> list[tuple[str, str]]:
         ("Driver", report.driver_version),
         ("Passed through to a VM", "yes" if gpu.passthrough else "no"),
         ("Processor and Python", f"{platform.machine()}, {platform.python_version()}"),
-        ("Assumptions", report.tally),
+        ("Assumptions", tally(report)),
         ("Ran to the end", f"no: {_anonymous(report.stopped)}" if report.stopped else "yes"),
-        ("Restored", f"no: {_anonymous(report.not_restored)}" if report.not_restored else "yes"),
     ]
+    if not report.read_only:
+        facts.append(("Restored", f"no: {_anonymous(report.not_restored)}" if report.not_restored else "yes"))
+    return facts
 
 
 def _times(calls: Sequence[DriverCall]) -> list[tuple[object, ...]]:
@@ -91,11 +100,20 @@ def _times(calls: Sequence[DriverCall]) -> list[tuple[object, ...]]:
 
 
 def _differences(report: HardwareReport) -> str:
-    if report.differences is None:
+    if report.profiles is None:
         return "The profiles were not compared."
-    if not report.differences:
+    model = catalogue.by_pci_id(report.gpu.pci_id, report.gpu.memory_mib)
+    known = {profile.enum: profile for profile in model.profiles} if model else {}
+    rows: list[tuple[str, str, object, object]] = []
+    for live in report.profiles:
+        listed = known.pop(live.enum, None)
+        for name in Profile._fields:
+            if not listed or getattr(live, name) != getattr(listed, name):
+                rows.append((live.name, name, getattr(live, name), listed and getattr(listed, name)))
+    rows += [(profile.name, "name", None, profile.name) for profile in known.values()]
+    if not rows:
         return "The driver's profiles match the catalogue."
-    return _table(("Profile", "Field", "Driver", "Catalogue"), report.differences)
+    return _table(("Profile", "Field", "Driver", "Catalogue"), rows)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

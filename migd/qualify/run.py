@@ -1,14 +1,15 @@
-"""The run: ask, lock, take a checkpoint, try each assumption, restore, and write the report."""
+"""The two tests: the full one, which changes a spare GPU and puts it back, and the one that only reads."""
 
 import json
 import os
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from migd.core.errors import BadInput, Busy, DriverError, MigdError, ModePending
+from migd.core.entries import is_device, parse_devices, spell_device
+from migd.core.errors import BadInput, Busy, DriverError, MigdError, ModePending, Trouble, quote
 from migd.core.model import DriverCall, Gpu, devices, summarise
 from migd.core.planner import snapshot
 from migd.formats import checkpoint
@@ -16,43 +17,26 @@ from migd.gpu import holders
 from migd.gpu.driver import Driver
 from migd.qualify import checks, client
 from migd.qualify.card import Card
-from migd.qualify.report import Answer, HardwareReport, Observation, render
+from migd.qualify.readings import READINGS
+from migd.qualify.report import Answer, HardwareReport, Observation, render, tally
 from migd.run.inputs import Inputs
-from migd.system import files, locks, log, process
+from migd.system import files, locks, log, process, sysfs
 from migd.system.host import Host
 
 CHECKPOINT = "/var/lib/migd/test-hardware-checkpoint.json"
+REPORT, READ_ONLY_REPORT = "migd-selftest.md", "migd-selftest-read-only.md"
 _PERSISTENCED = "nvidia-persiste"  # the kernel cuts names at 15 characters
 
 
-def main(argv: list[str], host: Host | None = None) -> int:
-    parser = ArgumentParser(prog="python -m migd.qualify", description="Try migd's assumptions on one spare GPU.")
-    parser.add_argument("gpu", type=int, help="its index, as `migd status` shows it")
-    parser.add_argument("--report", type=Path, default=Path("build/hardware-report.md"), help="where to write it")
-    parser.add_argument("--simulate", metavar="GPUS", help="use a simulated node, such as 2xh100-80gb")
-    options = parser.parse_args(argv)
-    try:
-        if options.simulate is not None:
-            from migd.sim.host import open_node
-
-            host = open_node(options.simulate)
-        return _run(host or Host(), options)
-    except MigdError as error:
-        log.error(str(error))
-        return error.exit_code
-    except (KeyboardInterrupt, OSError) as error:
-        log.error(str(error) or "interrupted")
-        return 1
-
-
-def _run(host: Host, options: Namespace) -> int:
+def try_spare_gpu(host: Host, named: str, file: str | None) -> int:
+    """Ask, lock, take a checkpoint, try each assumption, restore, and write the report."""
     host.require_root("test a GPU")
     settings = Inputs(host).settings(os.environ)
     calls: list[DriverCall] = []
     driver = Driver(host, settings.driver_timeout, calls)
     # The question comes before the lock, so that an unanswered one does not keep the daemon waiting.
     with locks.gpus_lock(host, settings.lock_timeout, changing=False), _released(driver):
-        offered = _spare_gpu(host, driver, options.gpu)
+        offered = _spare_gpu(host, driver, named)
     _confirm(offered)
     process.defer_stop_signals()
     with (
@@ -60,20 +44,85 @@ def _run(host: Host, options: Namespace) -> int:
         locks.gpus_lock(host, settings.driver_timeout, changing=True),
         _released(driver),
     ):
-        gpu = _spare_gpu(host, driver, options.gpu)
+        gpu = _spare_gpu(host, driver, named)
         if gpu.uuid != offered.uuid:
             raise MigdError(f"{gpu} is no longer the card that you confirmed; nothing was changed")
         report = HardwareReport(gpu, driver.version(), host.simulated, calls)
-        files.write(options.report, b"", named=True)  # if it cannot be written, fail now and not minutes from now
+        _write(file, REPORT, "")  # if it cannot be written, fail now and not minutes from now
         files.write(host.path(CHECKPOINT), json.dumps(checkpoint.document([gpu])).encode())
         card = Card(host, driver, gpu, calls)
         try:
             _try_everything(card, report)
         finally:
             _restore(card, gpu, report)
-    files.write(options.report, render(report).encode(), named=True)
-    log.info(f"{report.tally}; the report is in {options.report}")
-    return 0 if report.passed else 1
+    return _publish([report], file, REPORT)
+
+
+def read_gpus(host: Host, named: str, file: str | None) -> int:
+    """One reading, as `migd status` makes it. It takes no run's lock, so it keeps no change waiting for long."""
+    settings = Inputs(host).settings(os.environ)
+    calls: list[DriverCall] = []
+    driver = Driver(host, settings.driver_timeout, calls)
+    version, refusal = "unknown", ""
+    with locks.gpus_lock(host, settings.lock_timeout, changing=False), _released(driver):
+        try:
+            version = driver.version()
+            gpus = driver.observe()
+        except MigdError as error:
+            # What a driver refuses is worth a report too, and the kernel still tells which cards there are.
+            cards = [card for card in sysfs.gpus(host) if card.driver == "nvidia"]
+            if error.trouble is Trouble.NO_DRIVER or not cards:
+                raise
+            refusal = str(error)
+            log.error(refusal)
+            gpus = tuple(
+                Gpu(n, card.address, pci_id=card.pci_id, subsystem=card.subsystem) for n, card in enumerate(cards)
+            )
+    reports = []
+    for gpu in _named_gpus(gpus, named):
+        report = HardwareReport(gpu, version, host.simulated, calls, stopped=refusal, read_only=True)
+        report.profiles = gpu.profiles if gpu.profiles_live else None
+        for assumption, reading in READINGS.items():
+            unread = Observation(assumption, Answer.NOT_CHECKED, "the GPU could not be read")
+            finding = unread if refusal else _try(assumption, partial(reading, host, gpu))
+            if finding.verdict is Answer.CONTRADICTED:
+                log.info(f"{gpu}: contradicted: {assumption}")
+            report.findings.append(finding)
+        reports.append(report)
+    return _publish(reports, file, READ_ONLY_REPORT)
+
+
+def _publish(reports: Sequence[HardwareReport], file: str | None, default: str) -> int:
+    path = _write(file, default, render(*reports))
+    log.info(f"{tally(*reports)}{' on the simulator' if reports[0].simulated else ''}; the report is in {path}")
+    return 0 if all(report.passed for report in reports) else 1
+
+
+def _write(file: str | None, default: str, text: str) -> Path:
+    """Others may write in the current folder, so a link that has the default name is replaced, not followed."""
+    path = Path(file or default).absolute()
+    try:
+        files.write(path, text.encode(), named=bool(file))
+    except OSError as error:
+        raise MigdError(f"cannot write {path}: {error.strerror}; --report names another file") from None
+    return path
+
+
+def _named_gpus(gpus: Sequence[Gpu], named: str) -> list[Gpu]:
+    if not gpus:
+        raise BadInput("this node has no NVIDIA GPU")
+    if named.strip().lower() == "all":
+        return list(gpus)
+    try:
+        listed = parse_devices(named)
+    except ValueError as error:
+        raise BadInput(f"the GPUs {error}, not {quote(named)}") from None
+    for device in listed:
+        if sum(is_device(gpu, device) for gpu in gpus) < (len(device) if isinstance(device, range) else 1):
+            raise BadInput(f"this node has no GPU {spell_device(device)}; `migd status` lists its GPUs")
+    if not listed:
+        raise BadInput("name a GPU by its index, as `migd status` shows it")
+    return [gpu for gpu in gpus if any(is_device(gpu, device) for device in listed)]
 
 
 @contextmanager
@@ -84,19 +133,18 @@ def _released(driver: Driver) -> Iterator[None]:
         driver.release()
 
 
-def _spare_gpu(host: Host, driver: Driver, index: int) -> Gpu:
-    """The GPU with this index, if it can be tested and put back."""
+def _spare_gpu(host: Host, driver: Driver, named: str) -> Gpu:
+    """The GPU that is named, if it can be tested and put back."""
     if host.path(CHECKPOINT).exists():
         raise MigdError(f"an earlier test did not restore its GPU; {_how_to_restore(host)}")
-    gpus = driver.observe()
-    if index not in range(len(gpus)):
-        raise BadInput(f"this node has no GPU {index}; `migd status` lists its GPUs")
-    gpu = gpus[index]
+    gpu, *others = _named_gpus(driver.observe(), named)
+    if others:
+        raise BadInput("the full test takes one GPU at a time; --read-only takes several")
     if gpu.lost:
         raise MigdError(f"{gpu}: {gpu.lost}")
     if gpu.mode is None:
         advice = " in display mode; use NVIDIA's display mode selector" if gpu.display_mode else ""
-        raise BadInput(f"{gpu} has no MIG{advice}")
+        raise BadInput(f"{gpu} has no MIG{advice}; `migd selftest --read-only` works on any GPU")
     if gpu.mode != gpu.pending:
         raise MigdError(f"{gpu} has a MIG mode pending, which a checkpoint cannot hold; reset it or reboot first")
     # A monitor counts too: its refusals would pass for the driver's. nvidia-persistenced gives way by itself.
@@ -117,11 +165,11 @@ def _confirm(gpu: Gpu) -> None:
 
 def _try_everything(card: Card, report: HardwareReport) -> None:
     try:
-        for assumption in checks.CHECKS:
-            finding = _try(card, assumption)
+        for assumption, check in checks.CHECKS.items():
+            finding = _try(assumption, partial(check, card))
             log.info(f"{finding.verdict.value}: {assumption}")
             report.findings.append(finding)
-        report.differences = checks.catalogue_differences(card)
+        report.profiles = checks.profiles_in_full(card)
     except (checks.Inapplicable, ModePending, DriverError) as error:
         log.warning(f"cannot compare the profiles with the catalogue: {error}")
     except MigdError as error:
@@ -134,9 +182,9 @@ def _try_everything(card: Card, report: HardwareReport) -> None:
         ]
 
 
-def _try(card: Card, assumption: str) -> Observation:
+def _try(assumption: str, check: Callable[[], str]) -> Observation:
     try:
-        return Observation(assumption, Answer.CONFIRMED, checks.CHECKS[assumption](card))
+        return Observation(assumption, Answer.CONFIRMED, check())
     except (checks.Inapplicable, client.NoClient, ModePending) as error:
         return Observation(assumption, Answer.NOT_CHECKED, str(error))
     except (checks.Contradicted, DriverError) as error:

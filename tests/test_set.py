@@ -114,6 +114,7 @@ def test_with_no_selection_only_those_gpus_are_selected(node):
         ("1", "3g.20gb@1", "GPU 1"),
         ("1", "", "is not a profile"),
         ("1", "19," * 100, "more than 64"),
+        ("1", "2x3g@0", "is one placement"),
         ("1", "19*65", "more than 64"),
         ("1", "0x1g.5gb", "asks for no slice"),
         ("1", "1g.5gb 5", "a count or a profile's id"),

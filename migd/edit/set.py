@@ -9,7 +9,16 @@ from migd.core.entries import Device, is_device, parse_devices, spell_device
 from migd.core.errors import BadInput, Impossible, quote, refuse
 from migd.core.labels import Layout
 from migd.core.model import Gpu, losses
-from migd.core.profiles import Name, ProfileId, ProfileKind, match_name, name_advice, parse_kind, resolve_kind
+from migd.core.profiles import (
+    Name,
+    ProfileId,
+    ProfileKind,
+    match_name,
+    most_at_one_pin,
+    name_advice,
+    parse_kind,
+    resolve_kind,
+)
 from migd.core.sizes import parse_size, plain, split_count
 from migd.core.slices import SliceName, claims_of
 from migd.edit import own_labels
@@ -71,6 +80,11 @@ def _parse_profiles(text: str) -> tuple[tuple[Wanted, ...], tuple[str, ...]]:
             pin = f"{quote(word)} is a pin, as in nvidia-smi: one slice that starts at memory slice {start}"
             notes.append(f"{pin}; to ask for {start} of them, write {start}x{kind}")
         wanted += [parsed] * count
+    problems += [
+        f"{kind}@{start} is one placement, so its count can be at most {most_at_one_pin(kind)}"
+        for (kind, start), count in Counter(wanted).items()
+        if start is not None and count > most_at_one_pin(kind)
+    ]
     refuse(problems)
     return tuple(wanted), tuple(notes)
 

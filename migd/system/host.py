@@ -64,6 +64,10 @@ class Host:
     def container_smi(self, driver_root: str) -> Path | None:
         return self._in_container(driver_root, [f"{folder}/nvidia-smi" for folder in SYSTEM_PATH.split(":")])
 
+    def container_has_dev(self) -> bool:
+        """Whether the driver's root is a container's whole tree, and not only a folder of the driver's files."""
+        return bool(self.driver_root) and os.path.isdir(self.path(f"{self.driver_root}/dev"))
+
     def system_bus(self) -> Bus | None:
         """None where systemd does not run."""
         return SystemBus() if self.path("/run/systemd/system").is_dir() else None
@@ -80,9 +84,13 @@ class Host:
         """Run a system tool. Gives its exit status and output; 127 if it is missing. May raise TimeoutError."""
         environment = {**os.environ, "PATH": search_path()}
         if argv[0] == "nvidia-smi" and (tool := self.container_smi(self.driver_root)):
-            argv = [str(tool), *argv[1:]]
-            # Only this one library. The container's whole folder would bring its C library too.
-            environment["LD_PRELOAD"] = str(self.container_library(self.driver_root) or "")
+            if self.container_has_dev():
+                # A reset fails as in use unless it reaches persistenced, whose socket is in the container's own /run.
+                argv = ["chroot", str(self.path(self.driver_root)), *argv]
+            else:
+                argv = [str(tool), *argv[1:]]
+                # Only this one library. The container's whole folder would bring its C library too.
+                environment["LD_PRELOAD"] = str(self.container_library(self.driver_root) or "")
         try:
             ended = programs.run(argv, timeout, environment, keeps_lock=True)
         except OSError as error:

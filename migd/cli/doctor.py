@@ -1,9 +1,9 @@
 """`migd doctor`: what would get in migd's way, each with its remedy."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from migd.cli.listing import profile_facts
 from migd.consumers import unitgraph
 from migd.consumers.protocol import Finding, Level
 from migd.core import blockers, catalogue
-from migd.core.errors import DriverError, MigdError, RebootNeeded
+from migd.core.errors import ClusterOutage, DriverError, MigdError, RebootNeeded
 from migd.core.model import Gpu, devices, losses, name_gpus
 from migd.core.settings import SCHEDULER_UNITS
 from migd.gpu import cards, holders, inventory
@@ -23,7 +23,8 @@ from migd.run.consumers import guards, managed
 from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.run.inputs import Inputs
 from migd.run.status import absent_cards, plan_of
-from migd.system import files, locks, sysfs, systemd
+from migd.slices import cdi
+from migd.system import locks, sysfs, systemd
 from migd.system.host import search_path
 
 MOST_HOLDERS_SHOWN = 10
@@ -198,20 +199,8 @@ def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 
 def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    """Refreshes go to /var/run/cdi, so a spec that was once written to /etc/cdi goes on offering old devices."""
-    if not gpus or any(gpu.lost for gpu in gpus):
-        return
-    slices = [slice_ for gpu in inventory.describe(machine.host, gpus) for slice_ in gpu.devices.values()]
-    nodes, uuids = {file for slice_ in slices for file in slice_.files}, {slice_.uuid for slice_ in slices}
-    for path in sorted(machine.host.path("/etc/cdi").glob("*")):
-        text = files.text_if_any(path) if path.suffix in (".yaml", ".json") else ""
-        if not re.search(r"""kind["']?\s*:\s*["']?nvidia\.com/gpu""", text):
-            continue
-        listed_nodes = set(re.findall(r"/dev/nvidia-caps/nvidia-cap\d+", text))
-        listed_uuids = set(re.findall(r"MIG-[0-9a-f-]{36}", text))
-        if listed_nodes != nodes or not listed_uuids <= uuids:
-            remedy = f"remove {path}; the current spec is kept in /var/run/cdi"
-            yield Finding("cdi", Level.WARN, f"{path} is stale: it lists other MIG devices than the node has", remedy)
+    if gpus:
+        yield from cdi.diagnose(machine.host, inventory.describe(machine.host, gpus))
 
 
 def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -230,7 +219,8 @@ def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[F
     elif plan := plan_of(host, selection, gpus or None):
         yield from (Finding("config", Level.WARN, warning, "check that this is meant") for warning in plan.warnings)
         for consumer in (*managed(machine), *guards(machine)):
-            consumer.vet(plan)
+            with suppress(ClusterOutage):  # the scheduler's own check reports that
+                consumer.vet(plan)
         if plan.changes:
             yield Finding(
                 "config", Level.WARN, f"{selection.label} fits, but is not in place", "`migd status` says why"

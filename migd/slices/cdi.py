@@ -3,14 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from migd.consumers.protocol import News
+from migd.consumers.protocol import Finding, Level, News
 from migd.core.errors import MigdError
 from migd.core.seen import SeenGpu
 from migd.core.settings import Settings
+from migd.gpu import caps
 from migd.gpu.machine import Machine
 from migd.state import names as stored_names
 from migd.state import store
@@ -22,9 +23,11 @@ from migd.system.systemd import UNIT_FOLDERS
 
 KIND = "migd.local/slice"
 NVIDIA_KIND = "nvidia.com/gpu"
+MANAGEMENT_KIND = "management.nvidia.com/gpu"  # the GPU Operator's, for its own pods
 OLDEST_VERSION = "0.5.0"  # the first in which a device's name may start with a digit
 
 SPEC = "/run/cdi/migd.json"
+MANAGEMENT_SPEC = "/var/run/cdi/management.nvidia.com-gpu.yaml"
 FOLDERS = ("/var/run/cdi", "/etc/cdi")  # in the rank that container engines give them
 _CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 
@@ -41,17 +44,21 @@ class Shared(NamedTuple):
     version: str = OLDEST_VERSION
 
 
-def shared_edits(data: bytes) -> Shared | None:
-    """Those of NVIDIA's spec, or None for a spec of another kind. Raises ValueError if it cannot be read."""
-    if NVIDIA_KIND.encode() not in data:
-        return None
+def _load(data: bytes) -> Any:
     import yaml
 
     try:
         is_json = data.lstrip().startswith(b"{")  # which may be indented with tabs, as YAML may not
-        spec = json.loads(data) if is_json else yaml.load(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        return json.loads(data) if is_json else yaml.load(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (yaml.YAMLError, ValueError, RecursionError):
         raise ValueError("it is neither YAML nor JSON") from None
+
+
+def shared_edits(data: bytes) -> Shared | None:
+    """Those of NVIDIA's spec, or None for a spec of another kind. Raises ValueError if it cannot be read."""
+    if NVIDIA_KIND.encode() not in data:
+        return None
+    spec = _load(data)
     if not isinstance(spec, dict) or spec.get("kind") != NVIDIA_KIND:
         return None
     edits, version = spec.get("containerEdits") or {}, str(spec.get("cdiVersion"))
@@ -121,6 +128,7 @@ def _graphics_nodes(host: Host, address: str) -> list[str]:
 
 def tend_nvidias_spec(machine: Machine, news: News) -> None:
     """After a run: have it made anew, and have migd's own follow it."""
+    _refresh_management_spec(machine.host)
     try:
         _watch_nvidias_spec(machine)
     except MigdError as error:
@@ -132,6 +140,64 @@ def tend_nvidias_spec(machine: Machine, news: News) -> None:
         _refresh_nvidias_spec(machine)
     except MigdError as error:  # it can fail with MIG on and no instances, which is no fault of the layout
         log.warning(f"the CDI spec is not refreshed: {error}")
+
+
+def _refresh_management_spec(host: Host) -> None:
+    """The operator's pods get every device file that there was when its toolkit started, and so none of a new slice.
+
+    The toolkit finds those files by their names alone. So the list is mended here, with no program of a container's.
+    """
+    path = host.path(MANAGEMENT_SPEC)
+    if not os.path.isfile(path):
+        return
+    import yaml
+
+    try:
+        spec = _load(files.content(path))
+        edits = spec["devices"][0]["containerEdits"]
+        nodes = _with_present_capabilities(host, edits["deviceNodes"])
+        if nodes != edits["deviceNodes"]:
+            edits["deviceNodes"] = nodes
+            files.write(path, yaml.safe_dump(spec, sort_keys=False).encode(), durable=False)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        log.warning(f"{path} is not refreshed, so the GPU Operator's pods may not see new slices: {error!r}")
+
+
+def _with_present_capabilities(host: Host, nodes: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    # The spec itself says whose /dev it was made from: a driver container's, or the host's.
+    root = nodes[0].get("hostPath", "").removesuffix(nodes[0]["path"])
+    present = {f"{caps.FOLDER}/{file.name}" for file in host.path(root + caps.FOLDER).glob("nvidia-cap*")}
+    kept = [node for node in nodes if node["path"] in present or not node["path"].startswith(f"{caps.FOLDER}/")]
+    new = sorted(present - {node["path"] for node in nodes})
+    return kept + [{"path": path, "hostPath": root + path} if root else {"path": path} for path in new]
+
+
+def diagnose(host: Host, gpus: Sequence[SeenGpu]) -> Iterator[Finding]:
+    """The toolkit keeps its old spec whenever it fails, and no refresh reaches one in /etc/cdi."""
+    slices = [slice_ for gpu in gpus for slice_ in gpu.devices.values()]
+    nodes, uuids = {file for slice_ in slices for file in slice_.files}, {slice_.uuid for slice_ in slices}
+    # The driver has other capabilities, such as the one to monitor MIG, which belong to no slice.
+    of_slices = set(map(caps.node, caps.minors(host).values()))
+    for path in other_specs(host):
+        text = files.text_if_any(path) if path.is_file() else ""
+        found = re.search(r"""kind["']?\s*:\s*["']?([\w./-]+)""", text)
+        if not found or found[1] == MANAGEMENT_KIND:
+            continue
+        listed_nodes = set(re.findall(rf"{caps.FOLDER}/nvidia-cap\d+", text)) & of_slices
+        offers_old = not (listed_nodes <= nodes and set(re.findall(r"MIG-[0-9a-f-]{36}", text)) <= uuids)
+        if found[1] != NVIDIA_KIND:
+            is_stale, remedy = offers_old, "restart the program that wrote it, or remove it"
+        elif path.parent == host.path("/etc/cdi"):
+            is_stale = offers_old or listed_nodes != nodes
+            remedy = f"remove {path}; the current spec is kept in /var/run/cdi"
+        else:
+            is_stale = offers_old
+            remedy = (
+                f"run `nvidia-ctk cdi generate --output={path}`; "
+                "that fails while a GPU is lost or none offers a device, so then remove the file"
+            )
+        if is_stale:
+            yield Finding("cdi", Level.WARN, f"{path} is stale: it lists other MIG devices than the node has", remedy)
 
 
 def _watch_nvidias_spec(machine: Machine) -> None:

@@ -190,7 +190,7 @@ MISTAKES = {
     "key-in-a-configmap": (SPELLINGS["configmap"].replace("mig-configs", "mig-config"), "c.yaml:6: unknown key"),
     "anchored-label-outside": (CLEAN + "big: &big []\n", "c.yaml:8: unknown key 'big'"),
     "vendor-first": (CLEAN + "    device-filter: 0x10DE20B0\n", "did you mean '0x20B010DE'?"),
-    "label-spelling": (CLEAN.replace("1g.5gb", "1g.5gb.me"), "did you mean '1g.5gb+me'?"),
+    "label-spelling": (CLEAN.replace("1g.5gb", "1g.5gb_me"), "did you mean '1g.5gb+me'?"),
     "self-reference": ("a: &a [*a]", "c.yaml:1: no anchor 'a'"),
 }
 

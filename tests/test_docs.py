@@ -77,7 +77,7 @@ def test_every_json_field_is_documented(node):
         json.loads(bench.migd(*command.split(), "--json").out, object_hook=keys.update)
         bench.job(0, 0)
     internal = {"slices", "max_count"}  # NVML's own words, inside `compute_profiles`
-    assert [key for key in keys - internal if not key[0].isdigit() and f"`{key}`" not in page("json")] == []
+    assert [key for key in keys - internal if not key[0].isdigit() and f"`{key}`" not in page("commands")] == []
 
 
 def test_links_lead_somewhere():

@@ -273,5 +273,5 @@ def test_a_run_reads_each_input_and_each_of_its_records_once(bench, monkeypatch)
     with Machine(bench.host, Settings()) as machine:
         assert carry_out(machine, Request(Kind.SWITCH, label="mine")).outcome.reached
     assert read["config.yaml"] == 1
-    assert read["migd.conf"] == 2  # once more to edit it
+    assert read["migd.conf"] == 1
     assert read["last-good.json"] <= 3  # and before each write, to see that no newer migd wrote it

@@ -182,7 +182,8 @@ def _report(context: Context, outcome: Outcome, success: str) -> int:
         result = {
             "label": outcome.goal.label,
             "state": outcome.state.value,
-            "changed": bool(outcome.changed),
+            "changed": bool(outcome.changed or outcome.renamings),
+            "renamings": outcome.renamings,
             "changed_gpus": outcome.changed,
             "waiting_gpus": outcome.ended(Ending.NOT_BEGUN) if outcome.blocked else [],
             "saved": outcome.goal.saved,
@@ -214,7 +215,7 @@ def _summary(outcome: Outcome, created: int, destroyed: int) -> str:
     elif outcome.blocked:
         parts.append("nothing was changed")
     elif not outcome.errors:
-        parts.append("nothing to change")
+        parts += outcome.renamings or ["nothing to change"]
     if outcome.blocked and not outcome.goal.request.waits and not outcome.goal.saved:
         parts.append("--wait waits for the GPUs")
     return "; ".join(parts)

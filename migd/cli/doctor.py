@@ -1,6 +1,7 @@
 """`migd doctor`: what would get in migd's way, each with its remedy."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,17 +14,23 @@ from migd.cli.listing import profile_facts
 from migd.consumers import unitgraph
 from migd.consumers.protocol import Finding, Level
 from migd.core import blockers, catalogue
-from migd.core.errors import ClusterOutage, DriverError, MigdError, RebootNeeded
+from migd.core.blockers import Impact, Inspection
+from migd.core.errors import BadInput, ClusterOutage, DriverError, MigdError, RebootNeeded
+from migd.core.labels import DISPLAY_MODE
 from migd.core.model import Gpu, devices, losses, name_gpus
 from migd.core.settings import SCHEDULER_UNITS
+from migd.core.slices import slice_unit
 from migd.gpu import cards, holders, inventory
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
 from migd.run.consumers import guards, managed
 from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
-from migd.run.inputs import Inputs
-from migd.run.status import absent_cards, plan_of
-from migd.slices import cdi
+from migd.run.inputs import Inputs, hooks_path
+from migd.run.metrics import out_of_reach
+from migd.run.status import absent_cards, plan_of, ways_out
+from migd.slices import toolkit
+from migd.slices.names import services_without_a_name
+from migd.state import names as stored_names
 from migd.system import locks, sysfs, systemd
 from migd.system.host import search_path
 
@@ -40,9 +47,11 @@ def doctor(context: Context) -> int:
     inputs = Inputs(host, if_no_daemon=os.environ)
     checks: dict[str, Callable[[Machine, Sequence[Gpu]], Iterator[Finding]]] = {
         "reset": _resets,
-        "cards": _cards,
+        "cards": partial(_cards, inputs),
         "holders": _holders,
         "config": partial(_config, inputs),
+        "hooks": partial(_hooks, inputs),
+        "names": _names,
         "cdi": _cdi,
         "unit": _unit,
         "scheduler": _schedulers,
@@ -102,6 +111,9 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
     ]
     if (major := version.partition(".")[0]).isdecimal() and int(major) < 535:
         found.append(Finding("driver", Level.WARN, "migd is written for R535 and later", "upgrade the driver"))
+    if (displays := [gpu.index for gpu in gpus if gpu.display_mode]) and not capable:
+        cause, _, remedy = DISPLAY_MODE.partition("; ")
+        found[0] = Finding("driver", Level.WARN, f"{text}; {name_gpus(displays)} {cause}", remedy)
     lost = losses(gpus)
     return (
         version,
@@ -123,12 +135,12 @@ def _remedy_for(error: MigdError) -> str:
     return _DRIVER_REMEDIES.get(code, "see `dmesg`")
 
 
-def _cards(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def _cards(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host = machine.host
     gone = absent_cards(host, machine.settings, gpus or None)
     for gpu in gone:
         if not gpu.ignored:
-            remedy = f"see `dmesg` and `lspci`; if the card is retired, set MIGD_IGNORE_GPUS={gpu.address}"
+            remedy = f"see `dmesg` and `lspci`; then {ways_out(inputs.selection, [gpu])}"
             yield Finding("cards", Level.FAIL, cards.describe_absence(gpu), remedy)
     for text in cards.doubts(host, gpus, machine.settings.ignore_gpus) if gpus else ():
         yield Finding("cards", Level.WARN, text, "correct it; `migd status` shows each GPU's address")
@@ -158,10 +170,12 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 
 def _holders(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    host, names = machine.host, machine.settings.stop_units + machine.settings.reset_stop_units
+    host, named = machine.host, stored_names.uuids(machine.host)
+    names = [*machine.settings.stop_units, *machine.settings.reset_stop_units, *map(slice_unit, named)]
     listed = unitgraph.going_down(host, machine.systemd, names) if machine.systemd else ()
-    found = [holder for holder in holders.find(host, gpus) if not any(unit.excuses(holder) for unit in listed)]
-    found = [holder for holder in found if not blockers.is_persistenced(holder)]
+    using = Impact(tuple(gpus), (), (), tuple(holders.find(host, gpus)))
+    staying = blockers.staying(using, Inspection(displaced=named, stops=listed))
+    found = [holder for holder in staying if not blockers.is_persistenced(holder)]
     processes = {holder.pid: holder for holder in reversed(found)}
     for holder in list(reversed(processes.values()))[:MOST_HOLDERS_SHOWN]:
         stop = f"add {holder.unit} to MIGD_STOP_UNITS" if holder.unit.endswith(".service") else "end it before a change"
@@ -200,13 +214,32 @@ def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if gpus:
-        yield from cdi.diagnose(machine.host, inventory.describe(machine.host, gpus))
+        yield from toolkit.diagnose(machine.host, inventory.describe(machine.host, gpus))
+    if machine.settings.cdi and stored_names.published(machine.host):
+        yield from toolkit.diagnose_docker(machine.host)
+
+
+def _names(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for text in services_without_a_name(machine):
+        yield Finding("names", Level.WARN, text, "correct the name in the layout, or remove the service")
+
+
+def _hooks(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    path = hooks_path(machine.host, machine.settings)
+    with suppress(BadInput):  # the check of the config reports that
+        hooks = [hook for listed in inputs.hooks(machine.settings).values() for hook in listed]
+        has_webhook = any(re.search(r"(?i)webhook|https?://", repr(hook)) for hook in hooks)
+        if has_webhook and path.stat().st_mode & 0o004:
+            text = f"anybody can read {path}, and a webhook's address is often its password"
+            yield Finding("config", Level.WARN, text, f"chmod 600 {path}")
 
 
 def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, settings = machine.host, machine.settings
     for text in (*settings.overridden, *settings.warnings):
         yield Finding("config", Level.WARN, text, "correct that; `systemctl cat migd` shows the environment")
+    if trouble := out_of_reach(host, settings):
+        yield Finding("config", Level.FAIL, "the daemon cannot write its metrics", trouble)
     if settings.rolling and under_slurm(host, settings):
         yield Finding("config", Level.FAIL, NO_ROLL_UNDER_SLURM, "remove MIGD_ROLLING")
     selection = inputs.selection
@@ -267,7 +300,7 @@ def _mig_manager(machine: Machine) -> Finding:
 
 def _report(gpu: Gpu) -> dict[str, Any]:
     """What the driver says of one GPU, and where the catalogue says otherwise."""
-    model = catalogue.by_pci_id(gpu.pci_id)
+    model = catalogue.by_pci_id(gpu.pci_id, gpu.memory_mib)
     live = {profile.enum: profile_facts(profile, gpu.profiles) for profile in gpu.profiles if gpu.profiles_live}
     known = (
         {profile.enum: profile_facts(profile, model.profiles) for profile in model.profiles} if model and live else {}

@@ -28,10 +28,8 @@ def export(context: Context) -> int:
         text = gres.render(inventory.describe(context.host, gpus), short_types)
     else:
         notes = configs.inexpressible(gpus, pins)
-        if named := stored_names.uuids(context.host):
-            # Without them, mig-parted can read the output too.
-            notes.append(f"the names {', '.join(named)} are left out; applying this config as it is would remove them")
-        text = configs.render(configs.document({label: configs.current(gpus, pins)}), output_format)
+        named = stored_names.named_slices(context.host, stored_names.CurrentNames)
+        text = configs.render(configs.document({label: configs.current(gpus, pins, named)}), output_format)
     for note in notes:
         log.warning(note)
         if output_format != "json":

@@ -37,6 +37,8 @@ def _show(change: stored_history.HistoryLine) -> None:
         groups.setdefault(f"{_layout(gpu.before)} -> {_layout(gpu.after)}{remark}", []).append(gpu.index)
     for text, indexes in groups.items():
         output.say(text, f"  {name_gpus(indexes)}: ")
+    for text in change.names:
+        output.say(text, "  ")
     if change.error:
         output.say(change.error, "  why: ")
 

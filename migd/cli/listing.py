@@ -57,6 +57,8 @@ def by_model(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
             groups.setdefault((gpu.name, tuple((profile.name, profile.id) for profile in gpu.profiles)), []).append(gpu)
         elif gpu.mode is not None:
             log.warning(f"{gpu} is left out: {gpu.lost or 'the driver lists its profiles only while MIG is on'}")
+    if not groups and (displays := [gpu.index for gpu in gpus if gpu.display_mode]):
+        raise MigdError(f"{name_gpus(displays)} {labels.DISPLAY_MODE}")
     if not groups:
         raise MigdError("no GPU here lists MIG profiles; --gpus MODEL answers for other hardware")
     return list(groups.values())

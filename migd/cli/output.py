@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
 
 from migd.core.errors import printable
@@ -56,6 +57,12 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
 
 def gib(mib: int) -> str:
     return f"{mib / 1024:.1f} GiB"
+
+
+def moment(when: float) -> str:
+    """In local time, with the day unless that is today."""
+    then = time.localtime(when)
+    return time.strftime("%H:%M" if then[:3] == time.localtime()[:3] else "%b %d %H:%M", then)
 
 
 def plural(count: int, noun: str) -> str:

@@ -5,18 +5,22 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core import blockers, capacity
-from migd.core.errors import Busy
-from migd.core.model import Instance, devices, losses, name_gpus, summarise
+from migd.core.errors import Busy, printable
+from migd.core.model import Holder, Instance, devices, losses, name_gpus, summarise
 from migd.core.planner import Change
 from migd.core.profiles import parse_name
 from migd.core.seen import SeenHolder
+from migd.core.slices import NamedSlices, spots_of
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.goal import Goal
 from migd.run.look import look
 from migd.run.survey import Survey
+from migd.slices import leases
+from migd.state import names as stored_names
 
 BAR = 72  # columns for the whole GPU: nine to each of eight slices
+_FREE = ["free", "", "", ""]
 _COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green", "busy": "yellow"}
 
 
@@ -34,14 +38,18 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
         advice.append(f"a rolling change takes {name_gpus(free)} now, and the others as they fall free")
     resets = found.impact.resets if found.impact else ()
     may_unload = resets and machine.settings.unload_drm and holders.drm_may_hold(context.host)
+    jobs = [*leases.find(context.host, found.plan.gpus), *holders.jobs(context.host, found.plan.gpus)]
+    named_now = stored_names.named_slices(context.host, stored_names.CurrentNames)
+    renamings, named, stops = consumers.names.preview(found.plan)
     data = {
         "label": goal.label,
-        "changes": bool(found.plan.changes),
-        "gpus": [_gpu(change, found) for change in found.plan.selected],
+        "changes": bool(found.plan.changes or renamings),
+        "renamings": renamings,
+        "gpus": [_gpu(change, found, jobs, named_now, named) for change in found.plan.selected],
         "untouched": sorted({gpu.index for gpu in found.plan.gpus} - set(found.plan.indexes)),
         "lost": losses(found.plan.lost),
         "resets": resets,
-        "stop_units": [unit.name for unit in found.inspection.stops],
+        "stop_units": list(dict.fromkeys(unit.name for unit in (*found.inspection.stops, *stops))),
         "restart_units": found.inspection.restart_units,
         "unload_modules": [holders.DRM] if may_unload else [],
         "blockers": [*map(SeenHolder.of, found.blockers)],
@@ -55,15 +63,20 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
         _show(data)
     if exit_code and found.blockers:
         return Busy.exit_code
-    return int(bool(found.plan.lost or (exit_code and found.plan.changes)))
+    return int(bool(found.plan.lost or (exit_code and data["changes"])))
 
 
-def _gpu(change: Change, found: Survey) -> dict[str, Any]:
+def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, then: NamedSlices) -> dict[str, Any]:
     gpu = change.gpu
     in_use = [*found.impact.holders, *blockers.staying(found.impact, found.inspection)] if found.impact else []
-    users = [(holder.gpu, holder.instance) for holder in in_use] + [(gpu.index, job.instance) for job in gpu.processes]
+    users: dict[tuple[int, int], list[str]] = {}
+    for holder in (*jobs, *in_use):
+        for held in gpu.instances:
+            if (holder.gpu, holder.instance) == (gpu.index, held.id):
+                who = holder.alias or holder.user or holder.command
+                users[held.place] = list(dict.fromkeys([*users.get(held.place, ()), who]))
 
-    def instance(instance: Instance, action: str, busy: bool) -> dict[str, Any]:
+    def drawn(instance: Instance, action: str, named: NamedSlices) -> dict[str, Any]:
         steps = [step for step in change.steps if step.instance.place == instance.place]
         return {
             "profile": instance.profile.name,
@@ -71,15 +84,16 @@ def _gpu(change: Change, found: Survey) -> dict[str, Any]:
             "size": instance.profile.size,
             "devices": devices([instance]),
             "action": "keep" if not steps else "modify" if all(step.compute for step in steps) else action,
-            "busy": busy,
+            "busy": instance.place in users,
+            "users": users.get(instance.place, []),
+            "names": sorted(name for name, spot in named.items() if spot in spots_of(gpu, [instance])),
         }
 
     def side(enabled: object, instances: Any, listed: list[dict[str, Any]]) -> dict[str, Any]:
         return {"mig": enabled, "devices": devices(instances), "instances": sorted(listed, key=lambda i: i["start"])}
 
-    busy = {instance.place for instance in gpu.instances if (gpu.index, instance.id) in users}
-    before = [instance(other, "destroy", other.place in busy) for other in gpu.instances]
-    after = [instance(other, "create", other.place in busy) for other in change.after]
+    before = [drawn(instance, "destroy", now) for instance in gpu.instances]
+    after = [drawn(instance, "create", then) for instance in change.after]
     return {
         "index": gpu.index,
         "address": gpu.address,
@@ -94,7 +108,9 @@ def _gpu(change: Change, found: Survey) -> dict[str, Any]:
 
 def _show(data: dict[str, Any]) -> None:
     groups: dict[str, list[dict[str, Any]]] = {}
-    for gpu in data["gpus"]:
+    # The GPUs that stay as they are would bury those that change.
+    folded = [gpu["index"] for gpu in data["gpus"] if data["changes"] and not gpu["changes"]]
+    for gpu in [gpu for gpu in data["gpus"] if gpu["index"] not in folded]:
         groups.setdefault(repr({**gpu, "index": 0, "address": ""}), []).append(gpu)
     for equal in groups.values():
         gpu = equal[0]
@@ -114,9 +130,11 @@ def _show(data: dict[str, Any]) -> None:
         "Turn MIG off": modes(True, False),
         "Withdraw a pending mode": withdrawn,
         "Reset": data["resets"],
+        "No change": folded,
         "Not selected": data["untouched"],
     }
     lines = {head: name_gpus(indexes) for head, indexes in about_gpus.items() if indexes}
+    lines["Names"] = "; ".join(data["renamings"])
     lines["Stop, then start"] = ", ".join(data["stop_units"])
     lines["Restart if running"] = ", ".join(data["restart_units"])
     lines["Unload, if the reset needs it"] = ", ".join(data["unload_modules"])
@@ -134,7 +152,9 @@ def _show(data: dict[str, Any]) -> None:
 
     totals = [f"{count('after', 'create')} to create", f"{count('before', 'destroy')} to destroy"]
     totals += [f"{modified} to modify"] if (modified := count("before", "modify")) else []
-    summary = f"{', '.join(totals)}, {count('before', 'keep')} to keep" if data["changes"] else "nothing to change"
+    totals.append(f"{count('before', 'keep')} to keep")
+    totals += [f"{output.plural(len(data['renamings']), 'name')} to change"] if data["renamings"] else []
+    summary = ", ".join(totals) if data["changes"] else "nothing to change"
     output.say(f"{data['label']}: {summary}")
 
 
@@ -142,26 +162,36 @@ def _draw(title: str, side: dict[str, Any], slices: int | None) -> None:
     if not side["mig"] or not slices:
         print(f"{title:>5} |{'MIG on' if side['mig'] else 'MIG off':^{BAR - 1}}|")
         return
-    cells, column = [], 0
+    cells: list[tuple[int, str, list[str]]] = []  # the room, the colour, and a text for each row
+    column = 0
     for instance in side["instances"]:
         start, end = instance["start"] * BAR // slices, (instance["start"] + instance["size"]) * BAR // slices
         if start > column:
-            cells.append((start - column - 1, "free", "", "dim"))
-        word = "busy" if instance["busy"] else instance["action"]
+            cells.append((start - column - 1, "dim", _FREE))
+        word, room = "busy" if instance["busy"] else instance["action"], end - start - 1
         colour = "red" if instance["busy"] and instance["action"] == "destroy" else _COLOURS[word]
-        if instance["busy"] and end - start > 14:
+        if instance["busy"] and room > 13:
             word = f"busy, {instance['action']}"
-        cells.append((end - start - 1, _fitted(instance["profile"], end - start - 1), word, colour))
+        who = [user.removeprefix("container ").removeprefix("service ") for user in instance["users"]]
+        cells.append(
+            (room, colour, [_fitted(instance["profile"], room), _cut(instance["names"], room), word, _cut(who, room)])
+        )
         column = end
     if column < BAR:
-        cells.append((BAR - column - 1, "free", "", "dim"))
-    print(f"{title:>5} |" + "".join(f"{output.paint(name.center(room), c)}|" for room, name, _, c in cells))
-    if side["instances"]:
-        print("      |" + "".join(f"{output.paint(word.center(room), c)}|" for room, _, word, c in cells))
+        cells.append((BAR - column - 1, "dim", _FREE))
+    for row in range(len(_FREE)):
+        if any(texts[row] for _, _, texts in cells):
+            drawn = "".join(f"{output.paint(texts[row].center(room), colour)}|" for room, colour, texts in cells)
+            print(f"{'' if row else title:>5} |{drawn}")
     for instance in side["instances"]:
         if instance["devices"] != {instance["profile"]: 1}:
             inside = summarise(instance["devices"]) if instance["devices"] else "no compute instance"
             output.say(f"{instance['profile']} at slice {instance['start']} holds {inside}", "       ")
+
+
+def _cut(words: list[str], room: int) -> str:
+    text = printable(",".join(words))
+    return text if len(text) <= room else f"{text[: room - 1]}~"
 
 
 def _fitted(profile: str, room: int) -> str:

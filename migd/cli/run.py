@@ -1,12 +1,18 @@
 """`migd run`. It imports little, since its time is added to the command's."""
 
 import os
+import re
 import signal
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
-from migd.core.errors import quote
-from migd.slices import pick
+from migd.core import sizes
+from migd.core.errors import BadInput, quote
+from migd.core.slices import GPU_INDEX
+from migd.slices import cdi
+from migd.slices.pick import Picker
+from migd.state import names as stored_names
 from migd.system import files, log
 from migd.system.host import Host
 
@@ -15,12 +21,36 @@ NOT_EXECUTABLE, NOT_FOUND = 126, 127  # as in the shell
 
 def run(options: Namespace, host: Host) -> int:
     """Become the command, so that its streams, signals and exit status need no passing on. Returns only if it fails."""
-    uuid = pick.take(host, options.slice, options.wait or 0)
+    if options.time is not None:
+        raise BadInput("--time is for a job in a pool, and a lease has no time limit")
+    picker = Picker(host, options.slice, partial(_is_coming, host))
+    taken = picker.take(options.wait or 0, lambda wanted: False)
+    slice_, size = taken[0].slice, sizes.parse_size(options.slice)
+    if slice_ and not slice_.name and size and (short := sizes.shortfall(size, slice_.profile, slice_.memory_mib)):
+        log.warning(short)
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(article.uuid for article in taken)}
+    devices = [cdi.device_name(host, article.uuid, article.name) for article in taken]
+    if all(devices):
+        variables["MIGD_DEVICE"] = " ".join(devices)
+    return _become(options.program, variables)
+
+
+def _is_coming(host: Host, name: str) -> bool:
+    """Whether the selection gives this name, or the last good layout did if the selection cannot be read."""
+    from migd.run.inputs import Inputs
+
+    layout = Inputs(host).selection.layout
+    given = [named.name for entry in (layout and layout.entries) or () for named in entry.slice_names]
+    if not layout:
+        given = [*stored_names.named_slices(host, stored_names.LastGoodNames)]
+    return any(re.fullmatch(re.escape(pattern).replace(GPU_INDEX, "[0-9]+"), name) for pattern in given)
+
+
+def _become(program: list[str], variables: dict[str, str]) -> int:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and the command would inherit that
-    program = options.program
     try:
-        os.execvpe(program[0], program, {**_callers_environment(), "CUDA_VISIBLE_DEVICES": uuid})
+        os.execvpe(program[0], program, {**_callers_environment(), **variables})
     except OSError as error:
         log.error(f"cannot run {quote(program[0])}: {error.strerror}")
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
@@ -28,7 +58,7 @@ def run(options: Namespace, host: Host) -> int:
 
 def _callers_environment() -> dict[str, str]:
     """In the C locale, Python sets LC_CTYPE for itself. The kernel still has what the caller gave."""
-    environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    environment = {name: value for name, value in os.environ.items() if name not in ("LC_CTYPE", "MIGD_DEVICE")}
     for line in files.kernel_text(Path("/proc/self/environ")).split("\0"):
         name, _, value = line.partition("=")
         if name == "LC_CTYPE":

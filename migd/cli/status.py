@@ -1,18 +1,22 @@
 """`migd status`."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core.seen import SeenGpu, SeenSlice
+from migd.core.model import summarise
+from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
 from migd.run.status import Status, assess, with_users
+from migd.slices import stock
 from migd.system import process
+from migd.system.host import Host
 
 POLL = 1.0
-_NOT_LIVE = "the GPUs are shown as migd last saw them, and who uses them now is unknown"
 
 
 def status(context: Context) -> int:
@@ -43,11 +47,13 @@ def status(context: Context) -> int:
         }
         output.emit(context.host, data)
     else:
-        _show(found, with_gpus=not options.ready)
+        _show(found)
+        if not options.ready:
+            _show_gpus(context.host, found)
     return 0 if (verdict.ready if options.ready else verdict.state.well) else 1
 
 
-def _show(found: Status, with_gpus: bool) -> None:
+def _show(found: Status) -> None:
     nothing = f"nothing; `migd switch LABEL` selects a layout in {CONF}"
     output.say(f"{found.label} (from {found.source})" if found.label else nothing, "Selected: ")
     state = found.verdict.state
@@ -57,15 +63,61 @@ def _show(found: Status, with_gpus: bool) -> None:
     if found.verdict.reason:
         output.say(found.verdict.reason, "Why:      ")
     output.say("running" if found.daemon else "not running", "Daemon:   ")
-    for note in found.notes + ([_NOT_LIVE] if found.gpus and not found.live else []):
+    for note in found.notes:
         output.say(note, "Note:     ")
-    for gpu in found.gpus if with_gpus else ():
+
+
+def _show_gpus(host: Host, found: Status) -> None:
+    """An administrator gets every slice with its UUID, and a user what is free and who has the rest."""
+    if any((article.slice or article.gpu).users is None for article in stock.articles(found.gpus)):
+        output.say("the GPUs are as migd last saw them, and who uses them without a lease is unknown", "Note:     ")
+    if found.privileged:
+        for gpu in found.gpus:
+            print()
+            _show_gpu(gpu)
+    elif found.gpus:
+        _show_to_a_user(host, found.gpus)
+
+
+def _show_to_a_user(host: Host, gpus: Sequence[SeenGpu]) -> None:
+    free = Counter(article.slice.profile if article.slice else "whole GPU" for article in stock.free(host, gpus))
+    output.say(
+        summarise(free) if free else "no unnamed slice or whole GPU", "Free:     ", "green" if free else "yellow"
+    )
+    rows: list[tuple[object, ...]] = []
+    for gpu in gpus:
+        if gpu.lost or gpu.ignored:
+            rows.append((gpu.index, "whole GPU", "-", "-", "lost" if gpu.lost else "ignored"))
+        elif not gpu.mig and gpu.users:
+            rows.append((gpu.index, "whole GPU", "-", _since(gpu.users), _owners(gpu)))
+        else:
+            # One row for all that one person has of one kind on this GPU.
+            alike: dict[tuple[str, str, str], list[SeenSlice]] = {}
+            for slice_ in filter(lambda slice_: slice_.name or slice_.users, gpu.devices.values()):
+                alike.setdefault((slice_.profile, slice_.name or "-", _owners(slice_)), []).append(slice_)
+            for (profile, name, owners), same in alike.items():
+                users = [user for slice_ in same for user in slice_.users or ()]
+                count = f"{len(same)} x " if len(same) > 1 else ""
+                who = "free" if same[0].users == [] else owners
+                rows.append((gpu.index, count + profile, name, _since(users), who))
+    if rows:
         print()
-        _show_gpu(gpu)
+        output.table([("GPU", "slice", "name", "since", "user"), *rows])
+
+
+def _since(users: Sequence[SeenHolder]) -> str:
+    times = [user.since for user in users if user.since]
+    return output.moment(min(times)) if times else "-"
 
 
 def _show_gpu(gpu: SeenGpu) -> None:
-    mode = "lost" if gpu.lost else {None: "no MIG", True: "MIG on", False: "MIG off"}[gpu.mig]
+    mode = (
+        "lost"
+        if gpu.lost
+        else {None: "display mode, so no MIG" if gpu.display_mode else "no MIG", True: "MIG on", False: "MIG off"}[
+            gpu.mig
+        ]
+    )
     facts = [gpu.name, gpu.address, *([] if gpu.numa_node is None else [f"NUMA {gpu.numa_node}"]), mode]
     if gpu.ignored:
         facts.append("ignored")
@@ -74,7 +126,7 @@ def _show_gpu(gpu: SeenGpu) -> None:
     output.say(f"GPU {gpu.index}: {', '.join(facts)}", colour="bold")
     if gpu.slices:
         rows = [
-            (slice_.profile, output.gib(slice_.memory_mib), slice_.uuid or "(no compute instance)", _names(slice_))
+            (slice_.profile, output.gib(slice_.memory_mib), slice_.uuid or "(no compute instance)", _owners(slice_))
             for slice_ in gpu.slices
         ]
         table: list[tuple[str, ...]] = [("profile", "memory", "UUID", "user"), *rows]
@@ -86,15 +138,15 @@ def _show_gpu(gpu: SeenGpu) -> None:
         for user in slice_.users or ():
             who = f"PID {user.pid} ({user.command})" if user.pid else "a process that is out of sight"
             verb = "leases" if slice_.lease and slice_.lease.pid == user.pid else "uses"
-            output.say(f"{who} {verb} {slice_.place}", "  ")
+            output.say(f"{who} {verb} {slice_.place}{f' since {_since([user])}' if user.since else ''}", "  ")
     if gpu.users:
-        used = (f"PID {user.pid} ({user.command}, user {user.user})" for user in gpu.users)
+        used = (f"PID {user.pid} ({user.command}, {user.owner}, since {_since([user])})" for user in gpu.users)
         output.say(", ".join(used), "  used by ")
     elif gpu.users is None and not gpu.slices and not gpu.lost:
         output.say("unknown", "  users: ")
 
 
-def _names(part: SeenSlice) -> str:
+def _owners(part: SeenSlice | SeenGpu) -> str:
     if part.users is None:
         return "unknown"
-    return ", ".join(dict.fromkeys(user.user or "?" for user in part.users)) or "-"
+    return ", ".join(dict.fromkeys(user.owner or "somebody" for user in part.users)) or "-"

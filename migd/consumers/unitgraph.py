@@ -110,13 +110,32 @@ def lacking_a_slice(systemd: Systemd, names: Sequence[str], slices: Collection[s
     return [name for name in names if name in lacking]
 
 
-def waiting_for(systemd: Systemd, slices: Iterable[str]) -> list[str]:
-    """The units of these slices that were started too early and failed, with the enabled units bound to them."""
+def waiting_for(systemd: Systemd, slices: Iterable[str], arrived: Collection[str]) -> list[str]:
+    """The units of these slices that were started too early and failed, with the enabled units bound to them.
+
+    Where a name has `arrived` on a new slice, also the bound units that crashed on its old one.
+    """
     found = []
     for unit in systemd.units(map(slice_unit, slices)):
+        if name_of_unit(unit.name) in arrived:
+            found += [bound.name for bound in systemd.related(unit, "RequiredBy", "BoundBy") if bound.state == "failed"]
         if unit.state == "failed":
             bound = [other for other in systemd.related(unit, "RequiredBy", "BoundBy") if not other.running]
             found += [unit.name, *(unit.name for unit in bound if _starts_at_boot(systemd, unit))]
+    return found
+
+
+def orphans(systemd: Systemd, slices: Collection[str], parked: Collection[str]) -> dict[str, str]:
+    """Each service that is meant to run, and is bound to a name that is not among `slices`; with that name."""
+    found: dict[str, str] = {}
+    for unit in systemd.matching(slice_unit("*")):
+        if (name := name_of_unit(unit.name)) not in slices:
+            bound = systemd.related(unit, "RequiredBy", "BoundBy")
+            found |= {other.name: name for other in bound if other.running or _starts_at_boot(systemd, other)}
+    for unit in systemd.units(parked):
+        needed = [name_of_unit(other) for relation in _STOPS_WITH for other in systemd.get(unit, relation)]
+        if missing := [name for name in needed if name and name not in slices]:
+            found[unit.name] = missing[0]
     return found
 
 

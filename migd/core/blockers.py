@@ -79,11 +79,11 @@ class Stop(NamedTuple):
         if self.name == "docker.service":
             return "docker" in holder.cgroup  # dockerd stops its containers as it goes
         # Nothing ties a container to the unit that ran it. The site has answered for the units that it listed.
-        return self.runs_container and self.cause is not StopCause.LISTED and _in_container(holder)
+        return self.runs_container and self.cause is not StopCause.LISTED and in_container(holder)
 
     def excuses(self, holder: Holder) -> bool:
         """Whether that process is no blocker, because it may end with this unit."""
-        if self.runs_container and _in_container(holder):
+        if self.runs_container and in_container(holder):
             return not holder.job  # it may be another unit's container, which the second look would show
         if not self.ends(holder):
             return False
@@ -110,21 +110,23 @@ class Inspection:
 def staying(impact: Impact, inspection: Inspection) -> list[Holder]:
     """Who will still use the GPUs once the way has been cleared."""
 
+    def is_its_container(unit: Stop, holder: Holder) -> bool:
+        """A container on the very slice that the unit is bound to, however the unit started it.
+
+        If it is another's, the second look shows it.
+        """
+        if unit.bound_to not in inspection.displaced or not in_container(holder):
+            return False
+        named = _locate(Allocation("", frozenset([inspection.displaced[unit.bound_to]])), impact.gpus)
+        return (holder.gpu, holder.instance, holder.compute) in [(on.gpu, on.instance, on.compute) for on in named]
+
+    containers = {job.pid for job in impact.holders if any(is_its_container(unit, job) for unit in inspection.stops)}
+
     def leaves(holder: Holder) -> bool:
         if impact.second_look:
             return False  # it has had its chance
         promised = holder.pid in inspection.will_stop and not holder.job
-        return promised or any(unit.excuses(holder) or is_its_container(unit, holder) for unit in inspection.stops)
-
-    def is_its_container(unit: Stop, holder: Holder) -> bool:
-        """A container on the very slice that the unit is bound to. If it is another's, the second look shows it."""
-        if not (unit.runs_container and unit.bound_to in inspection.displaced and _in_container(holder)):
-            return False
-        named = _locate(Allocation("", frozenset([inspection.displaced[unit.bound_to]])), impact.gpus)
-        return any(
-            (other.gpu, other.instance, other.compute) == (holder.gpu, holder.instance, holder.compute)
-            for other in named
-        )
+        return promised or holder.pid in containers or any(unit.excuses(holder) for unit in inspection.stops)
 
     processes = [holder for holder in (*impact.holders, *inspection.leases) if not leaves(holder)]
     return processes + [holder for allocation in inspection.allocations for holder in _locate(allocation, impact.gpus)]
@@ -171,7 +173,7 @@ def once_each(holders: Iterable[Holder]) -> list[Holder]:
     return list(first.values())
 
 
-def _in_container(holder: Holder) -> bool:
+def in_container(holder: Holder) -> bool:
     return bool(_CONTAINER_CGROUP.search(holder.cgroup))
 
 

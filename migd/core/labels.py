@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core import capacity, catalogue
+from migd.core import capacity
 from migd.core.entries import Device, Entry, Labels, is_device, spell_out
 from migd.core.errors import MOST_PROBLEMS_SHOWN, BadInput, Impossible, nearest, quote, refuse
 from migd.core.model import Gpu, Profile, name_gpus
@@ -16,7 +16,7 @@ from migd.core.profiles import Name, guess_name, match_name, parse_name, resolve
 from migd.core.slices import SliceName, repeated_names
 
 _FIXED = ("all-disabled", "all-enabled", "all-balanced")
-_DISPLAY_MODE = (
+DISPLAY_MODE = (
     "has no MIG while it is in display mode; put it in compute mode with NVIDIA's display mode selector "
     "(`displaymodeselector --gpumode compute`), then reboot"
 )
@@ -139,9 +139,6 @@ def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
     notes: dict[tuple[str, str, str], list[int]] = {}
     problems: dict[tuple[str, str, str], list[int]] = {}
     for gpu in gpus:
-        if gpu.display_mode and label != "all-disabled":
-            findings = problems if _would_suit(label, gpu) else notes
-            findings.setdefault((label, gpu.name, _DISPLAY_MODE), []).append(gpu.index)
         if gpu.mode is None:
             continue
         if label in ("all-disabled", "all-enabled"):
@@ -159,24 +156,13 @@ def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
             if note:
                 notes.setdefault((label, gpu.name, note), []).append(gpu.index)
     if targets:
-        return Selected(targets, grouped(notes), grouped(problems))
+        return Selected(targets, grouped(notes))  # a card in display mode drives the screen, and is not meant
+    for gpu in gpus:
+        if gpu.display_mode and label != "all-disabled":
+            problems.setdefault((label, gpu.name, DISPLAY_MODE), []).append(gpu.index)
     if notes or problems:
         return Selected({}, problems=grouped(problems) + grouped(notes))
     return Selected({}, [f"{label} selects no GPU: none here has MIG"])
-
-
-def _would_suit(label: str, gpu: Gpu) -> bool:
-    """Whether a built-in label would select a card in display mode, were it in compute mode.
-
-    A label that names another model's profile is not meant for the card that drives the screen.
-    """
-    name, model = _builtin_name(label), catalogue.by_pci_id(gpu.pci_id)
-    if name and model:
-        try:
-            match_name(name, model.profiles)
-        except Impossible:
-            return False
-    return True
 
 
 def _builtin_devices(label: str, profiles: Sequence[Profile]) -> tuple[dict[Profile, Sizes], str]:
@@ -199,6 +185,7 @@ def _balanced(slices: int) -> dict[int, int]:
 
 
 def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], foreign: Mapping[str, str]) -> Selected:
+    with_mig = [gpu for gpu in gpus if gpu.mode is not None]
     winners: dict[int, Entry] = {}
     warnings = []
     problems: dict[tuple[str, str, str], list[int]] = {}
@@ -222,7 +209,8 @@ def _select_entries(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu], f
         if gpu.mode is not None:
             targets[gpu.index], remarks, faults = _target(winner, gpu)
         elif gpu.display_mode:
-            remarks, faults = [], [_DISPLAY_MODE] if winner.enabled else []
+            is_meant = winner.devices is not None or not any(map(winner.selects, with_mig))
+            remarks, faults = [], [DISPLAY_MODE] if winner.enabled and is_meant else []
         else:
             remarks, faults = [], ["has no MIG"] if winner.enabled and winner.devices is not None else []
         if (target := targets.get(gpu.index)) and target.wanted is not None and not faults:

@@ -137,12 +137,14 @@ class Holder(NamedTuple):
     device: str = ""
     hosts_own: bool = False  # a process that only watches, and whose name can be believed
     module: str = ""  # the name of a kernel module
+    alias: str = ""  # what people know it by if its user says nothing: a container, or a service with DynamicUser=
+    since: float | None = None
 
     @property
     def who(self) -> str:
         if self.pid is None:
-            return self.command
-        details = [self.command, self.user and f"user {self.user}", self.unit and f"unit {self.unit}"]
+            return f"{self.command} (user {self.user})" if self.user else self.command
+        details = [self.command, self.alias or (self.user and f"user {self.user}"), self.unit and f"unit {self.unit}"]
         return f"PID {self.pid} ({', '.join(filter(None, details))})"
 
     def describe(self) -> str:

@@ -14,10 +14,15 @@ class SeenHolder:
     unit: str
     job: bool
     text: str
+    owner: str = ""  # the user, or else the container or the service
+    since: float | None = None
 
     @classmethod
     def of(cls, holder: Holder) -> "SeenHolder":
-        return cls(holder.gpu, holder.pid, holder.command, holder.user, holder.unit, holder.job, holder.describe())
+        text, owner = holder.describe(), holder.alias or holder.user
+        return cls(
+            holder.gpu, holder.pid, holder.command, holder.user, holder.unit, holder.job, text, owner, holder.since
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +61,8 @@ class SeenGpu:
     ignored: bool = False
     users: list[SeenHolder] | None
     slices: list[SeenSlice]
+    lease: SeenHolder | None = None  # of the whole GPU, as for a slice
+    display_mode: bool = False
 
     @property
     def devices(self) -> dict[str, SeenSlice]:

@@ -148,11 +148,42 @@ def assign_spots(
     for group in (pinned, wanted):
         for named in (now, earlier):
             for claim in group:
-                give(claim, named.get(claim.name))
+                if named is now or named.get(claim.name) not in in_use:
+                    give(claim, named.get(claim.name))
         for claim in group:
             suitable = filter(claim.accepts, free)
             give(claim, min(suitable, key=lambda spot: (spot in spoken_for, spot in in_use), default=None))
     return given
+
+
+def as_called_now(named: NamedSlices, slices: Collection[Spot]) -> dict[str, Spot]:
+    """A new driver may give the same profile another size in its name, as NVIDIA has done on the GB300."""
+
+    def shape(spot: Spot) -> Spot:
+        return spot._replace(profile=re.sub(r"\.[0-9]+gb", "", spot.profile))
+
+    by_shape = {shape(spot): spot for spot in slices}
+    return {name: by_shape.get(shape(spot), spot) for name, spot in named.items()}
+
+
+class Renaming(NamedTuple):
+    """A name that comes, goes or moves."""
+
+    name: str
+    before: Spot | None
+    after: Spot | None
+
+    def describe(self, gpus: Sequence[Gpu]) -> str:
+        if not self.after:
+            return f"the name {self.name} goes"
+        index = next(gpu.index for gpu in gpus if gpu.uuid == self.after.gpu)
+        where = f"GPU {index}, {self.after.profile} at slice {self.after.start}"
+        return f"the name {self.name} {'moves' if self.before else 'comes'} to {where}"
+
+
+def renamings(before: NamedSlices, after: NamedSlices) -> list[Renaming]:
+    found = [Renaming(name, before.get(name), after.get(name)) for name in sorted({*before, *after})]
+    return [renaming for renaming in found if renaming.before != renaming.after]
 
 
 def names_on_gpu(named: NamedSlices, gpu: Gpu) -> dict[str, Spot]:

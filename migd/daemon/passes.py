@@ -16,7 +16,7 @@ from migd.run.reboot import revive_gate
 from migd.run.record import record_verdict
 from migd.run.status import facts_after_a_run
 from migd.run.steps import Report, carry_out
-from migd.state import store
+from migd.state import needs, store
 from migd.state.journal import Journal
 from migd.state.node import Tally
 from migd.system import log, process
@@ -53,6 +53,8 @@ def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> Pa
             result = _result(host, _keep(machine, goal, occasion, settled))
         except Interrupted:
             return PassResult(None)
+        if not result.verdict or not result.verdict.holders:
+            needs.declare(host, errand.request.owner)
         return replace(result, meaning=meaning, look_again=store.load(host, Tally).failed_looks == 1)
 
 

@@ -39,6 +39,9 @@ def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Propo
     else:
         raise MigdError(f"there is no change to undo, or none could be stored in {host.path(STATE)}")
 
+    last = history.recorded_changes(host)[0][-1:]
+    if not is_unfollowed and record.devices and last and not last[0].gpus:
+        log.warning(f"going back past the last change, to {last[0].label}, which only renamed slices")
     base, selected = _earlier_label(inputs, label, gpus)
     if not base:
         # The new label is all that will keep the selection's other GPUs over a reboot. The rest are not migd's.

@@ -31,7 +31,7 @@ class _Given(NamedTuple):
 
 
 def relevant(environment: Mapping[str, str]) -> dict[str, str]:
-    return {key: value for key, value in environment.items() if re.match(r"MIGD_(?!RUN_)|MIG_PARTED_", key)}
+    return {key: value for key, value in environment.items() if re.match(r"MIGD_(?!RUN_|DEVICE$)|MIG_PARTED_", key)}
 
 
 def is_conf(file: str, data: bytes) -> bool:

@@ -8,15 +8,22 @@ from migd.core import labels
 from migd.core.errors import quote, refuse
 from migd.core.model import Gpu, Instance, devices
 from migd.core.placement import place, sizes_of
+from migd.core.slices import NamedSlices, spots_of
 
 Counts = dict[str, int] | None  # None: MIG is off
 
 
-def current(gpus: Sequence[Gpu], pins: bool = False) -> list[dict[str, Any]]:
+def current(gpus: Sequence[Gpu], pins: bool = False, named: NamedSlices | None = None) -> list[dict[str, Any]]:
     count = _pinned if pins else devices
     reachable = [gpu for gpu in gpus if gpu.mode is not None and not gpu.lost]
-    found = entries(gpus, {gpu.index: count(gpu.instances) if gpu.mode else None for gpu in reachable})
+    names = {gpu.index: _names(gpu, named or {}, pins) for gpu in reachable}
+    found = entries(gpus, {gpu.index: count(gpu.instances) if gpu.mode else None for gpu in reachable}, names)
     return found or [{"devices": [], "mig-enabled": False}]
+
+
+def _names(gpu: Gpu, named: NamedSlices, pins: bool) -> dict[str, str]:
+    here = {name: spot for name, spot in sorted(named.items()) if spot in spots_of(gpu)}
+    return {name: f"{spot.profile}@{spot.start}" if pins else spot.profile for name, spot in here.items()}
 
 
 def _pinned(instances: Iterable[Instance]) -> dict[str, int]:
@@ -71,7 +78,7 @@ def entries(
     """One entry for each model and layout."""
     groups: dict[tuple[int, str], list[int]] = {}
     for index, layout in counts.items():
-        groups.setdefault((gpus[index].pci_id, repr(layout)), []).append(index)
+        groups.setdefault((gpus[index].pci_id, repr((layout, names and names[index]))), []).append(index)
     mixed = len({gpu.pci_id for gpu in gpus}) > 1
     result = []
     for (pci_id, _), indexes in groups.items():

@@ -1,14 +1,16 @@
 """Who uses the GPUs: jobs from NVML's lists, and everyone else from open device files."""
 
+import json
 import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from migd.core.errors import MigdError, TimedOut
+from migd.core.errors import MigdError, TimedOut, printable
 from migd.core.model import Gpu, Holder
 from migd.gpu import caps
-from migd.system import process, procfs, sysfs
+from migd.system import files, process, procfs, sysfs
 from migd.system.files import kernel_text
 from migd.system.host import Host
 
@@ -16,7 +18,10 @@ WORKER_NAME = "migd-nvml"
 DRM = "nvidia_drm"
 NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change; the user's number will do
 
-_GPU_MAJOR = 195
+GLANCE_PATIENCE = 5.0  # for the `migd run` of a user to finish asking the driver
+GPU_MAJOR = 195
+_DYNAMIC_UIDS = range(61184, 65520)  # systemd's, for DynamicUser=
+_CONTAINER = re.compile(r"/(?:docker[-/]|libpod-|nerdctl-)([0-9a-f]{64})")
 _FABRIC_MANAGER = "nv-fabricmanage"  # the kernel cuts names at 15 characters
 _FABRIC_MANAGER_UNIT = "nvidia-fabricmanager.service"
 _EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/.*)")
@@ -36,7 +41,12 @@ def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
 def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Jobs first. Leaves out migd's own readers, which give way, and the fabric manager, which a reset needs."""
     others = _holders(host, gpus, list(_open_files(host, gpus)), job=False)
-    return jobs(host, gpus) + [holder for holder in others if not _is_no_holder(holder)]
+    others = [holder for holder in others if not _is_no_holder(holder)]
+    # Anybody can take that name, so all that it earns a process is a moment in which to end.
+    if glancing := {holder.pid for holder in others if holder.command == WORKER_NAME and holder.pid}:
+        process.wait_until(lambda: not any(map(process.exists, glancing)), GLANCE_PATIENCE, every=0.05)
+        others = [holder for holder in others if holder.pid not in glancing or process.exists(holder.pid or 0)]
+    return jobs(host, gpus) + others
 
 
 def _is_no_holder(holder: Holder) -> bool:
@@ -84,8 +94,35 @@ def _holders(host: Host, gpus: Sequence[Gpu], uses: Sequence[Use], job: bool) ->
         command, group = procfs.command(host, pid) or "unknown", procfs.cgroup(host, pid)
         user, unit = _user_names.get(uids[pid], ""), procfs.unit_of(group)
         own = not job and procfs.is_hosts_own(host, pid)
-        found.append(Holder(index, command, pid, user, unit, group, instance_id, compute_id, job, device, own))
+        holder = Holder(index, command, pid, user, unit, group, instance_id, compute_id, job, device, own)
+        found.append(holder._replace(alias=_alias(host, uids[pid], group), since=procfs.started(host, pid)))
     return found
+
+
+def job_of(host: Host, index: int, pid: int, device: str) -> Holder:
+    return _holders(host, (), [(pid, index, None, None)], job=True)[0]._replace(device=device)
+
+
+def user_name(host: Host, uid: int) -> str:
+    _look_up_users(host, {str(uid)})
+    return _user_names[str(uid)]
+
+
+def _alias(host: Host, uid: str, group: str) -> str:
+    if container := _CONTAINER.search(group):
+        return f"container {_container_name(host, container[1])}"
+    is_dynamic = uid.isdecimal() and int(uid) in _DYNAMIC_UIDS
+    return f"service {procfs.unit_of(group).removesuffix('.service')}" if is_dynamic else ""
+
+
+def _container_name(host: Host, container: str) -> str:
+    """Only root can read the engines' records. Anybody else gets the id as `docker ps` shows it."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if docker := files.text_if_any(host.path(f"/var/lib/docker/containers/{container}/config.v2.json")):
+            return printable(str(json.loads(docker)["Name"]).lstrip("/"))
+        podman = files.text_if_any(host.path("/var/lib/containers/storage/overlay-containers/containers.json"))
+        return printable(str({row["id"]: row for row in json.loads(podman)}[container]["names"][0]))
+    return container[:12]
 
 
 def _look_up_users(host: Host, uids: set[str]) -> None:
@@ -115,12 +152,12 @@ def _open_files(host: Host, gpus: Sequence[Gpu]) -> Iterator[Use]:
 def _open_devices(host: Host) -> Iterator[tuple[int, bool, int]]:
     """Each open GPU device: by whom, whether it is a capability, and its minor."""
     by_name = re.compile(re.escape(str(host.path("/dev"))) + r"/nvidia(-caps/nvidia-cap)?(\d+)( \(deleted\))?")
-    majors = (_GPU_MAJOR, caps.major(host))
+    majors = (GPU_MAJOR, caps.major(host))
     for pid in procfs.pids(host):
         for target, device in _open_below_dev(host, pid):
             # The number outranks the name, since a container may know the device by another name.
             if device and os.major(device) in majors:
-                yield pid, os.major(device) != _GPU_MAJOR, os.minor(device)
+                yield pid, os.major(device) != GPU_MAJOR, os.minor(device)
             elif named := by_name.fullmatch(target):
                 yield pid, bool(named[1]), int(named[2])
 

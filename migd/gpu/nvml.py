@@ -31,7 +31,7 @@ _NO_ROOM = ("INSUFFICIENT_RESOURCES", "IN_USE")  # the second is a clash of alig
 _MOST_PLACEMENTS, _NO_ID = 64, 0xFFFFFFFF
 _AMPERE, _HOPPER = 7, 9  # architectures
 _PASSTHROUGH, _VGPU_GUEST = 1, 2  # virtualization modes
-_NO_GPUS = 1  # the flag that lets NVML start without any
+_NO_GPUS, _NO_ATTACH = 1, 2  # the flags that let NVML start without any, and without opening any
 
 _CODES: dict[int, str] = {value: name[11:] for name, value in vars(pynvml).items() if name.startswith("NVML_ERROR_")}
 _CODES |= {0: "SUCCESS", 27: "NOT_READY"}
@@ -78,7 +78,11 @@ class Nvml:
     """A session with the driver. `announce` hears the name of each call before it is made, `record` its answer."""
 
     def __init__(
-        self, library: object | None, announce: Callable[[str], None], record: list[DriverCall] | None = None
+        self,
+        library: object | None,
+        announce: Callable[[str], None],
+        record: list[DriverCall] | None = None,
+        attach: bool = True,
     ) -> None:
         self._announce, self._record = announce, record
         self._facts: dict[str, _CardFacts] = {}
@@ -91,7 +95,7 @@ class Nvml:
         self._instance_handles: dict[str, dict[tuple[int, int], Any]] = {}
         if library is not None:
             pynvml.nvmlLib = library
-        self._call("InitWithFlags", _NO_GPUS)
+        self._call("InitWithFlags", _NO_GPUS if attach else _NO_GPUS | _NO_ATTACH)
 
     def close(self) -> None:
         self._call("Shutdown")
@@ -128,6 +132,19 @@ class Nvml:
                 device = self._devices.get(address) or self._call("DeviceGetHandleByPciBusId", address)
                 found[address] = self._processes(device)
         return found
+
+    def glance(self, address: str) -> dict[str, list[int]]:
+        """The processes on each device of one GPU, by UUID. That is all that the driver tells without root."""
+        device = self._call("DeviceGetHandleByPciBusId", address)
+        handles = [device]
+        if (mode := self._call("DeviceGetMigMode", device, skip=_UNAVAILABLE)) and mode[0]:
+            slots = range(self._call("DeviceGetMaxMigDeviceCount", device))
+            handles = [self._call("DeviceGetMigDeviceHandleByIndex", device, slot, skip=_EMPTY_INDEX) for slot in slots]
+        return {
+            _text(self._call("DeviceGetUUID", handle)): [job.pid for job in self._processes(handle)]
+            for handle in handles
+            if handle is not None
+        }
 
     def set_mode(self, gpu: Gpu, enabled: bool) -> str:
         """Gives the activation status. Even SUCCESS proves nothing until the mode is read back."""

@@ -22,10 +22,10 @@ _CALL = struct.Struct("d64s")  # when the current call began, and its name
 
 
 class Worker:
-    def __init__(self, host: Host, timeout: float, record: list[DriverCall] | None = None) -> None:
+    def __init__(self, host: Host, timeout: float, record: list[DriverCall] | None = None, attach: bool = True) -> None:
         import migd.gpu.nvml  # noqa: F401  (once here, not in every child; this does not load the library)
 
-        self._timeout, self._record = timeout, record
+        self._timeout, self._record, self._attach = timeout, record, attach
         self._current = mmap.mmap(-1, _CALL.size)
         (orders_in, orders_out), (replies_in, replies_out) = os.pipe(), os.pipe()
 
@@ -86,7 +86,7 @@ class Worker:
         while True:
             method, args = pickle.load(orders)
             try:
-                session = session or Nvml(host.nvml_library(), self._announce, record)
+                session = session or Nvml(host.nvml_library(), self._announce, record, self._attach)
                 reply = getattr(session, method)(*args)
             except MigdError as error:
                 reply = error

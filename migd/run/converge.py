@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from migd.consumers.units import Units
-from migd.core import blockers
+from migd.core import blockers, catalogue
 from migd.core.errors import Busy, DriverError, DriverHung, MigdError, ModePending
+from migd.core.labels import DISPLAY_MODE
 from migd.core.model import Gpu, Holder, devices, name_gpus, summarise
 from migd.core.planner import Change, Step, Target, plan_gpu
 from migd.gpu import holders
@@ -88,6 +89,9 @@ class Converger:
             except DriverError as error:
                 if withdraws and error.code in _NEEDS_A_RESET:
                     return
+                model = catalogue.by_pci_id(self.gpus[index].pci_id)
+                if enabled and model and model.workstation and error.code in ("NOT_SUPPORTED", "UNKNOWN"):
+                    raise DriverError(f"{error}; the likely cause is that it {DISPLAY_MODE}", error.code) from None
                 raise self._explained(error, [index]) from None
             self._refresh(index)
             if self.gpus[index].pending == enabled:

@@ -53,8 +53,18 @@ def draft_line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
     """Before these GPUs are changed, note what the history is to say if the run is killed."""
     if stored_history.draft(host):
         return  # the run has gone on from its goal to a recovery
+    stored_history.save_draft(host, _line(host, goal, gpus))
+
+
+def note_renaming(host: Host, outcome: Outcome) -> None:
+    """Before the layout is recorded, after which the cause could no longer be told."""
+    if outcome.renamings and (outcome.goal.request.kind.is_a_choice or not outcome.first):
+        draft_line(host, outcome.goal, [])
+
+
+def _line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> HistoryLine:
     cause, user = _cause(host, goal)
-    change = HistoryLine(
+    return HistoryLine(
         time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         label=goal.label,
         who=f"{user} (migd {cause})" if user else cause,
@@ -64,13 +74,12 @@ def draft_line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
         error=None,
         gpus=[_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
     )
-    stored_history.save_draft(host, change)
 
 
 def keep_line(host: Host, outcome: Outcome) -> None:
-    """At the end of a run. One that the driver was never asked to change anything in is left out."""
+    """At the end of a run. One that changed no name, and never asked the driver to change anything, is left out."""
     change = stored_history.take_draft(host)
-    if not change or not outcome.touched:
+    if not change or not (outcome.touched or outcome.renamings):
         return
     results = sorted((result for result in outcome.every_result if result.touched), key=lambda result: result.index)
     gpus = [
@@ -78,9 +87,11 @@ def keep_line(host: Host, outcome: Outcome) -> None:
         for result in results
     ]
     error = outcome.reason[:2000] or None
-    stored_history.append(host, replace(change, state=outcome.state.value, error=error, gpus=gpus))
+    stored_history.append(
+        host, replace(change, state=outcome.state.value, error=error, gpus=gpus, names=list(outcome.renamings))
+    )
     if outcome.goal.request.kind.is_a_choice:  # the daemon's own log goes there anyway
-        which = name_gpus(gpu.index for gpu in gpus)
+        which = name_gpus(gpu.index for gpu in gpus) if gpus else "the names"
         systemd.tell_journal(host, f"{change.who} changed {which} to {change.label}: {outcome.state.value}")
 
 

@@ -85,6 +85,8 @@ class Inputs:
         rest = Rest(known)
         while True:
             inputs, of_confs = self.afresh(), tuple(map(files.stamp, conf_paths(self.host)))
+            unchanged = [stamp.path for stamp in self.stamps if stamp and stamp == files.stamp(stamp.path)]
+            inputs._files = {path: self._files[path] for path in unchanged if path in self._files}
             settings = settings_of(inputs)
             inputs.stamps = file_stamps(self.host, settings)
             for stamp in filter(None, inputs.stamps):

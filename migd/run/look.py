@@ -7,7 +7,7 @@ from migd.gpu.machine import Machine
 from migd.run import drain
 from migd.run.consumers import Consumers
 from migd.run.goal import Goal
-from migd.run.survey import Survey, Surveyor
+from migd.run.survey import Survey, Surveyor, declare_need
 from migd.state.journal import Journal
 
 
@@ -27,6 +27,8 @@ def look(machine: Machine, goal: Goal, draining: bool) -> Look:
     if draining and whole.impact:
         drain.join(machine, goal, consumers, whole.impact)
     whole = surveyor.inspect(whole)
+    if draining and whole.blockers:
+        declare_need(machine.host, goal.request.owner, whole)
     try:
         return Look(whole, surveyor.free_part(whole), None, consumers)
     except Busy as busy:

@@ -59,6 +59,7 @@ class Outcome:
     half_done: frozenset[str] = frozenset()  # the UUIDs of the GPUs that the journal still holds
     stopped: tuple[str, ...] = ()
     prepared: bool = False  # consumers were disturbed to clear the way
+    renamings: tuple[str, ...] = ()  # a sentence for each name that came, went or moved
     seconds: float = 0.0
 
     def adding(self, errors: Iterable[MigdError]) -> "Outcome":

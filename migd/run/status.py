@@ -22,7 +22,8 @@ from migd.run.goal import NO_ROLL_UNDER_SLURM, indexes_note, under_slurm
 from migd.run.inputs import Inputs, Selection
 from migd.run.metrics import out_of_reach
 from migd.run.outcome import Outcome
-from migd.slices import leases
+from migd.slices import stock
+from migd.slices.names import services_without_a_name
 from migd.state import cluster as stored_cluster
 from migd.state import names as stored_names
 from migd.state import store
@@ -59,6 +60,7 @@ class Status:
     notes: list[str]
     gpus: list[SeenGpu]
     absent: list[Gpu]  # the cards that have left the bus since the last good layout
+    privileged: bool
 
     @property
     def is_underway(self) -> bool:
@@ -73,7 +75,7 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     progress = run_in_progress(host)
     gpus: tuple[Gpu, ...] | None = None
     errors: list[MigdError] = []
-    down = store.load(host, Down)
+    down, orphans = store.load(host, Down), list[str]()
     with Machine(host, settings) as machine:
         try:
             gpus = machine.observe() if privileged and (not progress or progress.looking) else None
@@ -81,8 +83,9 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
             errors.append(error)
         with suppress(MigdError):
             down = units.still_down(host, machine.systemd)
+            orphans = [] if progress else services_without_a_name(machine)
 
-    notes = _notes(inputs, gpus, errors, is_running=bool(progress))
+    notes = _notes(inputs, gpus, errors, is_running=bool(progress)) + orphans
     known = facts_at_a_look(host, selection, gpus, errors if selection.label else (), down)
     known = replace(known, daemon_runs=inputs.daemon is not None)
     label, source = selection.label, selection.source
@@ -102,7 +105,7 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     elif errors:
         shown = []  # the driver has just failed, so what it once said is no guide
     else:
-        shown = store.load(host, Seen).gpus
+        shown = stock.stored_gpus(host)
     verdict = judge(known)
     if progress and not (progress.looking and verdict.state.well):
         verdict = judge(replace(known, step=progress.step))
@@ -110,7 +113,7 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
     for gpu in absent:
         if gpu.ignored or not verdict.only_absence:
             notes.append(cards.describe_absence(gpu) + ("; it is ignored" if gpu.ignored else ""))
-    return Status(label, source, verdict, known.daemon_runs, gpus is not None, notes, shown, absent)
+    return Status(label, source, verdict, known.daemon_runs, gpus is not None, notes, shown, absent, privileged)
 
 
 def _require_readable(host: Host) -> None:
@@ -151,11 +154,10 @@ def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, errors: Sequence[MigdErro
 
 
 def with_users(host: Host, status: Status) -> list[SeenGpu]:
-    """The GPUs, with None for the users that cannot be known. Jobs come and go, so the last run's are no guide."""
-    gpus = status.gpus
-    if not status.live:
-        gpus = [replace(gpu, users=None, slices=[replace(slice_, users=None) for slice_ in gpu.slices]) for gpu in gpus]
-    return leases.with_leases(host, gpus)
+    """The GPUs with their leases, and with None for the users that cannot be known."""
+    if status.live:
+        return stock.with_leases(host, status.gpus)
+    return stock.with_leases(host, stock.with_present_users(host, status.gpus, may_ask=not run_in_progress(host)))
 
 
 def facts_of_the_node(

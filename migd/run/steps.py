@@ -25,10 +25,11 @@ from migd.run.consumers import Consumers
 from migd.run.goal import Goal, Request, fall_back, read_inputs, resolve
 from migd.run.outcome import Ending, GpuResult, Outcome
 from migd.run.reboot import reboot_once
-from migd.run.survey import Survey, Surveyor, batches, require_no_job_in_units, still_busy
-from migd.slices import cdi
+from migd.run.survey import Survey, Surveyor, batches, declare_need, require_no_job_in_units, still_busy
+from migd.slices import toolkit
+from migd.state import needs
 from migd.state.journal import Journal
-from migd.state.node import is_same_driver, present_driver_load
+from migd.state.node import is_same_driver, present_driver_load, running_daemon
 from migd.system import log, process
 
 
@@ -68,6 +69,7 @@ def carry_out(machine: Machine, request: Request, settled: Callable[[Report], bo
             save_selection(run)
             history.keep_undo_point(machine.host, run.outcome())
             assign_names(run)
+            note_needs(run)
             record_layout(run)
             # 7. Bring everything back.
             publish(run)
@@ -156,6 +158,7 @@ class Run:
             half_done=frozenset(self.journal.gpus),
             stopped=tuple(self.consumers.units.stopped),
             prepared=self.prepared,
+            renamings=tuple(self.consumers.names.renamings),
             seconds=time.monotonic() - self._began,
         ).adding([*self.own.errors, *self.errors])
 
@@ -321,6 +324,19 @@ def assign_names(run: Run) -> None:
     run.unpublished = tuple(sorted(run.journal.unpublished))
     if run.gpus is not None:
         run.errors += errors_of(partial(run.consumers.names.assign, run.outcome().news, run.own.targets or {}))
+        history.note_renaming(run.host, run.outcome())
+
+
+def note_needs(run: Run) -> None:
+    """Before leases may begin again. The daemon goes on with a roll that has been saved."""
+    request, outcome, daemon = run.goal.request, run.outcome(), running_daemon(run.host)
+    owners = [request.owner] if request.waits else []
+    owners += [daemon.process] if daemon and run.goal.saved else []
+    for owner in owners:
+        if any(isinstance(error, Busy) for error in run.own.errors) and outcome.results is not None:
+            run.errors += errors_of(partial(declare_need, run.host, owner, run.own.whole, outcome.changed))
+        else:
+            run.errors += errors_of(partial(needs.declare, run.host, owner))
 
 
 def record_layout(run: Run) -> None:
@@ -338,7 +354,7 @@ def publish(run: Run) -> None:
         return
     news = run.outcome().news
     if run.machine.settings.cdi:
-        cdi.tend_nvidias_spec(run.machine, news)
+        toolkit.tend_nvidias_spec(run.machine, news)
     errors = errors_of(partial(run.consumers.names.announce, news)) + run.consumers.publish(news)
     if not errors:
         run.journal.unpublished.clear()

@@ -12,6 +12,7 @@ from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.consumers import Consumers
 from migd.run.goal import Goal
+from migd.state import needs
 from migd.state.journal import Journal
 from migd.state.node import is_mode_pending
 from migd.system import log, sysfs
@@ -88,6 +89,7 @@ class Surveyor:
             raise Busy(whole.blockers)
         free, second_look = whole, bool(whole.impact and whole.impact.second_look)
         while held := _held_back(free):
+            held |= self._consumers.names.awaiting(whole.plan, held)
             # With fewer GPUs, other units may have to stop.
             free = self.inspect(self.plan(whole.plan.gpus, second_look, only=free.selected.targets.keys() - held))
         if not self._goal.required <= free.selected.targets.keys():
@@ -106,6 +108,14 @@ def require_no_job_in_units(machine: Machine, survey: Survey) -> None:
     impact = replace(survey.impact, holders=tuple(holders.jobs(machine.host, gpus)))
     if late := blockers.find(impact, survey.inspection):
         raise Busy(late)
+
+
+def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = ()) -> None:
+    """For a change that goes on waiting, once the GPUs in `done` have been changed."""
+    if whole.impact:
+        changes = tuple(change for change in whole.impact.changes if change.gpu.index not in done)
+        left = replace(whole.impact, changes=changes, resets=tuple(set(whole.impact.resets) - set(done)))
+        needs.declare(host, owner, [left.gpus[index].uuid for index in left.indexes], left.devices)
 
 
 def batches(survey: Survey) -> list[Batch]:

@@ -37,7 +37,9 @@ def _following(earlier: Outcome, later: Outcome) -> Outcome:
     """What earlier tries did is part of the command's answer."""
     done = tuple(result for result in earlier.every_result if result.changed)
     stopped = tuple(dict.fromkeys(earlier.stopped + later.stopped))
-    return replace(later, side_results=done + later.side_results, stopped=stopped)
+    return replace(
+        later, side_results=done + later.side_results, stopped=stopped, renamings=earlier.renamings + later.renamings
+    )
 
 
 def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float) -> tuple[Outcome, bool]:

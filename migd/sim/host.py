@@ -36,7 +36,7 @@ class SimulatedHost(Host):
         """Put a real process on this node's process list, which is otherwise empty."""
         folder = self.path(f"/proc/{pid}")
         folder.mkdir()
-        for name in ("fd", "fdinfo", "mountinfo", "status"):
+        for name in ("fd", "fdinfo", "mountinfo", "status", "stat"):
             (folder / name).symlink_to(f"/proc/{pid}/{name}")
         (folder / "root").symlink_to(self.root)
         (folder / "comm").write_text(f"{command[:15]}\n")

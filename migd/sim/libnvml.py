@@ -34,6 +34,7 @@ STATUS = {
     "UNKNOWN": 999,
 }
 _ARCHITECTURES = {"turing": 6, "ampere": 7, "ada": 8, "hopper": 9, "blackwell": 10}
+_PRIVILEGED = re.compile("GetGpuInstances|GetComputeInstances|Placements|Create|Destroy|SetMigMode")
 _NO_ID = 0xFFFFFFFF
 
 
@@ -67,12 +68,17 @@ class Library:
             try:
                 if answer := self._now().get("answers", {}).get(name):
                     raise Refusal(answer)
+                require(self._is_privileged() or not _PRIVILEGED.search(name), "NO_PERMISSION")
                 method(*map(_plain, arguments))
             except Refusal as refusal:
                 return STATUS[str(refusal)]
             return 0
 
         return function
+
+    def _is_privileged(self) -> bool:
+        """Whoever simulates a node of their own is its root."""
+        return os.geteuid() == 0 or not self._now().get("needs_root")
 
     def _now(self) -> State:
         found = self._node.file.stat()
@@ -125,6 +131,8 @@ class Library:
         count.value = len(starts)
 
     def c_InitWithFlags(self, flags: int) -> None:
+        if not os.access(self._node.root, os.W_OK):
+            return  # a user of a guest's node, who cannot be put on record
         with rules.change(self._node, "init") as (state, _):
             state["clients"] = [*filter(process.alive, state["clients"]), process.identity(os.getpid())]
 
@@ -174,7 +182,10 @@ class Library:
         mode.value = int(self._now()["passthrough"])
 
     def c_DeviceGetComputeRunningProcesses(self, device: Any, count: Any, array: Any) -> None:
-        jobs = nodes.jobs(self._card(device))
+        card, *parts = self._find(device)
+        require(parts or not card["mode"] or self._is_privileged(), "NO_PERMISSION")
+        ids = [part["id"] for part in parts]
+        jobs = [job for job in nodes.jobs(card) if not ids or [job["instance"], job["compute"]] == ids]
         room, count.value = count.value, len(jobs)
         require(room >= len(jobs), "INSUFFICIENT_SIZE")
         for row, job in enumerate(jobs):

@@ -3,6 +3,7 @@
 A node may have these traits besides those that `create` gives it:
 
     "manual_reset"  true: on Ampere a new mode always waits for `nvidia-smi -r`
+    "needs_root"    true: anybody else sees only the MIG devices and the processes on each, as with the real driver
     "persistenced"  the processes that act as nvidia-persistenced
     "answers"       {function: error} for NVML functions that always fail, such as {"DeviceGetMigMode": "UNKNOWN"}
     "quirks"        a list of any of QUIRKS

@@ -1,6 +1,7 @@
 """A stand-in for systemd on the system bus. Every job finishes at once, and no real process is touched."""
 
 import fcntl
+import fnmatch
 import json
 import os
 import shutil
@@ -78,6 +79,8 @@ class Manager:
             raise MigdError("systemd runs, but the system bus cannot be reached: it is away")
         if member == "ListUnitsByNames":
             return [_row(name, state["units"].get(name)) for name in body[0]]
+        if member == "ListUnitsByPatterns":
+            return [_row(name, state["units"][name]) for name in fnmatch.filter(state["units"], body[1][0])]
         if member == "Get":
             return state["system"] if body[1] == "SystemState" else _property(state["units"], path, body[1])
         with self.edit() as state:

@@ -13,16 +13,14 @@ import math
 import os
 import re
 import select
-import signal
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from migd.core.errors import MigdError
-from migd.core.model import Gpu, Holder, Process
-from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
+from migd.core.model import Gpu, Holder
 from migd.state import store
 from migd.system import files, log, process
 from migd.system.host import Host
@@ -32,22 +30,8 @@ FOLDER = f"{store.RUNTIME}/leases"
 UNKNOWN_HOLDER = "a lease of `migd run`"
 PROBE_TRIES, PROBE_PAUSE = 10, 0.002  # asking about a lease holds its lock for a few microseconds
 TABLE_READINGS = 5
+_BYTE_LOCK = struct.Struct("hhqqi4x")  # struct flock
 KEEPER_POLL = 0.05  # only on kernels before 5.3, which cannot signal the end of another process
-
-
-def with_leases(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
-    """Leases come and go without migd, so they are never stored, and are added when somebody asks."""
-
-    def completed(gpu: SeenGpu, slice_: SeenSlice) -> SeenSlice:
-        leaser = holder(host, gpu.index, slice_.uuid, slice_.place) if slice_.uuid else None
-        if not leaser:
-            return slice_
-        lease, users = SeenHolder.of(leaser), slice_.users or []
-        if all(user.pid != lease.pid for user in users):
-            users = [*users, lease]
-        return replace(slice_, users=users, lease=lease)
-
-    return [replace(gpu, slices=[completed(gpu, slice_) for slice_ in gpu.slices]) for gpu in gpus]
 
 
 def path(host: Host, uuid: str) -> Path:
@@ -55,8 +39,9 @@ def path(host: Host, uuid: str) -> Path:
 
 
 def offer(host: Host, gpus: Sequence[Gpu]) -> None:
-    """Leave one file for each slice. A file that is in use stays, since its GPU may only be out of reach for now."""
+    """Leave one file for each slice and whole GPU. One that is in use stays: its GPU may only be out of reach."""
     wanted = {path(host, compute.uuid) for gpu in gpus for instance in gpu.instances for compute in instance.computes}
+    wanted |= {path(host, gpu.uuid) for gpu in gpus if not gpu.mode and not gpu.lost}
     try:
         present = set(host.path(FOLDER).glob("*"))
         for file in wanted - present:
@@ -74,6 +59,8 @@ def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Each lease, as a job on its slice."""
     found = []
     for gpu in gpus:
+        if gpu.uuid and not gpu.mode and (lease := holder(host, gpu.index, gpu.uuid, "")):
+            found.append(lease)
         for instance in gpu.instances:
             device = f"{instance.profile.name} at slice {instance.start}"
             for compute in instance.computes:
@@ -86,13 +73,37 @@ def holder(host: Host, index: int, uuid: str, device: str) -> Holder | None:
     """Who leases this slice, if anyone does."""
     if not is_leased(host, uuid):
         return None
-    pid = _locker(host, path(host, uuid))
-    if not pid:
-        return Holder(index, UNKNOWN_HOLDER, job=True, device=device)
     from migd.gpu import holders  # not before now, since a free slice should cost `migd run` no time
 
-    as_a_job = Gpu(index, "", processes=(Process(pid, None, None),))
-    return holders.jobs(host, [as_a_job])[0]._replace(device=device)
+    pid = _locker(host, path(host, uuid))
+    found = holders.job_of(host, index, pid, device) if pid else Holder(index, UNKNOWN_HOLDER, job=True, device=device)
+    if signature := _signature(path(host, uuid)):
+        found = found._replace(user=found.user or holders.user_name(host, signature[0]), since=signature[1])
+    return found
+
+
+def sign(descriptor: int) -> None:
+    """Say who has a lease and since when, for readers from whom /proc hides other users.
+
+    A user cannot write to the file, but can lock one byte of it, and anybody can ask which. The kernel drops that lock
+    together with the lease, so it is never stale. It is the user's own word, and only ever shown.
+    """
+    where = (os.getuid() % 2**31) << 32 | int(time.time())
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _BYTE_LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, where, 1, 0))
+
+
+def _signature(file: Path) -> tuple[int, float] | None:
+    if (descriptor := _open(file)) is None:
+        return None
+    try:
+        answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _BYTE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    kind, _, where, _, _ = _BYTE_LOCK.unpack(answer)
+    return (where >> 32, float(where % 2**32)) if kind == fcntl.F_RDLCK else None
 
 
 def is_leased(host: Host, uuid: str) -> bool:
@@ -168,35 +179,19 @@ def _open(file: Path) -> int | None:
         raise MigdError(f"cannot open the lease {file}: {error.strerror}") from None
 
 
-def keep_for_life(descriptor: int) -> None:
-    """Have a small process hold the lock for exactly as long as this one lives, whatever program it becomes.
+def keep_for_life(descriptors: Sequence[int]) -> None:
+    """Have a small process hold these locks for exactly as long as this one lives, whatever program it becomes.
 
-    The command cannot simply inherit the file. It might close it, or pass it to a child that outlives it.
+    The command cannot simply inherit the files. It might close them, or pass them to a child that outlives it.
     """
     pid, identity = os.getpid(), process.own_identity()
 
     def keep() -> None:
-        _await_end(pid, identity)
-        os.close(descriptor)
+        try:
+            select.select([os.pidfd_open(pid)], [], [])
+        except (AttributeError, OSError):
+            process.wait_until(lambda: not process.alive(identity), math.inf, KEEPER_POLL)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
-    def detach() -> None:
-        # Signals for the command's terminal, group or unit must not end the lease while the command tidies up.
-        os.setsid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        os.chdir("/")
-        # Whoever reads the command's output waits until every copy of the stream is closed.
-        highest = max(map(int, os.listdir("/proc/self/fd")))
-        os.closerange(0, descriptor)
-        os.closerange(descriptor + 1, highest + 1)
-        process.fork(keep, if_orphaned=None)  # a second time, so that the command has no child that it did not start
-
-    with suppress(ChildProcessError):  # the caller may have left SIGCHLD ignored
-        if os.waitpid(process.fork(detach, if_orphaned=None), 0)[1]:
-            raise OSError("cannot start the process that keeps the lease")
-
-
-def _await_end(pid: int, identity: str) -> None:
-    try:
-        select.select([os.pidfd_open(pid)], [], [])
-    except (AttributeError, OSError):
-        process.wait_until(lambda: not process.alive(identity), math.inf, KEEPER_POLL)
+    process.detach(keep, descriptors)

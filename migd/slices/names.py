@@ -1,24 +1,27 @@
 """Named slices and leases: what follows a slice through a change, and what holds one."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from migd.consumers import unitgraph
 from migd.consumers.protocol import Consumer, News
 from migd.consumers.units import Units
 from migd.core import blockers, saved
-from migd.core.blockers import Allocation, Impact, Inspection
+from migd.core.blockers import Allocation, Impact, Inspection, Stop
 from migd.core.errors import Busy, MigdError, errors_of
 from migd.core.model import Gpu
-from migd.core.planner import Plan, Selected, Target
+from migd.core.planner import Change, Plan, Selected, Target
 from migd.core.slices import (
     Claim,
     NamedSlices,
+    Renaming,
     Spot,
+    as_called_now,
     assign_spots,
     claims_of,
     name_of_unit,
     names_on_gpu,
+    renamings,
     replacing_names,
     slice_unit,
     spots_of,
@@ -30,6 +33,7 @@ from migd.slices import cdi, leases
 from migd.state import names as stored_names
 from migd.state import store
 from migd.state.node import LastGood
+from migd.system import log
 
 
 class Names(Consumer):
@@ -40,6 +44,8 @@ class Names(Consumer):
         self._named: NamedSlices = stored_names.named_slices(self._host, stored_names.CurrentNames)
         self._last_good = stored_names.named_slices(self._host, stored_names.LastGoodNames)
         self._withdrawn: set[str] = set()
+        self.renamings: list[str] = []  # what this run has done to the names
+        self._arrived: set[str] = set()
 
     def keeping(self, selected: Selected, gpus: Sequence[Gpu]) -> Selected:
         """Ask the planner to keep each slice whose name is wanted again, for a slice of the same kind."""
@@ -60,6 +66,42 @@ class Names(Consumer):
                 yield f"the UUID of {name} will change, as it gets another slice; services bound to it will restart"
             else:
                 yield f"the name {name} will go, and its UUID with it; services bound to it will stop"
+
+        yield from self._on_jobs(plan.gpus, self._planned_renamings(plan))
+
+    def _planned_renamings(self, plan: Plan) -> list[Renaming]:
+        targets = {change.gpu.index: change.target for change in plan.selected}
+        return renamings(self._named, self._planned(plan.gpus, plan.changes, targets)[0])
+
+    def preview(self, plan: Plan) -> tuple[list[str], NamedSlices, tuple[Stop, ...]]:
+        """What a plan does to the names, where they are afterwards, and the units that stop for that."""
+        targets = {change.gpu.index: change.target for change in plan.selected}
+        after, _ = self._planned(plan.gpus, plan.changes, targets)
+        found = renamings(self._named, after)
+        stops = self._units.going_down([slice_unit(renaming.name) for renaming in found if renaming.before])
+        return [renaming.describe(plan.gpus) for renaming in found], after, stops
+
+    def awaiting(self, plan: Plan, held: Collection[int]) -> set[int]:
+        """The GPUs whose change would take away a name that is to get its new slice on one of those that are held."""
+        found, waiting = set[int](), set(held)
+        while waiting:
+            targets = [change.target for change in plan.selected if change.gpu.index in waiting]
+            coming = {named.name for target in targets for named in target.names or ()}
+            cards = {spot.gpu for name, spot in self._named.items() if name in coming}
+            waiting = {change.gpu.index for change in plan.selected if change.gpu.uuid in cards} - found - set(held)
+            found |= waiting
+        return found
+
+    def _on_jobs(self, gpus: Sequence[Gpu], found: Sequence[Renaming]) -> Iterator[str]:
+        """A warning for each name that lands on somebody's job, since no slice of its kind is free."""
+        landing = {renaming.after: renaming.name for renaming in found if renaming.after}
+        jobs = [*leases.find(self._host, gpus), *holders.jobs(self._host, gpus)] if landing else []
+        for job in blockers.once_each(jobs):
+            gpu = gpus[job.gpu or 0]
+            uuids = [c.uuid for i in gpu.instances for c in i.computes if (i.id, c.id) == (job.instance, job.compute)]
+            for spot, uuid in spots_of(gpu).items():
+                if uuid in uuids and spot in landing:
+                    yield f"the name {landing[spot]} gets a slice that is not free: {job.describe()}"
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         found = replace(found, leases=tuple(leases.find(self._host, impact.gpus)))
@@ -92,15 +134,21 @@ class Names(Consumer):
         uuid_of = uuids_by_name(self._named, gpus)
         if not uuid_of:
             return {}
-        layouts = {change.gpu.index: change.after for change in changes}
-        after = [replace(gpu, instances=layouts.get(gpu.index, gpu.instances)) for gpu in gpus]
-        named = self._assigned(after, impact.targets, rebuilt=[change.gpu.index for change in changes if change.steps])
+        named, after = self._planned(gpus, changes, impact.targets)
         present = uuids_by_name(named, after)
         return {
             name: named[name] if name in present else None
             for name, uuid in uuid_of.items()
             if uuid in going or named.get(name) != self._named[name]
         }
+
+    def _planned(
+        self, gpus: Sequence[Gpu], changes: Sequence[Change], targets: Mapping[int, Target]
+    ) -> tuple[NamedSlices, list[Gpu]]:
+        """The names and the GPUs once these changes are made."""
+        layouts = {change.gpu.index: change.after for change in changes}
+        after = [replace(gpu, instances=layouts.get(gpu.index, gpu.instances)) for gpu in gpus]
+        return self._assigned(after, targets, [change.gpu.index for change in changes if change.steps]), after
 
     def prepare(self, impact: Impact, found: Inspection) -> None:
         """The bound services have stopped. A later slice reuses the device numbers, so the files go now too."""
@@ -116,6 +164,11 @@ class Names(Consumer):
         # All or none: in a run that was held up or failed, a GPU that needed no change keeps its names as well.
         whole = asked <= news.reached.keys() or (news.first and not news.waited)
         changed = {index: target for index, target in news.reached.items() if index in touched}
+        # A name that a changed GPU has given up must not wait for the rest of a roll, if its new slice is there.
+        left = {name for index in changed for name in names_on_gpu(self._named, gpus[index])}
+        changed |= {
+            index: target for index, target in news.reached.items() if left & {n.name for n in target.names or ()}
+        }
         named = self._assigned(gpus, news.reached if whole else changed, rebuilt)
         try:
             self._stop_what_is_still_bound(gpus, named)
@@ -123,8 +176,18 @@ class Names(Consumer):
             named = self._assigned(gpus, changed, rebuilt)  # a service that runs on keeps its slice, if that is there
             raise
         finally:
+            # After a boot every name comes anew, which is no change.
+            self._note(gpus, renamings(self._named or (self._last_good if news.first else {}), named))
+            self._arrived = {
+                name for name, _ in uuids_by_name(named, gpus).items() - stored_names.uuids(self._host).items()
+            }
             self._named = named
             stored_names.save(self._host, stored_names.CurrentNames, named, uuids_by_name(named, gpus))
+
+    def _note(self, gpus: Sequence[Gpu], found: Sequence[Renaming]) -> None:
+        self.renamings += [renaming.describe(gpus) for renaming in found]
+        for warning in self._on_jobs(gpus, found):
+            log.warning(warning)
 
     def _assigned(self, gpus: Sequence[Gpu], targets: Mapping[int, Target], rebuilt: Sequence[int]) -> NamedSlices:
         """The names once these targets are reached. On any other GPU, each name stays with its spot."""
@@ -144,7 +207,7 @@ class Names(Consumer):
         if self._has_last_good_layout(gpu):
             # A name that has gone to another card since then stays there, and so do the services on it.
             elsewhere = self._named.keys() - names_on_gpu(self._named, gpu).keys()
-            earlier = names_on_gpu(self._last_good, gpu)
+            earlier = as_called_now(names_on_gpu(self._last_good, gpu), spots_of(gpu))
             return self._assign(gpu, [Claim(name, earlier[name].profile) for name in earlier if name not in elsewhere])
         here = names_on_gpu(self._named, gpu)
         given = self._assign(gpu, [Claim(name, spot.profile) for name, spot in here.items()])
@@ -159,7 +222,7 @@ class Names(Consumer):
         slices = spots_of(gpu)
         existing = {spot: uuid for spot, uuid in slices.items() if uuid}  # one that is only planned has no UUID
         in_use = [spot for spot, uuid in existing.items() if uuid in busy or leases.is_leased(self._host, uuid)]
-        return assign_spots(claims, slices, self._named, self._last_good, in_use)
+        return assign_spots(claims, slices, self._named, as_called_now(self._last_good, slices), in_use)
 
     def _has_last_good_layout(self, gpu: Gpu) -> bool:
         def places(layout: saved.SavedGpu) -> set[tuple[int, int, frozenset[int | None]]]:
@@ -176,8 +239,9 @@ class Names(Consumer):
             for name, uuid in stored_names.uuids(self._host).items()
             if after.get(name) != uuid or named[name] != self._named.get(name) or name in self._withdrawn
         ]
-        # A GPU that cannot be read may still be running its jobs.
+        # A GPU that cannot be read may still be running its jobs. Only a name that leaves it takes its services along.
         stale = [name for name in stale if name not in named or named[name].gpu not in lost]
+        stale += [name for name, spot in self._named.items() if named.get(name) != spot and name not in stale]
         stops = self._units.going_down([slice_unit(name) for name in stale]) if stale else ()
         if not stops:
             return
@@ -203,8 +267,8 @@ class Names(Consumer):
         if not systemd:
             return
         parked = store.load(host, stored_names.Parked).units
-        owed = list(dict.fromkeys([*journal.start, *parked, *unitgraph.waiting_for(systemd, names)]))
-        if not parked and not any(map(name_of_unit, owed)):
+        owed = list(dict.fromkeys([*journal.start, *parked, *unitgraph.waiting_for(systemd, names, self._arrived)]))
+        if not parked and owed == journal.start and not any(map(name_of_unit, owed)):
             return
         removed = [unit.name for unit in systemd.units(parked) if unit.load != "loaded"]
         owed = [unit for unit in owed if unit not in removed]
@@ -243,3 +307,12 @@ class Names(Consumer):
         stored_names.publish(self._host, uuid_of)
         described = inventory.describe(self._host, gpus) if uuid_of and self._machine.settings.cdi else []
         cdi.publish(self._host, described, gone)
+
+
+def services_without_a_name(machine: Machine) -> list[str]:
+    """For `status` and `doctor`."""
+    if not machine.systemd:
+        return []
+    parked = store.load(machine.host, stored_names.Parked).units
+    found = unitgraph.orphans(machine.systemd, stored_names.published(machine.host), parked)
+    return [f"{unit} is bound to the name {name}, and no slice has that name" for unit, name in found.items()]

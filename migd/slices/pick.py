@@ -1,112 +1,176 @@
-"""Finding a slice for `migd run`, from what migd last stored. It asks neither the driver nor the daemon."""
+"""Finding a slice or whole GPUs for `migd run`. migd's records say what there is, and the driver what runs on it."""
 
+import re
 import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
+from migd.core import sizes
 from migd.core.errors import BadInput, Busy, nearest, quote
-from migd.core.profiles import parse_name
-from migd.core.slices import size_in_gb
-from migd.slices import leases
-from migd.state import store
-from migd.state.journal import Closed
-from migd.state.node import Seen
-from migd.system import log
+from migd.core.model import Holder, name_gpus
+from migd.core.profiles import Name, parse_name
+from migd.gpu.glance import Glance
+from migd.slices import leases, stock
+from migd.slices.stock import Article, Withheld
+from migd.system import log, process
 from migd.system.host import Host
 
 POLL = 0.2
+GLANCE_AGAIN = 30.0  # while the processes that the driver listed live on; each glance opens the GPU
 CHANGE_GRACE = 5.0  # most changes are over by then, and one that only found a busy GPU takes a moment
+MOST_HOLDERS_NAMED = 3
+
+Lot = tuple[Article, ...]  # the first is given to the job, and the others are kept from everybody else
 
 
-class Slice(NamedTuple):
-    """In this order of fields, the smallest sorts first."""
+class Wanted(NamedTuple):
+    """What a word means on the node as it is."""
 
-    gb: int
-    compute_slices: int
-    gpu: int
-    start: int
-    uuid: str
-    gpu_uuid: str
-    profile: str
-    name: str | None
+    what: str  # for messages
+    lots: Sequence[Lot]  # each would do, and the best comes first
+    number: int = 1
+    size: float | Name | None = None  # if it is a size or a profile
 
 
-def take(host: Host, wanted: str, patience: float) -> str:
-    """Lease a slice for the life of this process, and give its UUID. `wanted` is a name or a size."""
-    began = time.monotonic()
-    told = False
-    while True:
-        suitable = _suitable(host, wanted)
-        for candidate in suitable:
-            if _try(host, wanted, candidate):
-                return candidate.uuid
-        closed = store.load(host, Closed).uuids
-        changing = any(candidate.gpu_uuid in closed for candidate in suitable)
-        left = began + max(patience, CHANGE_GRACE if changing else 0) - time.monotonic()
-        if left <= 0:
-            raise _refusal(host, wanted, suitable, closed)
-        if patience and not told:
-            log.info(f"waiting: {_refusal(host, wanted, suitable, closed)}")
-            told = True
-        time.sleep(min(POLL, left))
-
-
-def _try(host: Host, wanted: str, candidate: Slice) -> bool:
-    with leases.attempt(host, candidate.uuid) as lock:
-        if lock is None:
-            return False
-        # In this order: a run stores the new slices before it opens their GPU again.
-        if candidate.gpu_uuid in store.load(host, Closed).uuids or candidate not in _suitable(host, wanted):
-            return False
-        leases.keep_for_life(lock)
-        return True
-
-
-def _suitable(host: Host, wanted: str) -> list[Slice]:
-    every = _slices(host)
-    size = size_in_gb(wanted)
+def meaning(word: str, there: Sequence[Article], is_coming: Callable[[str], bool]) -> Wanted:
+    """A name outranks every other meaning. `is_coming` says whether the selection has a name that has no slice yet."""
+    if named := [article for article in there if word in (article.name, article.uuid)]:
+        return Wanted(word, [(named[0],)])
+    thing, count = sizes.split_count(word)
+    size = sizes.parse_size_or_profile(word)
+    # Only a plain word can be a name, and most sizes cannot, so the site's files are seldom read.
+    if re.fullmatch(r"(?i)(?![0-9.]+gi?b$)[\w.-]+", word) and is_coming(word):
+        return Wanted(word, [])
+    if thing in ("gpu", "gpus") and count:
+        whole = [(article,) for article in there if not article.slice]
+        return Wanted("a whole GPU" if count == 1 else f"{count} whole GPUs", whole, count)
+    unnamed = [article for article in there if article.slice and not article.name]
+    if isinstance(size, Name):
+        return Wanted(f"an unnamed {size}", [(article,) for article in unnamed if _is_a(article, size)], size=size)
     if size is not None:
-        return sorted(candidate for candidate in every if not candidate.name and candidate.gb >= size)
-    if found := [candidate for candidate in every if candidate.name == wanted]:
-        return found
-    guess = nearest(wanted, [candidate.name for candidate in every if candidate.name])
-    advice = guess or "; give a name that `migd status` shows, or a size such as 10gb"
-    raise BadInput(f"no slice is called {quote(wanted)}{advice}")
+        # A size is memory that the job has to itself, so those that would share it go with the lease.
+        large = [article for article in unnamed if article.rank[0] >= size]
+        lots = [(article, *(other for other in article.sharing if other != article)) for article in large]
+        own = [lot for lot in lots if not any(other.name for other in lot)]
+        return Wanted(f"an unnamed slice of at least {word}", own, size=size)
+    guess = nearest(word, [article.name for article in there if article.name])
+    advice = guess or "; give a name that `migd status` shows, a size such as 10gb, a profile, or gpu"
+    raise BadInput(f"no slice is called {quote(word)}{advice}")
 
 
-def _slices(host: Host) -> list[Slice]:
-    return [
-        Slice(
-            gb=profile.gb or 0,
-            compute_slices=profile.compute,
-            gpu=gpu.index,
-            start=slice_.start,
-            uuid=uuid,
-            gpu_uuid=gpu.uuid,
-            profile=slice_.profile,
-            name=slice_.name,
-        )
-        for gpu in store.load(host, Seen).gpus
-        if not gpu.ignored
-        for uuid, slice_ in gpu.devices.items()
-        if (profile := parse_name(slice_.profile))
-    ]
+def _is_a(article: Article, wanted: Name) -> bool:
+    name = parse_name(article.slice.profile) if article.slice else None
+    return name is not None and wanted in (name, name._replace(gb=None))
 
 
-def _refusal(host: Host, wanted: str, suitable: list[Slice], closed: list[str]) -> Busy:
-    if not suitable:
-        return Busy([], f"this node has no unnamed slice of at least {wanted}; `migd status` shows what it has")
-    what = wanted if suitable[0].name else f"an unnamed slice of at least {wanted}"
-    lines, holders = [f"cannot lease {what}, since no such slice is free"], []
-    for candidate in suitable:
-        place = f"{candidate.profile} at slice {candidate.start}"
-        if holder := leases.holder(host, candidate.gpu, candidate.uuid, place):
-            holders.append(holder)
-        elif candidate.gpu_uuid in closed:
-            lines.append(f"GPU {candidate.gpu} is being changed")
-        elif not leases.path(host, candidate.uuid).exists():
-            lines.append(
-                f"GPU {candidate.gpu} has slices that migd has not offered yet; `systemctl reload migd` does that"
-            )
-        else:
-            lines.append(f"GPU {candidate.gpu} {place} was locked without a lease; try again")
-    return Busy(holders, "\n".join(dict.fromkeys(lines)))
+class Picker:
+    """One `migd run`. Between its tries it has nothing open."""
+
+    def __init__(self, host: Host, word: str, is_coming: Callable[[str], bool]) -> None:
+        self._host, self._word, self._is_coming = host, word, is_coming
+        self._jobs: dict[str, list[int]] = {}  # by UUID, what the driver last listed
+        self._gone: set[str] = set()  # on a lost card, or destroyed behind migd's back
+        self._glanced = 0.0
+
+    def wanted(self) -> Wanted:
+        return meaning(self._word, stock.articles(stock.stored_gpus(self._host)), self._is_coming)
+
+    def take(self, patience: float, gives_way: Callable[[Wanted], bool]) -> list[Article]:
+        """Lease for the life of this process. Empty if `gives_way` says that this is for somebody else to serve."""
+        began, told = time.monotonic(), False
+        while not gives_way(wanted := self.wanted()):
+            if taken := self._try(wanted):
+                return taken
+            withheld = Withheld.now(self._host)
+            is_changing = any(lot[0].gpu.uuid in withheld.closed for lot in wanted.lots)
+            left = began + max(patience, CHANGE_GRACE if is_changing else 0) - time.monotonic()
+            if left <= 0:
+                raise self._refusal(wanted, withheld)
+            if patience and not told:
+                log.info(f"waiting: {self._refusal(wanted, withheld)}")
+                told = True
+            time.sleep(min(POLL, left))
+        return []
+
+    def _try(self, wanted: Wanted) -> list[Article]:
+        host, withheld = self._host, Withheld.now(self._host)
+        if time.monotonic() - self._glanced > GLANCE_AGAIN:
+            self._jobs, self._gone, self._glanced = {}, set(), time.monotonic()
+        taken: list[Article] = []
+        locks: list[int] = []
+        with Glance(host) as glance, ExitStack() as held:
+            for lot in wanted.lots:
+                if any(withheld.has(article) or leases.is_leased(host, article.uuid) for article in lot):
+                    continue
+                if not self._is_idle(lot, glance):
+                    continue
+                with ExitStack() as trying:
+                    descriptors = [trying.enter_context(leases.attempt(host, article.uuid)) for article in lot]
+                    if None not in descriptors and self._still_stands(lot):
+                        held.enter_context(trying.pop_all())
+                        taken.append(lot[0])
+                        locks += [descriptor for descriptor in descriptors if descriptor is not None]
+                if len(taken) == wanted.number:
+                    glance.let_go()
+                    for descriptor in locks:
+                        leases.sign(descriptor)
+                    leases.keep_for_life(locks)
+                    return taken
+        return []
+
+    def _is_idle(self, lot: Lot, glance: Glance) -> bool:
+        for article in lot:
+            if article.uuid in self._gone or any(map(process.exists, self._jobs.get(article.uuid, ()))):
+                return False
+        if (running := glance.at(lot[0].gpu.address)) is None:
+            return True
+        self._jobs |= running
+        self._gone |= {article.uuid for article in lot} - running.keys()
+        return all(running.get(article.uuid) == [] for article in lot)
+
+    def _still_stands(self, lot: Lot) -> bool:
+        """In this order: a run stores the new slices before it opens their GPU again."""
+        if any(map(Withheld.now(self._host).has, lot)):
+            return False
+        return (lot[0].uuid, lot[0].place) in [(other[0].uuid, other[0].place) for other in self.wanted().lots]
+
+    def _refusal(self, wanted: Wanted, withheld: Withheld) -> Busy:
+        """One message, however many slices there are."""
+        if len(wanted.lots) < wanted.number:
+            lack = "it has no slice yet" if wanted.what == self._word else "this node has no such thing"
+            return Busy([], f"cannot lease {wanted.what}: {lack}; `migd status` shows what there is")
+        holders: list[Holder] = []
+        others: dict[str, list[int]] = {}
+        for article in {article.uuid: article for lot in wanted.lots for article in lot}.values():
+            if holder := self._holder(article):
+                holders.append(holder)
+            elif why := self._hindrance(article, withheld):
+                others.setdefault(why, []).append(article.gpu.index)
+        reasons = [holder.describe() for holder in holders]
+        if len(holders) > MOST_HOLDERS_NAMED:
+            owners = Counter(holder.alias or holder.user or "somebody" for holder in holders).most_common()
+            shares = ", ".join(f"{owner} has {count}" for owner, count in owners[:MOST_HOLDERS_NAMED])
+            reasons = [f"of the {len(holders)} that are taken, {shares}"]
+        reasons += [f"{name_gpus(indexes)} {why}" for why, indexes in others.items()]
+        return Busy([], f"cannot lease {wanted.what}: {'; '.join(reasons) or 'it was taken just now; try again'}")
+
+    def _holder(self, article: Article) -> Holder | None:
+        from migd.gpu import holders
+
+        if lease := leases.holder(self._host, article.gpu.index, article.uuid, article.place):
+            return lease
+        jobs = self._jobs.get(article.uuid)
+        return holders.job_of(self._host, article.gpu.index, jobs[0], article.place) if jobs else None
+
+    def _hindrance(self, article: Article, withheld: Withheld) -> str:
+        if article.gpu.uuid in withheld.closed:
+            return "is being changed"
+        if article.uuid in withheld.needed:
+            return "is kept for a change that waits"
+        if article.uuid in self._gone:
+            return "is lost, or no longer has the slices that migd made"
+        if not leases.path(self._host, article.uuid).exists():
+            return "has slices that migd has not offered yet; `systemctl reload migd` does that"
+        return ""

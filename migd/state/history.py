@@ -49,6 +49,7 @@ class HistoryLine:
     state: str
     error: str | None
     gpus: list[GpuChange]
+    names: list[str] = field(default_factory=list)
 
 
 def line(change: HistoryLine) -> bytes:

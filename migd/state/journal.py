@@ -100,7 +100,7 @@ class Journal:
 
     def close(self, gpus: Iterable[Gpu]) -> None:
         """Let no lease begin on these GPUs. After a crash they stay closed until a run has read them again."""
-        if new := [gpu.uuid for gpu in gpus if gpu.instances and gpu.uuid not in self.closed]:
+        if new := [gpu.uuid for gpu in gpus if gpu.uuid not in self.closed]:
             self.closed = [*self.closed, *new]
             self.save()
             store.save(self._host, Closed(self.closed))

@@ -1,4 +1,4 @@
-"""The three locks. They are flocks that only root can open, and they end with their last holder."""
+"""The locks. They are flocks that only root can open, and they end with their last holder."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ from migd.system.host import Host
 
 _RUN = "/run/migd/lock"  # one run at a time
 _DRAIN = "/run/migd/drain.lock"  # one drain or undrain at a time
+_NEEDS = "/run/migd/needs.lock"  # one writer at a time of what waiting changes need
 _GPUS = "/run/migd/gpus.lock"  # keeps migd's own readers off the GPUs during a change
 
 
@@ -43,6 +44,12 @@ def run_lock_if_free(host: Host) -> Iterator[bool]:
 def drain_lock(host: Host, timeout: float) -> Iterator[None]:
     """Drains begin and end outside the run's lock too. Without this, one run could undrain under another."""
     with _exclusive(host, _DRAIN, timeout):
+        yield
+
+
+@contextmanager
+def needs_lock(host: Host) -> Iterator[None]:
+    with _exclusive(host, _NEEDS, 10.0):
         yield
 
 

@@ -3,8 +3,8 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -86,6 +86,25 @@ def fork(work: Callable[[], object], name: str = "", if_orphaned: int | None = s
         os._exit(status)
 
 
+def detach(work: Callable[[], object], descriptors: Collection[int] = ()) -> None:
+    """Do this in a process that is nobody's child, has only these files open, and has every signal blocked."""
+
+    def middle() -> None:
+        # Signals for the caller's terminal, group or unit must not end it while the caller tidies up.
+        os.setsid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        os.chdir("/")
+        # Whoever reads the caller's output waits until every copy of the stream is closed.
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - set(descriptors):
+            with suppress(OSError):
+                os.close(descriptor)
+        fork(work, if_orphaned=None)  # a second time, so that a command has no child that it did not start
+
+    with suppress(ChildProcessError):  # the caller may have left SIGCHLD ignored
+        if os.waitpid(fork(middle, if_orphaned=None), 0)[1]:
+            raise OSError("cannot start the process that stays beside the command")
+
+
 def end_with(parent: int, number: int = signal.SIGKILL) -> None:
     """In a new child: have the kernel send this signal when the parent dies, even by kill -9."""
     import ctypes
@@ -117,4 +136,21 @@ def own_identity() -> str:
 
 def alive(known: str) -> bool:
     pid = known.partition(":")[0]
-    return pid.isdecimal() and identity(int(pid)) == known
+    if not pid.isdecimal():
+        return False
+    return identity(int(pid)) == known or _is_hidden(int(pid))
+
+
+def _is_hidden(pid: int) -> bool:
+    """Where /proc hides other users' processes, the kernel still says that there is one which we may not signal."""
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return not identity(pid) and not os.access(f"/proc/{pid}/stat", os.R_OK)
+    except (OSError, OverflowError):
+        pass
+    return False
+
+
+def exists(pid: int) -> bool:
+    return bool(identity(pid)) or _is_hidden(pid)

@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -77,6 +78,15 @@ def is_in_a_pod(host: Host, pid: int) -> bool:
 def uid(host: Host, pid: int) -> str:
     found = re.search(r"(?m)^Uid:\s*(\d+)", text(host, pid, "status"))
     return found[1] if found else ""
+
+
+def started(host: Host, pid: int) -> float | None:
+    """In seconds since the epoch."""
+    fields = text(host, pid, "stat").rpartition(")")[2].split()
+    if len(fields) < 20:
+        return None
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return float(round(time.time() - age))
 
 
 def cgroup(host: Host, pid: int | str) -> str:

@@ -42,6 +42,10 @@ def mig_manager_enabled(host: Host) -> bool:
     return not masked and any(os.path.lexists(wants / MIG_MANAGER) for wants in folder.glob("*.wants"))
 
 
+def _units(rows: Iterable[Any]) -> list[Unit]:
+    return list({row[0]: Unit(row[0], row[2], row[3], row[6], row[8]) for row in rows}.values())
+
+
 class Systemd:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -49,7 +53,11 @@ class Systemd:
     def units(self, names: Iterable[str]) -> list[Unit]:
         asked = list(dict.fromkeys(names))
         rows = self._bus.call(*_MANAGER, "ListUnitsByNames", "as", asked) if asked else []
-        return list({row[0]: Unit(row[0], row[2], row[3], row[6], row[8]) for row in rows}.values())
+        return _units(rows)
+
+    def matching(self, pattern: str) -> list[Unit]:
+        """Only of those that systemd has loaded."""
+        return _units(self._bus.call(*_MANAGER, "ListUnitsByPatterns", "asas", [], [pattern]))
 
     def get(self, unit: Unit, name: str, interface: str = "Unit") -> Any:
         return self._property(unit.path, f"{_SYSTEMD}.{interface}", name)

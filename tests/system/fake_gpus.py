@@ -37,7 +37,7 @@ def boot(node):
         node.reboot()
     else:
         wanted = json.loads(Path("/etc/fake-gpus.json").read_text())
-        node.create(wanted.pop("gpus"), **wanted)
+        node.create(wanted.pop("gpus"), needs_root=True, **wanted)
     for folder in ("sys/bus/pci/devices", "sys/module", "proc/driver", "dev/nvidia-caps"):
         Path("/", folder).mkdir(exist_ok=True)
         subprocess.run(["mount", "--bind", ROOT / folder, f"/{folder}"], check=True)

@@ -1,0 +1,130 @@
+"""What there is to lease, and who has it. `migd run` and `migd status` go by the same answers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from migd.core.profiles import parse_name
+from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
+from migd.gpu.glance import Glance
+from migd.slices import leases
+from migd.state import needs, store
+from migd.state.journal import Closed
+from migd.state.node import Seen, present_driver_load
+from migd.system.host import Host
+
+
+class Article(NamedTuple):
+    """A slice, or a whole GPU whose MIG is off."""
+
+    gpu: SeenGpu
+    slice: SeenSlice | None
+
+    @property
+    def uuid(self) -> str:
+        return (self.slice.uuid or "") if self.slice else self.gpu.uuid
+
+    @property
+    def name(self) -> str:
+        return (self.slice.name or "") if self.slice else ""
+
+    @property
+    def place(self) -> str:
+        return self.slice.place if self.slice else ""
+
+    @property
+    def sharing(self) -> list["Article"]:
+        """Itself, and the other compute instances that have the same memory."""
+        if not self.slice:
+            return [self]
+        instance = self.slice.gpu_instance
+        return [Article(self.gpu, other) for other in self.gpu.devices.values() if other.gpu_instance == instance]
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """The smallest comes first."""
+        name = parse_name(self.slice.profile) if self.slice else None
+        if not self.slice or not name:
+            return self.gpu.memory_mib, self.gpu.index
+        return name.gb or 0, len(self.sharing) > 1, name.compute, self.gpu.index, self.slice.start
+
+
+def stored_gpus(host: Host) -> list[SeenGpu]:
+    """As the last run or look saw them. None of that holds once the driver has been unloaded."""
+    seen = store.load(host, Seen)
+    return seen.gpus if seen.driver in ("", present_driver_load(host)) else []
+
+
+def articles(gpus: Sequence[SeenGpu]) -> list[Article]:
+    usable = [gpu for gpu in gpus if not gpu.ignored and not gpu.lost]
+    found = [Article(gpu, slice_) for gpu in usable for slice_ in (gpu.devices.values() if gpu.mig else [None])]
+    return sorted(found, key=lambda article: article.rank)
+
+
+class Withheld(NamedTuple):
+    """What is kept from new leases for the sake of a change."""
+
+    closed: frozenset[str]  # GPUs that are being changed now
+    needed: frozenset[str]  # devices that a waiting change will take
+
+    @classmethod
+    def now(cls, host: Host) -> "Withheld":
+        needed = frozenset(uuid for need in needs.living(host) for uuid in need.devices)
+        return cls(frozenset(store.load(host, Closed).uuids), needed)
+
+    def has(self, article: Article) -> bool:
+        return article.gpu.uuid in self.closed or article.uuid in self.needed
+
+
+def with_leases(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
+    """Leases come and go without migd, so they are never stored, and are added when somebody asks."""
+
+    def leased(article: Article, users: list[SeenHolder] | None) -> tuple[list[SeenHolder] | None, SeenHolder | None]:
+        holder = leases.holder(host, article.gpu.index, article.uuid, article.place) if article.uuid else None
+        if not holder:
+            return users, None
+        lease = SeenHolder.of(holder)
+        return [lease, *(user for user in users or () if user.pid != lease.pid)], lease
+
+    def completed(gpu: SeenGpu) -> SeenGpu:
+        slices = []
+        for slice_ in gpu.slices:
+            users, lease = leased(Article(gpu, slice_), slice_.users)
+            slices.append(replace(slice_, users=users, lease=lease))
+        users, lease = (gpu.users, None) if gpu.mig else leased(Article(gpu, None), gpu.users)
+        return replace(gpu, slices=slices, users=users, lease=lease)
+
+    return [*map(completed, gpus)]
+
+
+def with_present_users(host: Host, gpus: Sequence[SeenGpu], may_ask: bool) -> list[SeenGpu]:
+    """For stored GPUs. Jobs come and go, so the last run's are no guide, and None stands for what is not known."""
+    from migd.gpu import holders
+
+    withheld = Withheld.now(host)
+
+    def completed(gpu: SeenGpu, glance: Glance) -> SeenGpu:
+        # One that is to be reset must not be opened.
+        is_spared = gpu.lost or gpu.ignored or gpu.uuid in withheld.closed | withheld.needed
+        running = glance.at(gpu.address) if may_ask and not is_spared else None
+
+        def users(uuid: str | None, place: str) -> list[SeenHolder] | None:
+            if running is None or uuid not in running:
+                return None
+            return [SeenHolder.of(holders.job_of(host, gpu.index, pid, place)) for pid in running[uuid]]
+
+        slices = [replace(slice_, users=users(slice_.uuid, slice_.place)) for slice_ in gpu.slices]
+        return replace(gpu, users=[] if gpu.mig and running else users(gpu.uuid, ""), slices=slices)
+
+    with Glance(host) as glance:
+        return [completed(gpu, glance) for gpu in gpus]
+
+
+def free(host: Host, gpus: Sequence[SeenGpu]) -> list[Article]:
+    """Of GPUs that have their leases and users: what anybody may take. One whose users are unknown counts."""
+    withheld = Withheld.now(host)
+    return [
+        article
+        for article in articles(gpus)
+        if not article.name and not withheld.has(article) and not (article.slice or article.gpu).users
+    ]

@@ -1,0 +1,34 @@
+"""What the changes that wait need, so that new leases and jobs cannot starve them. A need ends with its process."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from migd.state import store
+from migd.system import locks, process
+from migd.system.host import Host
+
+
+@dataclass(frozen=True)
+class Need:
+    process: str
+    gpus: list[str]  # the UUIDs of those that it will change
+    devices: list[str]  # and of the slices and whole GPUs that will go
+
+
+@dataclass
+class Needs(store.Record):
+    PATHS = (f"{store.RUNTIME}/needs.json",)
+    needs: list[Need] = field(default_factory=list)
+
+
+def living(host: Host) -> list[Need]:
+    return [need for need in store.load(host, Needs).needs if process.alive(need.process)]
+
+
+def declare(host: Host, owner: str, gpus: Iterable[str] = (), devices: Iterable[str] = ()) -> None:
+    """In place of this process's earlier need. With no GPUs, that is withdrawn."""
+    need = Need(owner, sorted(gpus), sorted(devices))
+    own = [need] if need.gpus else []
+    if own != [other for other in store.load(host, Needs).needs if other.process == owner]:
+        with locks.needs_lock(host):
+            store.save(host, Needs([other for other in living(host) if other.process != owner] + own))

@@ -215,6 +215,7 @@ def test_set_does_not_guess_where_both_readings_would_change_a_gpu(capsys):
     [
         ("10G", None, False, None),
         ("--wait 10G", 3600, True, None),
+        ("--wait=3 --wait --wait 10G", 3600, True, None),
         ("10G --wait", 3600, True, None),
         ("--wait 1h 10G", 3600, False, None),
         ("--wait 10G --time 2h", 3600, True, 7200),

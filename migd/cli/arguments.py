@@ -11,7 +11,7 @@ from migd.core import settings
 from migd.core.errors import BadInput, nearest, quote
 
 WAIT_DEFAULT = 3600.0
-_NO_TIME = object()  # the value of a --wait that stands alone
+_NO_TIME = "\0"  # the value of a --wait that stands alone; no real argument can hold this
 _LIKELY_INDEXES = 16  # few nodes have more GPUs, and few people wait fewer seconds
 
 
@@ -313,9 +313,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if not any(program[:1]) and not {"-h", "--help"} & set(argv):
             own_parser.error("run needs a command after `--`, as in: migd run 10gb -- python train.py")
     words, switched_off = _respell(argv)
-    waits_alone = bool(name and _operand_follows_wait(name, words, own_parser))
-    if waits_alone:
-        words.remove("--wait")  # or argparse would take the operand for its time
+    for position, word in enumerate(words[:-1] if name in ("switch", "set", "run") else ()):
+        if word == "--wait" and _operand_follows_wait(words, position, own_parser):
+            words[position] += f"={_NO_TIME}"  # or argparse would take the operand for its time
     options, unknown = parser.parse_known_args(words)
     if unknown:
         own_parser.error(f"unrecognized arguments: {' '.join(map(quote, unknown[:8]))}")
@@ -323,8 +323,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.print_help()
         parser.exit(2)
     options.program = program
-    wait = getattr(options, "wait", None)
-    options.wait_is_default = wait is _NO_TIME or (waits_alone and wait is None)
+    options.wait_is_default = getattr(options, "wait", None) == _NO_TIME
     if options.wait_is_default:
         options.wait = WAIT_DEFAULT
     if options.command == "plan" and options.label:
@@ -355,15 +354,13 @@ def _respell(argv: list[str]) -> tuple[list[str], list[str]]:
     return words, switched_off
 
 
-def _operand_follows_wait(name: str, words: list[str], parser: argparse.ArgumentParser) -> bool:
+def _operand_follows_wait(words: list[str], flag_at: int, parser: argparse.ArgumentParser) -> bool:
     """`--wait` may have a time or not. In `switch --wait 5m` the 5m is the label, since nothing else could be."""
-    if name not in ("switch", "set", "run") or "--wait" not in words[:-1]:
-        return False
-    position = words.index("--wait") + 1
+    position = flag_at + 1
     following = words[position]
     if not following[:1].isdecimal():
         return True
-    operands = _bare_words(words)[1:]
+    name, *operands = _bare_words(words)
     if name != "set":
         return len(operands) == 1 and not following.replace(".", "").isdecimal()
     # A GPU's index and a profile's id look like times, so the reading that makes sense is taken.
@@ -410,7 +407,9 @@ def _bare_words(argv: list[str]) -> list[str]:
     return [word for before, word in pairs if word[:1] != "-" and before not in ("--simulate", "--time")]
 
 
-def _time(text: str) -> float:
+def _time(text: str) -> float | str:
+    if text == _NO_TIME:
+        return text
     try:
         return settings.seconds(text)
     except ValueError as error:

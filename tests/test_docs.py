@@ -91,7 +91,7 @@ def test_links_lead_somewhere():
 ROOMS = [
     *(["core"], ["formats"], ["system"], ["state"], ["gpu"], ["consumers"]),
     ["consumers.slurm", "consumers.kubernetes"],
-    *(["slices"], ["run"], ["edit"], ["daemon", "sim"], ["qualify"], ["cli"]),
+    *(["slices"], ["run"], ["edit"], ["daemon", "pool", "sim"], ["qualify"], ["cli"]),
 ]
 
 

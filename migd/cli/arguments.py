@@ -234,7 +234,12 @@ COMMANDS = {
     ),
     "refresh-cdi": Command("change:refresh_cdi", "write the CDI devices of named slices again", "migd refresh-cdi"),
     "daemon": Command("change:daemon", "keep the selection in place; migd.service runs this", "migd daemon"),
-    "pool": Command("change:pool", "serve slices on demand; migd-pool.service runs this", "migd pool"),
+    "pool": Command(
+        "pool:pool",
+        "serve slices on demand; migd-pool.service runs this",
+        "migd pool",
+        (Flag("--give-back", "make the jobs' device files everybody's again, as removing the package does"),),
+    ),
 }
 
 # By what a person came to do, for --help and the man page. The first group is all that most people need.

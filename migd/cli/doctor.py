@@ -23,6 +23,7 @@ from migd.core.slices import slice_unit
 from migd.gpu import cards, holders, inventory
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
+from migd.run import pool
 from migd.run.consumers import guards, managed
 from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.run.inputs import Inputs, hooks_path
@@ -52,6 +53,7 @@ def doctor(context: Context) -> int:
         "config": partial(_config, inputs),
         "hooks": partial(_hooks, inputs),
         "names": _names,
+        "pool": pool.diagnose,
         "cdi": _cdi,
         "unit": _unit,
         "scheduler": _schedulers,
@@ -203,7 +205,7 @@ def _other_drivers(machine: Machine) -> Iterator[Finding]:
 
 
 def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    empty = [gpu.index for gpu in gpus if gpu.mode and not gpu.lost and not devices(gpu.instances)]
+    empty = [gpu.index for gpu in gpus if gpu.mode and not (gpu.lost or gpu.is_pool or devices(gpu.instances))]
     if empty:
         text = f"{name_gpus(empty)}: MIG is on with no instances, so CUDA finds no device there"
         if machine.settings.mode_only:
@@ -215,7 +217,7 @@ def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if gpus:
         yield from toolkit.diagnose(machine.host, inventory.describe(machine.host, gpus))
-    if machine.settings.cdi and stored_names.published(machine.host):
+    if machine.settings.cdi and (stored_names.published(machine.host) or any(gpu.is_pool for gpu in gpus)):
         yield from toolkit.diagnose_docker(machine.host)
 
 

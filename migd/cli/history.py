@@ -53,4 +53,6 @@ def _local(utc: str) -> str:
 def _layout(side: stored_history.Side | None) -> str:
     if side is None:
         return "unknown"
+    if side.pool:
+        return f"{summarise(side.devices)} + a pool" if side.devices else "a pool"
     return summarise(side.devices) if side.mig else "MIG off"

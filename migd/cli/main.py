@@ -43,7 +43,7 @@ def main(argv: list[str], host: Host | None = None) -> int:
 def _dispatch(options: Namespace, host: Host) -> int | None:
     module, function = options.handler.split(":")
     handler: Callable[..., int | None] = getattr(import_module(f"migd.cli.{module}"), function)
-    if options.command == "run":
+    if options.command in ("run", "pool"):
         return handler(options, host)  # it needs no settings, labels or driver, and saves the time to import them
     from migd.cli.context import Context
 

@@ -20,8 +20,15 @@ from migd.slices import leases
 from migd.state import names as stored_names
 
 BAR = 72  # columns for the whole GPU: nine to each of eight slices
-_FREE = ["free", "", "", ""]
-_COLOURS = {"keep": "", "modify": "yellow", "destroy": "red", "create": "green", "busy": "yellow"}
+_COLOURS = {
+    "keep": "",
+    "modify": "yellow",
+    "destroy": "red",
+    "create": "green",
+    "busy": "yellow",
+    "job": "",
+    "await": "yellow",
+}
 
 
 def plan(context: Context) -> int:
@@ -71,7 +78,7 @@ def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, th
     in_use = [*found.impact.holders, *blockers.staying(found.impact, found.inspection)] if found.impact else []
     users: dict[tuple[int, int], list[str]] = {}
     for holder in (*jobs, *in_use):
-        for held in gpu.instances:
+        for held in (*gpu.instances, *gpu.pooled):
             if (holder.gpu, holder.instance) == (gpu.index, held.id):
                 who = holder.alias or holder.user or holder.command
                 users[held.place] = list(dict.fromkeys([*users.get(held.place, ()), who]))
@@ -94,6 +101,9 @@ def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, th
 
     before = [drawn(instance, "destroy", now) for instance in gpu.instances]
     after = [drawn(instance, "create", then) for instance in change.after]
+    for job in gpu.pooled:
+        before.append(drawn(job, "keep", {}) | {"action": "await" if job in change.awaits else "job"})
+        after += [] if job in change.awaits else before[-1:]
     return {
         "index": gpu.index,
         "address": gpu.address,
@@ -101,8 +111,8 @@ def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, th
         "memory_slices": capacity.width(gpu.profiles) if gpu.profiles else None,
         "changes": change.needed,
         "mig_pending": gpu.pending,
-        "before": side(gpu.mode, gpu.instances, before),
-        "after": side(change.target.enabled, change.after, after),
+        "before": side(gpu.mode, gpu.instances, before) | {"pool": gpu.is_pool},
+        "after": side(change.target.enabled, change.after, after) | {"pool": change.is_pool},
     }
 
 
@@ -163,11 +173,11 @@ def _draw(title: str, side: dict[str, Any], slices: int | None) -> None:
         print(f"{title:>5} |{'MIG on' if side['mig'] else 'MIG off':^{BAR - 1}}|")
         return
     cells: list[tuple[int, str, list[str]]] = []  # the room, the colour, and a text for each row
-    column = 0
+    column, free = 0, ["pool" if side["pool"] else "free", "", "", ""]
     for instance in side["instances"]:
         start, end = instance["start"] * BAR // slices, (instance["start"] + instance["size"]) * BAR // slices
         if start > column:
-            cells.append((start - column - 1, "dim", _FREE))
+            cells.append((start - column - 1, "dim", free))
         word, room = "busy" if instance["busy"] else instance["action"], end - start - 1
         colour = "red" if instance["busy"] and instance["action"] == "destroy" else _COLOURS[word]
         if instance["busy"] and room > 13:
@@ -178,8 +188,8 @@ def _draw(title: str, side: dict[str, Any], slices: int | None) -> None:
         )
         column = end
     if column < BAR:
-        cells.append((BAR - column - 1, "dim", _FREE))
-    for row in range(len(_FREE)):
+        cells.append((BAR - column - 1, "dim", free))
+    for row in range(len(free)):
         if any(texts[row] for _, _, texts in cells):
             drawn = "".join(f"{output.paint(texts[row].center(room), colour)}|" for room, colour, texts in cells)
             print(f"{'' if row else title:>5} |{drawn}")

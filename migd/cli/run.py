@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -11,20 +12,29 @@ from migd.core import sizes
 from migd.core.errors import BadInput, quote
 from migd.core.slices import GPU_INDEX
 from migd.slices import cdi
-from migd.slices.pick import Picker
+from migd.slices.pick import Picker, Wanted
 from migd.state import names as stored_names
+from migd.state import pool
 from migd.system import files, log
 from migd.system.host import Host
 
+POOL_WAIT = 86400.0
 NOT_EXECUTABLE, NOT_FOUND = 126, 127  # as in the shell
 
 
 def run(options: Namespace, host: Host) -> int:
     """Become the command, so that its streams, signals and exit status need no passing on. Returns only if it fails."""
-    if options.time is not None:
-        raise BadInput("--time is for a job in a pool, and a lease has no time limit")
-    picker = Picker(host, options.slice, partial(_is_coming, host))
-    taken = picker.take(options.wait or 0, lambda wanted: False)
+    picker, began = Picker(host, options.slice, partial(_is_coming, host)), time.monotonic()
+
+    def is_for_the_pool(wanted: Wanted) -> bool:
+        return wanted.size is not None and pool.exists(host)
+
+    if options.time is not None and not (options.time and is_for_the_pool(picker.wanted())):
+        raise BadInput("--time must be more than 0, and is for a size or a profile on a node with a pool")
+    if not (taken := picker.take(options.wait or 0, is_for_the_pool)):
+        patience = POOL_WAIT if options.wait_is_default else (options.wait or 0)
+        left = max(patience - (time.monotonic() - began), 0)
+        return _become(options.program, _from_the_pool(host, options.slice, left, options.time or 0))
     slice_, size = taken[0].slice, sizes.parse_size(options.slice)
     if slice_ and not slice_.name and size and (short := sizes.shortfall(size, slice_.profile, slice_.memory_mib)):
         log.warning(short)
@@ -35,11 +45,25 @@ def run(options: Namespace, host: Host) -> int:
     return _become(options.program, variables)
 
 
-def _is_coming(host: Host, name: str) -> bool:
-    """Whether the selection gives this name, or the last good layout did if the selection cannot be read."""
-    from migd.run.inputs import Inputs
+def _from_the_pool(host: Host, word: str, patience: float, limit: float) -> dict[str, str]:
+    from migd.pool import wire
 
-    layout = Inputs(host).selection.layout
+    if not wire.parse_ask(wire.encode_ask(word, 0, 0)):
+        word = sizes.plain(word)  # as with a pasted space, which root does not take
+    if host.simulated:
+        from migd.pool.simulated import request
+    else:
+        from migd.pool.client import request
+    return request(host, word, patience, limit)
+
+
+def _is_coming(host: Host, name: str, has_other_meaning: bool) -> bool:
+    """Whether the selection gives this name, or the last good layout did if the selection cannot be read."""
+    layout = None
+    if not has_other_meaning:  # reading the site's files would double the time of every `migd run 2g`
+        from migd.run.inputs import Inputs
+
+        layout = Inputs(host).selection.layout
     given = [named.name for entry in (layout and layout.entries) or () for named in entry.slice_names]
     if not layout:
         given = [*stored_names.named_slices(host, stored_names.LastGoodNames)]

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
@@ -11,8 +12,10 @@ from migd.core.model import summarise
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
+from migd.gpu import holders
 from migd.run.status import Status, assess, with_users
 from migd.slices import stock
+from migd.state import pool
 from migd.system import process
 from migd.system.host import Host
 
@@ -30,6 +33,11 @@ def status(context: Context) -> int:
     found = found or assess(context.host, os.environ)
     verdict = found.verdict
     found = replace(found, gpus=with_users(context.host, found))
+    line = [
+        {"user": holders.user_name(context.host, waiter.uid), "wanted": waiter.wanted, "since": waiter.since}
+        for waiter in pool.waiters(context.host)
+    ]
+    largest = stock.largest_in_the_pool(context.host)
     if options.json:
         data = {
             "label": found.label,
@@ -43,13 +51,16 @@ def status(context: Context) -> int:
             "holders": verdict.holders,
             "gpus": found.gpus,
             "absent": [{"address": gpu.address, "uuid": gpu.uuid, "ignored": gpu.ignored} for gpu in found.absent],
+            "largest_free_gb": largest,
+            "waiting": line,
             "ok": verdict.state.well,
         }
         output.emit(context.host, data)
     else:
         _show(found)
         if not options.ready:
-            _show_gpus(context.host, found)
+            _show_gpus(context.host, found, largest)
+            _show_line(line)
     return 0 if (verdict.ready if options.ready else verdict.state.well) else 1
 
 
@@ -67,42 +78,57 @@ def _show(found: Status) -> None:
         output.say(note, "Note:     ")
 
 
-def _show_gpus(host: Host, found: Status) -> None:
+def _show_gpus(host: Host, found: Status, largest: int | None) -> None:
     """An administrator gets every slice with its UUID, and a user what is free and who has the rest."""
     if any((article.slice or article.gpu).users is None for article in stock.articles(found.gpus)):
         output.say("the GPUs are as migd last saw them, and who uses them without a lease is unknown", "Note:     ")
+    if largest is not None:
+        output.say(f"the largest size that is free is {largest}gb" if largest else "full", "Pool:     ")
     if found.privileged:
         for gpu in found.gpus:
             print()
             _show_gpu(gpu)
     elif found.gpus:
-        _show_to_a_user(host, found.gpus)
+        _show_to_a_user(host, found.gpus, has_pool=largest is not None)
 
 
-def _show_to_a_user(host: Host, gpus: Sequence[SeenGpu]) -> None:
-    free = Counter(article.slice.profile if article.slice else "whole GPU" for article in stock.free(host, gpus))
-    output.say(
-        summarise(free) if free else "no unnamed slice or whole GPU", "Free:     ", "green" if free else "yellow"
-    )
+def _show_to_a_user(host: Host, gpus: Sequence[SeenGpu], has_pool: bool) -> None:
+    # Where there is a pool, a size means the pool, and an unnamed fixed slice is to be had only by its UUID.
+    articles = [article for article in stock.free(host, gpus) if not (has_pool and article.slice)]
+    free = Counter(article.slice.profile if article.slice else "whole GPU" for article in articles)
+    if free or not has_pool:
+        output.say(summarise(free) if free else "no unnamed slice or whole GPU", "Free:     ")
     rows: list[tuple[object, ...]] = []
     for gpu in gpus:
         if gpu.lost or gpu.ignored:
-            rows.append((gpu.index, "whole GPU", "-", "-", "lost" if gpu.lost else "ignored"))
+            rows.append((gpu.index, "whole GPU", "-", "-", "-", "lost" if gpu.lost else "ignored"))
         elif not gpu.mig and gpu.users:
-            rows.append((gpu.index, "whole GPU", "-", _since(gpu.users), _owners(gpu)))
+            rows.append((gpu.index, "whole GPU", "-", _since(gpu.users), "-", _owners(gpu)))
         else:
             # One row for all that one person has of one kind on this GPU.
-            alike: dict[tuple[str, str, str], list[SeenSlice]] = {}
+            alike: dict[tuple[str, str, str, str], list[SeenSlice]] = {}
             for slice_ in filter(lambda slice_: slice_.name or slice_.users, gpu.devices.values()):
-                alike.setdefault((slice_.profile, slice_.name or "-", _owners(slice_)), []).append(slice_)
-            for (profile, name, owners), same in alike.items():
+                key = slice_.profile, slice_.name or "-", _owners(slice_), _until(slice_.users or ())
+                alike.setdefault(key, []).append(slice_)
+            for (profile, name, owners, until), same in alike.items():
                 users = [user for slice_ in same for user in slice_.users or ()]
                 count = f"{len(same)} x " if len(same) > 1 else ""
                 who = "free" if same[0].users == [] else owners
-                rows.append((gpu.index, count + profile, name, _since(users), who))
+                rows.append((gpu.index, count + profile, name, _since(users), until, who))
     if rows:
         print()
-        output.table([("GPU", "slice", "name", "since", "user"), *rows])
+        output.table([("GPU", "slice", "name", "since", "until", "user"), *rows])
+
+
+def _show_line(line: Sequence[Mapping[str, Any]]) -> None:
+    if line:
+        print()
+        rows = [(place, row["wanted"], output.moment(row["since"]), row["user"]) for place, row in enumerate(line, 1)]
+        output.table([("waiting", "for", "since", "user"), *rows])
+
+
+def _until(users: Sequence[SeenHolder]) -> str:
+    return next((output.moment(user.until) for user in users if user.until), "-")
 
 
 def _since(users: Sequence[SeenHolder]) -> str:
@@ -119,6 +145,8 @@ def _show_gpu(gpu: SeenGpu) -> None:
         ]
     )
     facts = [gpu.name, gpu.address, *([] if gpu.numa_node is None else [f"NUMA {gpu.numa_node}"]), mode]
+    if gpu.pool:
+        facts.append("pool")
     if gpu.ignored:
         facts.append("ignored")
     if gpu.mig != gpu.mig_pending:
@@ -138,7 +166,8 @@ def _show_gpu(gpu: SeenGpu) -> None:
         for user in slice_.users or ():
             who = f"PID {user.pid} ({user.command})" if user.pid else "a process that is out of sight"
             verb = "leases" if slice_.lease and slice_.lease.pid == user.pid else "uses"
-            output.say(f"{who} {verb} {slice_.place}{f' since {_since([user])}' if user.since else ''}", "  ")
+            times = [f"since {_since([user])}" if user.since else "", f"until {_until([user])}" if user.until else ""]
+            output.say(" ".join(filter(None, [who, verb, slice_.place, *times])), "  ")
     if gpu.users:
         used = (f"PID {user.pid} ({user.command}, {user.owner}, since {_since([user])})" for user in gpu.users)
         output.say(", ".join(used), "  used by ")

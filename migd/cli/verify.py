@@ -42,6 +42,8 @@ def _difference(change: Change) -> str:
         return f"MIG is {'on' if change.gpu.mode else 'off'}"
     if change.sets_mode:
         return "a change of MIG mode is pending"
+    if change.is_pool != change.gpu.is_pool:
+        return "is a pool" if change.gpu.is_pool else "is no pool"
     now, wanted = summarise(devices(change.gpu.instances)), summarise(devices(change.after))
     if now != wanted:
         return f"has {now}, not {wanted}"

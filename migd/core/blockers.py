@@ -42,6 +42,7 @@ class Impact:
         going += [compute.uuid for gpu in whole for instance in gpu.instances for compute in instance.computes]
         for change in self.changes:
             going += [step.compute.uuid for step in change.steps if step.action == "destroy" and step.compute]
+            going += [compute.uuid for instance in change.awaits for compute in instance.computes]
         return list(dict.fromkeys(going))
 
 

@@ -41,6 +41,7 @@ class Entry(NamedTuple):
     pins: tuple[Pin, ...] = ()  # `counts` includes their devices
     slice_names: tuple[SliceName, ...] = ()
     bad_filters: tuple[BadFilter, ...] = ()
+    pool: bool = False
 
     def selects(self, gpu: Gpu) -> bool:
         # Hardware that is only imagined, or lost, has no subsystem id to compare.
@@ -64,6 +65,7 @@ def spell_out(entry: Entry) -> str:
     extras = [f", pin={pin.profile}@{pin.start}*{pin.devices}" for pin in entry.pins]
     extras += [f", name={named.name}:{named.profile}@{named.start}" for named in entry.slice_names]
     extras += [f", bad_filter={bad_filter.fault!a}" for bad_filter in entry.bad_filters]
+    extras += [", pool"] if entry.pool else []
     return f"Entry({selector}, enabled={entry.enabled}, counts={listed}, origin=''{''.join(sorted(extras))})"
 
 

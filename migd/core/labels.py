@@ -15,7 +15,8 @@ from migd.core.planner import Selected, Target, grouped
 from migd.core.profiles import Name, guess_name, match_name, parse_name, resolve_kind
 from migd.core.slices import SliceName, repeated_names
 
-_FIXED = ("all-disabled", "all-enabled", "all-balanced")
+ALL_POOL = "all-pool"
+_FIXED = ("all-disabled", "all-enabled", "all-balanced", ALL_POOL)
 DISPLAY_MODE = (
     "has no MIG while it is in display mode; put it in compute mode with NVIDIA's display mode selector "
     "(`displaymodeselector --gpumode compute`), then reboot"
@@ -58,9 +59,9 @@ class Layout(NamedTuple):
             for address, driver in foreign.items()
             if self._may_mean(address, gpus)
         ]
-        # A label speaks for the names on each GPU that it selects, even if it gives none.
+        # A label speaks for the names and the pool on each GPU that it selects, even if it has neither.
         targets = {
-            index: replace(target, label=self.label, names=target.names or ())
+            index: replace(target, label=self.label, names=target.names or (), pool=bool(target.pool))
             for index, target in selected.targets.items()
         }
         return replace(selected, targets=targets, warnings=[*self.warnings, *left_out, *selected.warnings])
@@ -141,8 +142,8 @@ def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
     for gpu in gpus:
         if gpu.mode is None:
             continue
-        if label in ("all-disabled", "all-enabled"):
-            targets[gpu.index] = Target(label == "all-enabled", {})
+        if label in ("all-disabled", "all-enabled", ALL_POOL):
+            targets[gpu.index] = Target(label != "all-disabled", {}, pool=label == ALL_POOL)
         elif not gpu.profiles:
             targets[gpu.index] = Target(True)  # the driver shows them once MIG is on
             if not gpu.lost:
@@ -264,7 +265,7 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     """An entry's target for one GPU, with warnings and problems."""
     named = tuple(named.on_gpu(gpu.layout_index) for named in entry.slice_names)
     if entry.counts and not gpu.profiles:
-        return Target(True, origin=entry.origin, names=named), [] if gpu.lost else [_FIT_UNKNOWN], []
+        return Target(True, origin=entry.origin, names=named, pool=entry.pool), [] if gpu.lost else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}
     notes, problems = [], []
     for kind, count in entry.counts:
@@ -280,4 +281,4 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     for pin in () if problems else entry.pins:
         profile, compute, _ = resolve_kind(pin.profile, gpu.profiles)
         pins[profile, pin.start] = pins.get((profile, pin.start), ()) + (compute,) * pin.devices
-    return Target(entry.enabled, wanted, origin=entry.origin, pins=pins, names=named), notes, problems
+    return Target(entry.enabled, wanted, origin=entry.origin, pins=pins, names=named, pool=entry.pool), notes, problems

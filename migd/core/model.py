@@ -103,6 +103,9 @@ class Gpu:
     profiles_live: bool = False
     instances: tuple[Instance, ...] = ()
     processes: tuple[Process, ...] = ()
+    is_pool: bool = False
+    # The slices of pool jobs are kept apart, so that nothing saves, names, exports or remakes them.
+    pooled: tuple[Instance, ...] = ()
     lost: str = ""  # why the driver cannot reach it
     ignored: bool = False  # MIGD_IGNORE_GPUS lists it, so no layout selects it
     absent_before: int = 0  # how many remembered cards that come before it have left

@@ -5,10 +5,10 @@ the cheapest for each set of occupied slices, so the search is complete and stil
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, reduce
 from itertools import combinations
-from operator import add
+from operator import add, or_
 from typing import NamedTuple
 
 from migd.core.model import Compute, ComputeProfile, Instance, Profile, bits
@@ -58,6 +58,16 @@ def budget(profiles: Sequence[Profile]) -> tuple[int, ...]:
     return tuple(map(max, zip(*((profile.slices, *profile.engines) for profile in profiles), strict=True)))
 
 
+def mask_of(instances: Iterable[Instance]) -> int:
+    return reduce(or_, (bits(instance.start, instance.profile.size) for instance in instances), 0)
+
+
+def needs_of(instances: Iterable[Instance], width: int) -> tuple[int, ...]:
+    """What they take of a `budget` of this many numbers."""
+    rows = [(instance.profile.slices, *instance.profile.engines) for instance in instances]
+    return tuple(map(sum, zip((0,) * width, *rows, strict=True)))
+
+
 def place(
     wanted: Wanted,
     profiles: Sequence[Profile],
@@ -65,17 +75,20 @@ def place(
     busy: InUse = frozenset(),
     pins: Pins | None = None,
     keep: frozenset[str] = frozenset(),
+    pooled: Sequence[Instance] | None = None,
 ) -> tuple[Instance, ...] | None:
     """The best layout that has exactly the wanted devices, or None if there is none.
 
     `keep` has the UUIDs of the devices that should stay if they can. Only those that are busy matter more.
+    On a pool, the layout goes around the `pooled` slices of jobs, and leaves the largest placement that it can.
     """
     if satisfies(existing, wanted, pins):
         return tuple(existing)
     if not wanted:
         return ()
     limit = budget(profiles)
-    best = {(0, (0,) * len(limit)): _Way(_FREE, ())}
+    of_jobs = mask_of(pooled or ())
+    best = {(of_jobs, needs_of(pooled or (), len(limit))): _Way(_FREE, ())}
     for profile in sorted(wanted, key=lambda profile: (-profile.size, -profile.slices, profile.enum)):
         pinned = {start: sizes for (other, start), sizes in (pins or {}).items() if other == profile}
         ways = list(_ways(profile, wanted[profile], existing, busy, pinned, keep))
@@ -95,7 +108,19 @@ def place(
 
     # Among equals, leave the most room for instances that a later edit may add.
     spots = [bits(start, profile.size) for profile in profiles if profile.plain for start in profile.starts]
-    winner = min(best, key=lambda key: (best[key].cost, sum(bool(spot & key[0]) for spot in spots), key[0]))
+
+    def largest_left(taken: int) -> tuple[int, int]:
+        if pooled is None:
+            return 0, 0
+        fixed = taken & ~of_jobs
+        free = [kind for kind in profiles if any(not bits(start, kind.size) & fixed for start in kind.starts)]
+        return max(((kind.size, kind.slices) for kind in free), default=(0, 0))
+
+    def rank(key: tuple[int, tuple[int, ...]]) -> tuple[object, ...]:
+        size, slices = largest_left(key[0])
+        return best[key].cost, -size, -slices, sum(bool(spot & key[0]) for spot in spots), key[0]
+
+    winner = min(best, key=rank)
     return best[winner].instances
 
 

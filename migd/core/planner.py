@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from migd.core import capacity
 from migd.core.errors import Impossible, refuse
 from migd.core.model import Compute, Gpu, Holder, Instance, name_gpus
-from migd.core.placement import InUse, Pins, Wanted, place, satisfies
+from migd.core.placement import InUse, Pins, Wanted, budget, mask_of, needs_of, place, satisfies
 from migd.core.slices import SliceName
 
 
@@ -26,13 +26,14 @@ class Target:
     pins: Pins | None = None
     names: tuple[SliceName, ...] | None = None  # None: it says nothing about names, as a checkpoint does not
     keep: frozenset[str] = frozenset()  # the UUIDs of named slices, which should stay if they can
+    pool: bool | None = None  # None: it says nothing about that, as a checkpoint does not
 
     @property
     def meaning(self) -> str:
         """What a label asks of the GPU, in whichever words and on whichever line. It is stored."""
         wanted = self.wanted and sorted((profile.enum, sizes) for profile, sizes in self.wanted.items())
         pins = sorted((profile.enum, start, sizes) for (profile, start), sizes in (self.pins or {}).items())
-        return f"{self.enabled} {wanted} {pins} {sorted(named.name for named in self.names or ())}"
+        return f"{self.enabled} {wanted} {pins} {sorted(named.name for named in self.names or ())} {self.pool}"
 
 
 class Step(NamedTuple):
@@ -51,6 +52,12 @@ class Change:
     target: Target
     after: tuple[Instance, ...]
     steps: tuple[Step, ...]
+    awaits: tuple[Instance, ...] = ()  # the slices of pool jobs that have to end first; no step ever touches them
+
+    @property
+    def is_pool(self) -> bool:
+        """Afterwards."""
+        return _stays_a_pool(self.gpu, self.target)
 
     @property
     def switches_mode(self) -> bool:
@@ -67,13 +74,15 @@ class Change:
 
     @property
     def needed(self) -> bool:
-        return self.sets_mode or bool(self.steps)
+        return self.sets_mode or bool(self.steps or self.awaits) or self.is_pool != self.gpu.is_pool
 
     def disturbs(self, holder: Holder) -> bool:
         """Whether this change takes away what the holder uses. A reset disturbs every holder besides."""
         if holder.gpu != self.gpu.index:
             return False
         if self.switches_mode and holder.job:
+            return True
+        if holder.job and holder.instance in [instance.id for instance in self.awaits]:
             return True
         doomed = [step for step in self.steps if step.action == "destroy"]
         if holder.instance is None:
@@ -97,6 +106,12 @@ class Selected:
         targets = {index: target for index, target in self.targets.items() if index in indexes}
         return Selected(targets, self.warnings, self.problems)
 
+    def without_pools(self, why: str) -> "Selected":
+        """`why` says why this node can have none. If it is empty, nothing changes."""
+        if why and (pools := [index for index, target in self.targets.items() if target.pool]):
+            return Selected(self.targets, self.warnings, [*self.problems, f"{name_gpus(pools)}: {why}"])
+        return self
+
     def modes_only(self) -> "Selected":
         targets = {index: Target(target.enabled, origin=target.origin) for index, target in self.targets.items()}
         return Selected(targets, self.warnings, self.problems)
@@ -115,8 +130,8 @@ class Plan:
 
     @property
     def disruptive(self) -> list[Change]:
-        """The changes that others could notice. Withdrawing a pending mode is not one."""
-        return [change for change in self.selected if change.switches_mode or change.steps]
+        """The changes that others could notice. Withdrawing a pending mode is not one, nor opening a pool."""
+        return [change for change in self.selected if change.switches_mode or change.steps or change.awaits]
 
     @property
     def indexes(self) -> list[int]:
@@ -130,7 +145,7 @@ class Plan:
 
 def snapshot(gpu: Gpu) -> Target:
     """The target that puts a GPU back as it is now."""
-    return Target(bool(gpu.mode), layout=gpu.instances)
+    return Target(bool(gpu.mode), layout=gpu.instances, pool=gpu.is_pool)
 
 
 def plan_node(gpus: Sequence[Gpu], selected: Selected, holders: Sequence[Holder] = ()) -> Plan:
@@ -163,20 +178,41 @@ def plan_gpu(gpu: Gpu, target: Target, holders: Sequence[Holder] = ()) -> Change
         if holder.gpu == gpu.index and holder.instance is not None
         for compute in (None, holder.compute)
     )
-    after = _layout(gpu, target, busy)
-    return Change(gpu, target, after, _steps(gpu.instances, after))
+    if not _stays_a_pool(gpu, target):
+        after = _layout(gpu, target, busy, None)
+        return Change(gpu, target, after, _steps(gpu.instances, after), gpu.pooled)
+    try:
+        after = _layout(gpu, target, busy, gpu.pooled)
+    except Impossible:
+        after = _layout(gpu, target, busy, ())  # if it does not fit even so, this raises with the reason
+    return Change(gpu, target, after, _steps(gpu.instances, after), _crowded_out(gpu, after))
 
 
-def _layout(gpu: Gpu, target: Target, busy: InUse) -> tuple[Instance, ...]:
+def _stays_a_pool(gpu: Gpu, target: Target) -> bool:
+    return target.enabled and (gpu.is_pool if target.pool is None else target.pool)
+
+
+def _crowded_out(gpu: Gpu, layout: Sequence[Instance]) -> tuple[Instance, ...]:
+    """The jobs' slices that lie where this layout goes, or all of them if it lacks compute slices or engines."""
+    if not gpu.pooled:
+        return ()
+    staying = [instance for instance in gpu.pooled if not mask_of([instance]) & mask_of(layout)]
+    limit = budget(gpu.profiles)
+    if any(need > most for need, most in zip(needs_of([*layout, *staying], len(limit)), limit, strict=True)):
+        return gpu.pooled
+    return tuple(instance for instance in gpu.pooled if instance not in staying)
+
+
+def _layout(gpu: Gpu, target: Target, busy: InUse, pooled: Sequence[Instance] | None) -> tuple[Instance, ...]:
     if not target.enabled:
         return ()
     if target.wanted is None:
         return gpu.instances if target.layout is None else target.layout
     if target.layout and satisfies(target.layout, target.wanted, target.pins):
         steps = _steps(gpu.instances, target.layout)
-        if all(step.action == "create" for step in steps):
+        if all(step.action == "create" for step in steps) and not _crowded_out(gpu, target.layout):
             return target.layout
-    layout = place(target.wanted, gpu.profiles, gpu.instances, busy, target.pins, target.keep)
+    layout = place(target.wanted, gpu.profiles, gpu.instances, busy, target.pins, target.keep, pooled)
     if layout is None and target.pins and place(target.wanted, gpu.profiles):
         raise Impossible(capacity.explain_pins(target.pins, gpu.profiles))
     if layout is None:

@@ -27,6 +27,7 @@ class SavedInstance(NamedTuple):
 class SavedGpu(NamedTuple):
     enabled: bool
     instances: tuple[SavedInstance, ...]
+    pool: bool = False
 
 
 Saved = dict[str, SavedGpu]
@@ -37,7 +38,7 @@ def save(gpu: Gpu) -> SavedGpu:
         computes = tuple(SavedCompute(c.enum or 0, c.start, c.uuid) for c in instance.computes)
         return SavedInstance(instance.profile.enum, instance.start, instance.profile.size, computes)
 
-    return SavedGpu(bool(gpu.mode), tuple(map(instance, gpu.instances)))
+    return SavedGpu(bool(gpu.mode), tuple(map(instance, gpu.instances)), gpu.is_pool)
 
 
 def select(saved: Saved, gpus: Sequence[Gpu], origin: str, all_present: bool) -> Selected:
@@ -58,7 +59,7 @@ def target(saved: SavedGpu, gpu: Gpu) -> Target:
     if gpu.mode is None:
         raise Impossible("it has no MIG")
     if gpu.lost or (saved.instances and not gpu.profiles):
-        return Target(saved.enabled)
+        return Target(saved.enabled, pool=saved.pool or None)
     layout = tuple(_instance(instance, gpu) for instance in saved.instances)
     masks = [bits(instance.start, instance.profile.size) for instance in layout]
     if sum(masks).bit_count() != sum(mask.bit_count() for mask in masks):
@@ -69,7 +70,7 @@ def target(saved: SavedGpu, gpu: Gpu) -> Target:
         too_many = any(profiles.count(profile) > profile.max_count for profile in profiles)
         if too_many or any(need > most for need, most in zip(needs, budget(gpu.profiles), strict=True)):
             raise Impossible("it lists more instances or engines than the GPU holds")
-    return Target(saved.enabled, layout=layout)
+    return Target(saved.enabled, layout=layout, pool=saved.pool or None)
 
 
 def _instance(saved: SavedInstance, gpu: Gpu) -> Instance:

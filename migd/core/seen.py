@@ -16,6 +16,7 @@ class SeenHolder:
     text: str
     owner: str = ""  # the user, or else the container or the service
     since: float | None = None
+    until: float | None = None  # when a job in a pool will be ended
 
     @classmethod
     def of(cls, holder: Holder) -> "SeenHolder":
@@ -63,6 +64,7 @@ class SeenGpu:
     slices: list[SeenSlice]
     lease: SeenHolder | None = None  # of the whole GPU, as for a slice
     display_mode: bool = False
+    pool: bool = False
 
     @property
     def devices(self) -> dict[str, SeenSlice]:

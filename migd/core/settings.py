@@ -8,6 +8,7 @@ from typing import Any
 
 from migd.core.entries import Device, parse_devices
 from migd.core.errors import Trouble
+from migd.core.sizes import parse_size
 
 CONF = "/etc/migd.conf"
 DROP_INS = "/etc/migd.conf.d"
@@ -99,6 +100,12 @@ def _configmap(text: str) -> str:
     return text
 
 
+def _memory(text: str) -> float:
+    if (size := 0.0 if text == "0" else parse_size(text)) is None:
+        raise ValueError("must be a size such as 40gb, or 0")
+    return size
+
+
 def _absolute_path(text: str) -> str:
     if not text.startswith("/"):
         raise ValueError("must be an absolute path")
@@ -129,6 +136,9 @@ class Settings:
     hook_timeout: float = _setting(120.0, _deadline)
     unit_timeout: float = _setting(120.0, _deadline)  # longer than systemd's own 90 s
     lock_timeout: float = _setting(300.0, _deadline)
+    pool_max_time: float = _setting(0.0, seconds)
+    pool_user_memory: float = _setting(0.0, _memory)
+    pool_hold_after: float = _setting(4 * 3600.0, seconds)
     cdi: bool = _setting(True, boolean)
     slurm: SlurmMode = _setting(SlurmMode.ABSENT, _slurm_mode)  # noqa: RUF009
     slurm_short_types: bool = _setting(False, boolean)
@@ -154,6 +164,13 @@ class Settings:
         if self.drift_interval is not None:
             return self.drift_interval
         return 300.0 if self.metrics_file or self.drift_action == "repair" else 0.0
+
+    @property
+    def why_no_pool(self) -> str:
+        if self.mode_only:
+            return "a pool cannot work with MIGD_MODE_ONLY, under which another program makes the slices"
+        scheduler = "Slurm" if self.manages_slurm else "Kubernetes" if self.manages_kubernetes else ""
+        return scheduler and f"a pool cannot work beside {scheduler}, which needs fixed slices"
 
     @property
     def manages_slurm(self) -> bool:

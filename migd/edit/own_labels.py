@@ -38,17 +38,17 @@ class Share(NamedTuple):
     body: Body
 
 
-def entry_body(counts: Mapping[str, int] | None, names: Mapping[str, str] | None = None) -> Body:
+def entry_body(counts: Mapping[str, int] | None, names: Mapping[str, str] | None = None, pool: bool = False) -> Body:
     """With no counts, MIG is off."""
     if counts is None:
         return {"mig-enabled": False}
     written: Body = {"mig-enabled": True, "mig-devices": dict(sorted(counts.items()))}
-    return written | ({"names": dict(names)} if names else {})
+    return written | ({"names": dict(names)} if names else {}) | ({"pool": True} if pool else {})
 
 
-def pinned_body(instances: Iterable[Instance], names: Mapping[str, str]) -> Body:
+def pinned_body(instances: Iterable[Instance], names: Mapping[str, str], pool: bool) -> Body:
     counts = {_at(name, instance.start): count for instance in instances for name, count in devices([instance]).items()}
-    return entry_body(counts, names)
+    return entry_body(counts, names, pool)
 
 
 def body_of(entry: Entry) -> Body:
@@ -58,7 +58,7 @@ def body_of(entry: Entry) -> Body:
         counts[_at(pin.profile, pin.start)] += pin.devices
     names = {named.name: _at(named.profile, named.start) for named in entry.slice_names}
     filters = [":".join(f"0x{part:08X}" for part in pci_filter if part is not None) for pci_filter in entry.filters]
-    written = entry_body(+counts if entry.enabled else None, names)
+    written = entry_body(+counts if entry.enabled else None, names, entry.pool)
     return {"device-filter": filters, **written} if filters else written
 
 
@@ -165,7 +165,9 @@ def _built_in_shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
             log.warning(f"{gpus[index]} is left out of the new label, since its profiles are not known")
             continue
         counts = Counter(profile.device_name(size) for profile, sizes in target.wanted.items() for size in sizes)
-        shares[index] = Share(by_index(gpus[index]), entry_body(counts if target.enabled else None))
+        shares[index] = Share(
+            by_index(gpus[index]), entry_body(counts if target.enabled else None, pool=bool(target.pool))
+        )
     return shares
 
 

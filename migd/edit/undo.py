@@ -92,7 +92,9 @@ def _describes(target: Target, before: Target, gpu: Gpu) -> bool:
     """Whether the GPU as it was would count as in place, or the daemon would call it drift."""
     if before.layout is None:
         return target.enabled == before.enabled  # the driver hides the profiles until MIG is on again
-    as_it_was = replace(gpu, mode=before.enabled, pending=before.enabled, instances=before.layout)
+    as_it_was = replace(
+        gpu, mode=before.enabled, pending=before.enabled, instances=before.layout, is_pool=bool(before.pool), pooled=()
+    )
     try:
         return not plan_gpu(as_it_was, target).needed
     except Impossible:
@@ -104,7 +106,7 @@ def _pinned(before: Target, gpu: Gpu, names: dict[str, str]) -> own_labels.Body:
         return own_labels.entry_body(None)
     if before.layout is None:
         raise Impossible(f"{gpu}: the driver hides its profiles while MIG is off; run `migd set {gpu.index} on` first")
-    return own_labels.pinned_body(before.layout, stored_history.names_on(gpu, names, before.layout))
+    return own_labels.pinned_body(before.layout, stored_history.names_on(gpu, names, before.layout), bool(before.pool))
 
 
 def _without_empty_instances(layout: saved.SavedGpu, gpu: Gpu) -> saved.SavedGpu:

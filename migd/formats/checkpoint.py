@@ -1,6 +1,7 @@
 """mig-parted's checkpoint format.
 
-migd's own stored layouts use the same format, with the placement and UUID of each compute instance added.
+migd's own stored layouts use the same format, with the placement and UUID of each compute instance added, and
+whether the GPU is a pool.
 """
 
 import json
@@ -27,6 +28,7 @@ def dump(saved: Saved, detailed: bool = True) -> list[dict[str, Any]]:
 
     return [
         {"UUID": uuid, "MigMode": int(gpu.enabled), "GpuInstances": [*map(instance, gpu.instances)]}
+        | ({"Pool": True} if gpu.pool and detailed else {})
         for uuid, gpu in saved.items()
     ]
 
@@ -47,14 +49,14 @@ def load(devices: Any) -> Saved:
 
     saved: Saved = {}
     for device in _field({"Devices": devices}, "Devices", list, []):
-        part = _record(device, "UUID", "MigMode", "GpuInstances")
+        part = _record(device, "UUID", "MigMode", "GpuInstances", "Pool")
         uuid, mode = _field(part, "UUID", str), _field(part, "MigMode", int)
         instances = tuple(map(instance, _field(part, "GpuInstances", list, [])))
         if uuid in saved:
             raise ValueError(f"{quote(uuid)} is given twice")
         if mode not in (0, 1) or (instances and not mode):
             raise ValueError(f"'MigMode' of {quote(uuid)} must be 1, or 0 with no instances")
-        saved[uuid] = SavedGpu(bool(mode), instances)
+        saved[uuid] = SavedGpu(bool(mode), instances, _field(part, "Pool", bool, False))
     return saved
 
 

@@ -18,7 +18,7 @@ MOST_COUNT = 64  # far beyond any GPU, so that a layout which merely does not fi
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 _TOP_KEYS = ("version", "mig-configs")
-_ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices", "names")
+_ENTRY_KEYS = ("devices", "device-filter", "mig-enabled", "mig-devices", "names", "pool")
 _COUNT = re.compile(r"\+?([0-9]{1,4})(?:\.0+)?")  # tools that have only one kind of number write 7.0
 _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
 
@@ -127,9 +127,14 @@ class _ConfigReader(Reader):
         if (mode := fields.get("mig-enabled")) and (enabled := BOOLEANS.get(word(mode))) is None:
             guess = nearest(word(mode), ["true", "false"])
             self.problem(mode, f"'mig-enabled' must be true or false, not {show(mode)}{guess}")
+        pool: bool | None = False
+        if (pooling := fields.get("pool")) and (pool := BOOLEANS.get(word(pooling))) is None:
+            self.problem(pooling, f"'pool' must be true or false, not {show(pooling)}")
+        if pooling and pool and enabled is False:
+            self.problem(pooling, "a pool needs 'mig-enabled: true'")
         layout = fields.get("mig-devices")
         counts, pins = self._counts(layout) if layout and not isinstance(layout, Null) else (None, ())
-        if enabled and counts is None and well_keyed:
+        if enabled and counts is None and well_keyed and pool is False:
             self.problem(layout or node, "'mig-devices' is required when MIG is on; {} means no instances")
         if enabled is False and layout and counts:
             self.problem(layout, "'mig-devices' lists instances, but 'mig-enabled' is false")
@@ -139,7 +144,7 @@ class _ConfigReader(Reader):
         named = self._names(fields["names"]) if "names" in fields else ()
         if sound:
             self._check_enough_slices(named, counts or ())
-        return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named, bad_filters)
+        return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named, bad_filters, bool(pool))
 
     def _counts(self, node: YamlNode) -> tuple[Counts, tuple[Pin, ...]]:
         if not isinstance(node, Map):

@@ -1,7 +1,7 @@
 """Writing configs in mig-parted's v1 format."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from migd.core import labels
@@ -16,8 +16,9 @@ Counts = dict[str, int] | None  # None: MIG is off
 def current(gpus: Sequence[Gpu], pins: bool = False, named: NamedSlices | None = None) -> list[dict[str, Any]]:
     count = _pinned if pins else devices
     reachable = [gpu for gpu in gpus if gpu.mode is not None and not gpu.lost]
+    pools = [gpu.index for gpu in reachable if gpu.is_pool]
     names = {gpu.index: _names(gpu, named or {}, pins) for gpu in reachable}
-    found = entries(gpus, {gpu.index: count(gpu.instances) if gpu.mode else None for gpu in reachable}, names)
+    found = entries(gpus, {gpu.index: count(gpu.instances) if gpu.mode else None for gpu in reachable}, names, pools)
     return found or [{"devices": [], "mig-enabled": False}]
 
 
@@ -67,18 +68,23 @@ def generated(gpus: Sequence[Gpu]) -> dict[str, list[dict[str, Any]]]:
             if target.wanted is not None:
                 placed = place(target.wanted, gpus[index].profiles) or ()
                 counts[index] = devices(placed) if target.enabled else None
-        if counts:
+        if counts and layout.label != labels.ALL_POOL:  # mig-parted must be able to read the result
             result[layout.label] = entries(gpus, counts)
     return result
 
 
 def entries(
-    gpus: Sequence[Gpu], counts: Mapping[int, Counts], names: Mapping[int, Mapping[str, str]] | None = None
+    gpus: Sequence[Gpu],
+    counts: Mapping[int, Counts],
+    names: Mapping[int, Mapping[str, str]] | None = None,
+    pools: Collection[int] = (),
 ) -> list[dict[str, Any]]:
     """One entry for each model and layout."""
     groups: dict[tuple[int, str], list[int]] = {}
     for index, layout in counts.items():
-        groups.setdefault((gpus[index].pci_id, repr((layout, names and names[index]))), []).append(index)
+        groups.setdefault((gpus[index].pci_id, repr((layout, names and names[index], index in pools))), []).append(
+            index
+        )
     mixed = len({gpu.pci_id for gpu in gpus}) > 1
     result = []
     for (pci_id, _), indexes in groups.items():
@@ -86,7 +92,9 @@ def entries(
         entry: dict[str, Any] = {"device-filter": f"0x{pci_id:08X}"} if mixed else {}
         entry["devices"] = "all" if len(indexes) == sum(gpu.pci_id == pci_id for gpu in gpus) else listed
         entry["mig-enabled"] = counts[indexes[0]] is not None
-        if entry["mig-enabled"]:
+        if indexes[0] in pools:
+            entry["pool"] = True
+        if entry["mig-enabled"] and (counts[indexes[0]] or indexes[0] not in pools):
             entry["mig-devices"] = counts[indexes[0]]
         if names and names[indexes[0]]:
             entry["names"] = dict(names[indexes[0]])

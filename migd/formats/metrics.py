@@ -17,17 +17,19 @@ class Figures(NamedTuple):
     last_apply: float = 0.0
     last_seconds: float = 0.0
     heartbeat: float = 0.0
+    pool_jobs: Sequence[tuple[int, str]] = ()  # the GPU and the profile of each
+    pool_waiting: int = 0
 
 
 def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figures) -> str:
     ours = [gpu for gpu in gpus if not gpu.ignored]
     lost = sum(bool(gpu.lost) for gpu in ours)
-    empty = sum(gpu.mig is True and not gpu.devices for gpu in ours)
+    empty = sum(gpu.mig is True and not gpu.devices and not gpu.pool for gpu in ours)
     # With nothing selected the GPUs may never have been read, and a node with none is not meant to have any.
     is_known = bool(gpus) or verdict.state not in (State.UNSELECTED, State.NO_GPU)
     usable: list[tuple[dict[str, object], float]] = [({}, len(ours) - lost - empty)] if is_known else []
     slices = Counter((gpu.index, slice_.profile) for gpu in gpus for slice_ in gpu.slices if slice_.uuid)
-    state = verdict.state
+    jobs, state = Counter(figures.pool_jobs), verdict.state
     well = verdict.ready and state is not State.FALLBACK and verdict.trouble is not Trouble.UNREAD
     families: list[tuple[str, str, list[tuple[dict[str, object], float]]]] = [
         ("status_info", "The selected label and how it stands.", [({"label": label, "state": state.value}, 1)]),
@@ -40,6 +42,8 @@ def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figur
         ("gpus_lost", "GPUs that the driver cannot reach, or that have left the bus.", [({}, lost + figures.absent)]),
         ("gpus_ignored", "GPUs that MIGD_IGNORE_GPUS lists.", [({}, len(gpus) - len(ours))]),
         ("gpus_without_slices", "GPUs that have MIG on and no slice.", [({}, empty)]),
+        ("pool_jobs", "Jobs in a pool.", [({"gpu": g, "profile": p}, n) for (g, p), n in jobs.items()]),
+        ("pool_waiting", "Requests in a pool's line.", [({}, figures.pool_waiting)]),
         ("failures_total", "Runs that failed since boot.", [({}, figures.failures)]),
         ("failed_looks", "Checks for drift that have failed in a row.", [({}, figures.failed_looks)]),
         ("last_look_timestamp_seconds", "When the GPUs were last read.", [({}, figures.last_look)]),

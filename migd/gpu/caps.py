@@ -40,7 +40,7 @@ def ensure_nodes(host: Host, gpus: Sequence[Gpu], table: dict[Key, int]) -> None
         return
     wanted = dict(_capabilities(gpus, table))
     if _make_missing(host, host.path(FOLDER), number, wanted):
-        _label(host)
+        label(host)
     if host.container_has_dev():
         # The GPU Operator gives pods their files from there. That folder has the container's label, which they inherit.
         _make_missing(host, host.path(host.driver_root + FOLDER), number, wanted)
@@ -83,7 +83,7 @@ def _make(host: Host, path: Path, device: int, capability: str) -> bool:
     return True
 
 
-def _label(host: Host) -> None:
+def label(host: Host) -> None:
     """Under SELinux a new node is a `device_t`, which confined users and containers may not open."""
     if program := host.find_program("restorecon"):  # it does nothing where SELinux is off
         try:

@@ -11,6 +11,7 @@ from migd.core.errors import DriverError, DriverHung, MigdError, Trouble
 from migd.core.model import DriverCall, Gpu
 from migd.core.planner import Step
 from migd.gpu.worker import Worker
+from migd.state import pool
 from migd.system import log, sysfs
 from migd.system.host import Host
 
@@ -38,7 +39,8 @@ class Driver:
             reasons = [gpu.lost for gpu in nameless] + ["the driver does not list it"] * len(missing)
             known += [replace(gpu, lost=reason) for gpu, reason in zip(missing, reasons, strict=False)]
             listed = sorted(known, key=lambda gpu: (len(gpu.address), gpu.address))
-        return tuple(replace(self._guess(gpu) if gpu.lost else gpu, index=n) for n, gpu in enumerate(listed))
+        numbered = [replace(self._guess(gpu) if gpu.lost else gpu, index=n) for n, gpu in enumerate(listed)]
+        return pool.set_apart(self._host, numbered)
 
     def _with_uuid(self, gpu: Gpu) -> Gpu:
         """The kernel may still know the UUID of a GPU that NVML can no longer read."""
@@ -76,7 +78,7 @@ class Driver:
         return replace(gpu, name=model.name if model else gpu.name, mode=mode, pending=mode)
 
     def refresh(self, gpu: Gpu) -> Gpu:
-        return cast(Gpu, self._call("refresh", gpu))
+        return pool.set_apart(self._host, [self._call("refresh", gpu)])[0]
 
     def refresh_jobs(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         """Far fewer calls than a whole reading. A GPU that does not answer keeps the jobs that it had."""
@@ -85,6 +87,9 @@ class Driver:
 
     def version(self) -> str:
         return cast(str, self._call("driver_version"))
+
+    def is_persistent(self, gpu: Gpu) -> bool:
+        return cast(bool, self._call("is_persistent", gpu))
 
     def set_mode(self, gpu: Gpu, enabled: bool) -> None:
         log.debug(f"{gpu}: activation status {self._call('set_mode', gpu, enabled)}")

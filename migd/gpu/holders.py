@@ -88,7 +88,11 @@ def _holders(host: Host, gpus: Sequence[Gpu], uses: Sequence[Use], job: bool) ->
     found = []
     for pid, index, instance_id, compute_id in dict.fromkeys(uses):
         instances = (
-            instance for gpu in gpus if gpu.index == index for instance in gpu.instances if instance.id == instance_id
+            instance
+            for gpu in gpus
+            if gpu.index == index
+            for instance in (*gpu.instances, *gpu.pooled)
+            if instance.id == instance_id
         )
         device = next((f"{instance.profile.name} at slice {instance.start}" for instance in instances), "")
         command, group = procfs.command(host, pid) or "unknown", procfs.cgroup(host, pid)

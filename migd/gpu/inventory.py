@@ -49,6 +49,7 @@ def describe(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None 
             mig_pending=None if gpu.lost else gpu.pending,
             lost=gpu.lost or None,
             ignored=gpu.ignored,
+            pool=gpu.is_pool,
             display_mode=gpu.display_mode,
             users=users(gpu, None, None),
             slices=[

@@ -133,6 +133,9 @@ class Nvml:
                 found[address] = self._processes(device)
         return found
 
+    def is_persistent(self, gpu: Gpu) -> bool:
+        return bool(self._call("DeviceGetPersistenceMode", self._look_up(gpu), skip=_UNAVAILABLE) != 0)
+
     def glance(self, address: str) -> dict[str, list[int]]:
         """The processes on each device of one GPU, by UUID. That is all that the driver tells without root."""
         device = self._call("DeviceGetHandleByPciBusId", address)

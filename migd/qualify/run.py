@@ -147,6 +147,8 @@ def _spare_gpu(host: Host, driver: Driver, named: str) -> Gpu:
         raise BadInput(f"{gpu} has no MIG{advice}; `migd selftest --read-only` works on any GPU")
     if gpu.mode != gpu.pending:
         raise MigdError(f"{gpu} has a MIG mode pending, which a checkpoint cannot hold; reset it or reboot first")
+    if gpu.is_pool:
+        raise MigdError(f"{gpu} is part of a pool, which a checkpoint cannot hold; take it out of the pool first")
     # A monitor counts too: its refusals would pass for the driver's. nvidia-persistenced gives way by itself.
     if users := [holder for holder in holders.find(host, [gpu]) if holder.command != _PERSISTENCED]:
         raise Busy(users)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from migd.consumers.units import Units
 from migd.core import blockers, catalogue
@@ -11,6 +12,8 @@ from migd.core.model import Gpu, Holder, devices, name_gpus, summarise
 from migd.core.planner import Change, Step, Target, plan_gpu
 from migd.gpu import holders
 from migd.gpu.machine import Machine
+from migd.slices import leases
+from migd.state import pool
 
 TRIES = 3  # of one mode, or of one layout, before a driver that keeps disagreeing counts as failed
 # After these the reading was stale, or the worker died, so a new reading and plan may well work.
@@ -80,7 +83,7 @@ class Converger:
             return
         withdraws = self.gpus[index].mode == enabled
         if self.gpus[index].mode and not enabled:
-            self._build(index, lambda _: Target(True, {}))  # the driver refuses while there are instances
+            self._build(index, lambda _: Target(True, {}, pool=False))  # the driver refuses while there are instances
         self._machine.report(f"{self.gpus[index]}: turning MIG {'on' if enabled else 'off'}")
         self.touched.add(index)
         for _ in range(TRIES):
@@ -140,12 +143,22 @@ class Converger:
             change = plan_gpu(gpu, target_of(gpu), self._in_use)
             if change.switches_mode:
                 raise DriverError("the MIG mode does not read back as it was set")
+            if change.awaits:
+                raise Busy(leases.of_the_pool(self._machine.host, [gpu]))
             if not change.steps:
-                return
+                return self._set_pool(change)
             if tries_left:
                 self._take_steps(change, may_replan=tries_left > 1)
                 self._refresh(index)
         raise DriverError("the layout does not read back as it was made")
+
+    def _set_pool(self, change: Change) -> None:
+        gpu = change.gpu
+        if change.is_pool != gpu.is_pool:
+            self._machine.report(f"{gpu}: {'opening' if change.is_pool else 'closing'} its pool")
+            pool.set_pool(self._machine.host, gpu.uuid, change.is_pool)
+            self.touched.add(gpu.index)
+            self.gpus[gpu.index] = replace(gpu, is_pool=change.is_pool)
 
     def _take_steps(self, change: Change, may_replan: bool) -> None:
         gpu, index = change.gpu, change.gpu.index

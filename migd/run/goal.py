@@ -127,6 +127,7 @@ class Goal:
         selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind.outranks_selection)
         if self.layout:
             selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
+        selected = selected.without_pools(self.settings.why_no_pool if self.layout else "")
         if self.mode_only:
             # A half-done GPU needs whole instances again even so, and gets those that it had.
             selected, placements = selected.modes_only(), owed
@@ -159,17 +160,18 @@ def indexes_note(layout: labels.Layout | None, gpus: Sequence[Gpu]) -> list[str]
 
 
 def _placed(labelled: Selected, exact: Selected) -> Selected:
-    """A label's targets, with exact placements where there are any. The names stay the label's."""
+    """A label's targets, with exact placements where there are any. The names and the pools stay the label's."""
     targets = dict(labelled.targets)
     for index, target in exact.targets.items():
         said = labelled.targets.get(index, target)
-        targets[index] = replace(target, origin=said.origin, label=said.label, names=said.names)
+        targets[index] = replace(target, origin=said.origin, label=said.label, names=said.names, pool=said.pool)
     return Selected(targets, labelled.warnings + exact.warnings, labelled.problems + exact.problems)
 
 
 def _steered(target: Target, gpu: Gpu, placements: Saved) -> Target:
     """With a wish for the placements that this very card had, since MIG UUIDs depend on them."""
-    if target.layout is None and gpu.uuid in placements:
+    # Placements from before it was a pool were not chosen to leave room.
+    if target.layout is None and gpu.uuid in placements and (placements[gpu.uuid].pool or not target.pool):
         with suppress(Impossible):
             return replace(target, layout=saved.target(placements[gpu.uuid], gpu).layout)
     return target

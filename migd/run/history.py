@@ -136,7 +136,8 @@ def _gpu(before: Gpu, after: Gpu | None, ending: str) -> GpuChange:
 
 def _side(gpu: Gpu) -> Side:
     ordered = sorted(gpu.instances, key=lambda instance: instance.start)
-    return Side(gpu.mode, devices(ordered), [f"{instance.profile.name}@{instance.start}" for instance in ordered])
+    placements = [f"{instance.profile.name}@{instance.start}" for instance in ordered]
+    return Side(gpu.mode, devices(ordered), placements, gpu.is_pool)
 
 
 def stored_undo_point(host: Host, selection: Selection) -> UndoPoint:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from migd.core.entries import is_listed
 from migd.core.settings import Settings
-from migd.core.verdict import Verdict
+from migd.core.verdict import State, Verdict
 from migd.formats import metrics
 from migd.gpu import cards
-from migd.state import store
-from migd.state.node import DaemonInfo, Seen, Tally, running_daemon
+from migd.state import pool, store
+from migd.state.node import DaemonInfo, Seen, StoredVerdict, Tally, running_daemon
 from migd.system import files, log, procfs
 from migd.system.host import Host
 
@@ -32,6 +32,13 @@ def write_metrics(host: Host, daemons: Settings, verdict: Verdict, callers: Sett
         log.warning(trouble)
         with suppress(OSError):
             files.remove(path)
+
+
+def write_metrics_again(host: Host, daemons: Settings) -> None:
+    """For news that is no part of the verdict. A daemon that has stopped has left its own last word."""
+    stored = store.load(host, StoredVerdict)
+    if daemons.metrics_file and stored.state in [state.value for state in State] and running_daemon(host):
+        write_metrics(host, daemons, Verdict(State(stored.state), "", stored.in_place, trouble=stored.trouble))
 
 
 def out_of_reach(host: Host, settings: Settings) -> str:
@@ -67,6 +74,7 @@ def _daemons_path(host: Host, settings: Settings) -> Path | None:
 
 def _text(host: Host, settings: Settings, verdict: Verdict) -> str:
     tally, seen = store.load(host, Tally), store.load(host, Seen)
+    index_of = {gpu.uuid: gpu.index for gpu in seen.gpus}
     figures = metrics.Figures(
         absent=len([gpu for gpu in cards.absent(host, None) if not is_listed(gpu, settings.ignore_gpus)]),
         failures=tally.failures,
@@ -75,5 +83,7 @@ def _text(host: Host, settings: Settings, verdict: Verdict) -> str:
         last_apply=tally.last_apply,
         last_seconds=tally.last_seconds,
         heartbeat=store.load(host, DaemonInfo).heartbeat,
+        pool_jobs=[(index_of[job.gpu], job.place.profile) for job in pool.jobs(host) if job.gpu in index_of],
+        pool_waiting=len(pool.waiters(host)),
     )
     return metrics.render(settings.selected_config, verdict, seen.gpus, figures)

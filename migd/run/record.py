@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from migd.core import labels, saved
 from migd.core.entries import is_counted_on, is_listed, pci_address
-from migd.core.errors import BadInput, MigdError
+from migd.core.errors import BadInput, MigdError, errors_of
 from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Target
+from migd.core.pool import Room
 from migd.core.settings import Settings
 from migd.core.verdict import Facts, State, Verdict, judge
-from migd.gpu import caps, cards, inventory
+from migd.gpu import caps, cards, grants, inventory
 from migd.gpu.machine import Machine
 from migd.run import history
 from migd.run.goal import Goal
@@ -20,7 +21,7 @@ from migd.run.inputs import Inputs, Selection
 from migd.run.metrics import write_metrics
 from migd.run.outcome import Ending, Outcome
 from migd.run.status import facts_after_a_run, facts_at_a_look, selected_by, verdict_of
-from migd.state import store
+from migd.state import pool, store
 from migd.state.journal import Down
 from migd.state.node import (
     Applied,
@@ -90,6 +91,9 @@ def _accept_built_in(host: Host) -> None:
 def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
     """For `status` without root, the metrics and the consumers."""
     table = caps.minors(host)
+    for error in errors_of(lambda: grants.forget_earlier_loads(host)):
+        log.warning(str(error))
+    pool.save_rooms(host, [Room.of(gpu) for gpu in gpus if gpu.is_pool])
     caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there
     store.save(host, Seen(inventory.describe(host, gpus, table), present_driver_load(host), time.time()))
     if (tally := store.load(host, Tally)).failed_looks:

@@ -26,7 +26,7 @@ from migd.slices import stock
 from migd.slices.names import services_without_a_name
 from migd.state import cluster as stored_cluster
 from migd.state import names as stored_names
-from migd.state import store
+from migd.state import pool, store
 from migd.state.journal import Down, Journal
 from migd.state.node import (
     Cards,
@@ -134,6 +134,8 @@ def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, errors: Sequence[MigdErro
         notes.append(f"the selection is set in {inputs.place_of('selected_config')}")
     if trouble := out_of_reach(host, settings):
         notes.append(trouble)
+    for job in filter(lambda job: job.stuck, pool.jobs(host)):
+        notes.append(f"a job of {job.user} has ended, and its slice cannot be destroyed yet: {job.stuck}")
     if drain.is_open(host):
         notes.append("the node is still drained for a change")
     if Journal(host).gpus and not is_running:
@@ -156,8 +158,10 @@ def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, errors: Sequence[MigdErro
 def with_users(host: Host, status: Status) -> list[SeenGpu]:
     """The GPUs with their leases, and with None for the users that cannot be known."""
     if status.live:
-        return stock.with_leases(host, status.gpus)
-    return stock.with_leases(host, stock.with_present_users(host, status.gpus, may_ask=not run_in_progress(host)))
+        gpus = status.gpus
+    else:
+        gpus = stock.with_present_users(host, status.gpus, may_ask=not run_in_progress(host))
+    return stock.with_pool_jobs(host, stock.with_leases(host, gpus))
 
 
 def facts_of_the_node(
@@ -259,6 +263,7 @@ def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Pla
 
 def selected_by(host: Host, selection: Selection, gpus: Sequence[Gpu]) -> Selected:
     selected = selection.layout.select(gpus, sysfs.foreign(host)) if selection.layout else Selected({})
+    selected = selected.without_pools(selection.settings.why_no_pool)
     return selected.modes_only() if selection.mode_only else selected
 
 

@@ -20,7 +20,7 @@ from migd.core.model import Gpu, losses
 from migd.core.planner import Target
 from migd.core.verdict import Verdict
 from migd.gpu.machine import Machine
-from migd.run import change, drain, history, record
+from migd.run import change, drain, history, pool, record
 from migd.run.consumers import Consumers
 from migd.run.goal import Goal, Request, fall_back, read_inputs, resolve
 from migd.run.outcome import Ending, GpuResult, Outcome
@@ -355,7 +355,9 @@ def publish(run: Run) -> None:
     news = run.outcome().news
     if run.machine.settings.cdi:
         toolkit.tend_nvidias_spec(run.machine, news)
-    errors = errors_of(partial(run.consumers.names.announce, news)) + run.consumers.publish(news)
+    errors = errors_of(partial(run.consumers.names.announce, news))
+    errors += errors_of(partial(pool.open_or_close, run.machine, news.whole))
+    errors += run.consumers.publish(news)
     if not errors:
         run.journal.unpublished.clear()
     run.errors += errors

@@ -193,6 +193,9 @@ class Library:
             pid = int(job["process"].partition(":")[0])
             _fill(array[row], pid=pid, gpuInstanceId=instance, computeInstanceId=compute)
 
+    def c_DeviceGetPersistenceMode(self, device: Any, mode: Any) -> None:
+        mode.value = int(nodes.persistenced_runs(self._now()))
+
     def c_DeviceGetMigMode(self, device: Any, current: Any, pending: Any) -> None:
         card = self._card(device)
         require(nodes.model_of(card).profiles and not card.get("display_mode"), "NOT_SUPPORTED")

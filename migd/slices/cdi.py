@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 from migd.core.errors import MigdError
 from migd.core.seen import SeenGpu
 from migd.core.settings import Settings
-from migd.state import store
+from migd.state import pool, store
 from migd.state.journal import Closed
 from migd.state.node import Seen
 from migd.system import files, locks, log
 from migd.system.host import Host
 
-KIND = "migd.local/slice"
+KIND, JOBS_KIND = "migd.local/slice", "migd.local/job"
 NVIDIA_KIND = "nvidia.com/gpu"
 OLDEST_VERSION = "0.5.0"  # the first in which a device's name may start with a digit
 
-SPEC = "/run/cdi/migd.json"
+SPEC, JOBS_SPEC = "/run/cdi/migd.json", "/run/cdi/migd-jobs.json"
 FOLDERS = ("/var/run/cdi", "/etc/cdi")  # in the rank that container engines give them
 _CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 
@@ -61,11 +61,11 @@ def device_nodes(paths: Sequence[str]) -> dict[str, Any]:
     return {"deviceNodes": [{"path": path} for path in paths]}
 
 
-def render(devices: Mapping[str, Sequence[str]], shared: Shared) -> bytes:
+def render(devices: Mapping[str, Sequence[str]], shared: Shared, kind: str) -> bytes:
     """`devices` has the device files of each name."""
     spec = {
         "cdiVersion": shared.version,
-        "kind": KIND,
+        "kind": kind,
         "devices": [{"name": name, "containerEdits": device_nodes(paths)} for name, paths in sorted(devices.items())],
         "containerEdits": shared.edits,
     }
@@ -82,11 +82,20 @@ def publish(host: Host, gpus: Sequence[SeenGpu], leave_out: Collection[str] = ()
             if not (nodes := gpu.device_files(slice_)):
                 log.warning(f"{slice_.name} gets no CDI device, since the driver does not tell its device files")
                 continue
-            devices[slice_.name] = nodes + (_graphics_nodes(host, gpu.address) if "+gfx" in slice_.profile else [])
-    path = host.path(SPEC)
+            devices[slice_.name] = nodes + graphics_nodes(host, gpu.address, slice_.profile)
+    _write(host, SPEC, KIND, devices)
+
+
+def publish_jobs(host: Host) -> None:
+    """A device for each job in the pool."""
+    _write(host, JOBS_SPEC, JOBS_KIND, {job.name: job.device_files for job in pool.jobs(host) if job.device_files})
+
+
+def _write(host: Host, spec: str, kind: str, devices: Mapping[str, Sequence[str]]) -> None:
+    path = host.path(spec)
     try:
         if devices:
-            files.update(path, render(devices, _shared(host)), durable=False)
+            files.update(path, render(devices, _shared(host), kind), durable=False)
         else:
             files.remove(path)
     except OSError as error:
@@ -106,8 +115,9 @@ def device_name(host: Host, uuid: str, name: str) -> str:
 
 
 def other_specs(host: Host) -> list[Path]:
+    ours = (Path(SPEC).name, Path(JOBS_SPEC).name)
     found = (path for folder in FOLDERS for path in sorted(host.path(folder).glob("*")))
-    return [path for path in found if path.suffix in (".yaml", ".json") and path.name != Path(SPEC).name]
+    return [path for path in found if path.suffix in (".yaml", ".json") and path.name not in ours]
 
 
 def _shared(host: Host) -> Shared:
@@ -122,7 +132,9 @@ def _shared(host: Host) -> Shared:
     return Shared(device_nodes([node for node in _CONTROL_NODES if host.path(node).exists()]))
 
 
-def _graphics_nodes(host: Host, address: str) -> list[str]:
+def graphics_nodes(host: Host, address: str, profile: str) -> list[str]:
+    if "+gfx" not in profile:
+        return []
     names = sorted(path.name for path in host.path(f"/sys/bus/pci/devices/{address}/drm").glob("*"))
     return [f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD"))]
 

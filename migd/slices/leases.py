@@ -21,7 +21,7 @@ from pathlib import Path
 
 from migd.core.errors import MigdError
 from migd.core.model import Gpu, Holder
-from migd.state import store
+from migd.state import pool, store
 from migd.system import files, log, process
 from migd.system.host import Host
 from migd.system.locks import try_lock
@@ -66,7 +66,19 @@ def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
             for compute in instance.computes:
                 if lease := holder(host, gpu.index, compute.uuid, device):
                     found.append(lease._replace(instance=instance.id, compute=compute.id))
-    return found
+    return found + of_the_pool(host, gpus)
+
+
+def of_the_pool(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    """Each job in a pool, whether or not it has opened its slice."""
+    jobs = pool.jobs(host) if any(gpu.pooled for gpu in gpus) else []
+    return [
+        job.as_holder(gpu.index)._replace(instance=instance.id)
+        for gpu in gpus
+        for instance in gpu.pooled
+        for job in jobs
+        if job.has(gpu, instance)
+    ]
 
 
 def holder(host: Host, index: int, uuid: str, device: str) -> Holder | None:

@@ -1,6 +1,5 @@
 """Finding a slice or whole GPUs for `migd run`. migd's records say what there is, and the driver what runs on it."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -34,14 +33,13 @@ class Wanted(NamedTuple):
     size: float | Name | None = None  # if it is a size or a profile
 
 
-def meaning(word: str, there: Sequence[Article], is_coming: Callable[[str], bool]) -> Wanted:
+def meaning(word: str, there: Sequence[Article], is_coming: Callable[[str, bool], bool]) -> Wanted:
     """A name outranks every other meaning. `is_coming` says whether the selection has a name that has no slice yet."""
     if named := [article for article in there if word in (article.name, article.uuid)]:
         return Wanted(word, [(named[0],)])
     thing, count = sizes.split_count(word)
     size = sizes.parse_size_or_profile(word)
-    # Only a plain word can be a name, and most sizes cannot, so the site's files are seldom read.
-    if re.fullmatch(r"(?i)(?![0-9.]+gi?b$)[\w.-]+", word) and is_coming(word):
+    if is_coming(word, size is not None or thing in ("gpu", "gpus")):
         return Wanted(word, [])
     if thing in ("gpu", "gpus") and count:
         whole = [(article,) for article in there if not article.slice]
@@ -68,7 +66,7 @@ def _is_a(article: Article, wanted: Name) -> bool:
 class Picker:
     """One `migd run`. Between its tries it has nothing open."""
 
-    def __init__(self, host: Host, word: str, is_coming: Callable[[str], bool]) -> None:
+    def __init__(self, host: Host, word: str, is_coming: Callable[[str, bool], bool]) -> None:
         self._host, self._word, self._is_coming = host, word, is_coming
         self._jobs: dict[str, list[int]] = {}  # by UUID, what the driver last listed
         self._gone: set[str] = set()  # on a lost card, or destroyed behind migd's back

@@ -8,7 +8,7 @@ from migd.core.profiles import parse_name
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.gpu.glance import Glance
 from migd.slices import leases
-from migd.state import needs, store
+from migd.state import needs, pool, store
 from migd.state.journal import Closed
 from migd.state.node import Seen, present_driver_load
 from migd.system.host import Host
@@ -95,6 +95,32 @@ def with_leases(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
         return replace(gpu, slices=slices, users=users, lease=lease)
 
     return [*map(completed, gpus)]
+
+
+def with_pool_jobs(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
+    """Each job's slice among its GPU's, with the job as its lease."""
+    jobs = pool.jobs(host)
+
+    def completed(gpu: SeenGpu) -> SeenGpu:
+        slices = list(gpu.slices)
+        for job in jobs:
+            if job.gpu == gpu.uuid and job.slice:
+                slices.append(replace(job.slice, users=[job.as_lease(gpu.index)], lease=job.as_lease(gpu.index)))
+        return replace(gpu, slices=sorted(slices, key=lambda slice_: slice_.start))
+
+    return [*map(completed, gpus)]
+
+
+def largest_in_the_pool(host: Host) -> int | None:
+    """The largest size that a request could get now, in gb. None if there is no pool."""
+    if not pool.exists(host):
+        return None
+    jobs, waited_for = pool.jobs(host), {uuid for need in needs.living(host) for uuid in need.gpus}
+    sizes = [0]
+    for room in pool.rooms(host):
+        taken = [job.place for job in jobs if job.gpu == room.uuid]
+        sizes += [place.gb for place in room.places if room.fits(place, taken) and room.uuid not in waited_for]
+    return max(sizes)
 
 
 def with_present_users(host: Host, gpus: Sequence[SeenGpu], may_ask: bool) -> list[SeenGpu]:

@@ -25,6 +25,7 @@ class Side:
     mig: bool | None
     devices: dict[str, int]
     placements: list[str]
+    pool: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import time
 import typing
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -32,13 +33,22 @@ def import_library() -> tuple[Any, Any]:
     from dbus_next.constants import BusType
     from dbus_next.message import Message
 
-    return Message, lambda: MessageBus(bus_type=BusType.SYSTEM)
+    return Message, lambda descriptors=False: MessageBus(bus_type=BusType.SYSTEM, negotiate_unix_fd=descriptors)
+
+
+def variant(signature: str, value: object) -> object:
+    import_library()
+    from dbus_next.signature import Variant
+
+    return Variant(signature, value)
 
 
 class SystemBus:
     """Connects at the first call, and again whenever the bus has been restarted."""
 
-    def __init__(self) -> None:
+    def __init__(self, descriptors: Sequence[int] = ()) -> None:
+        """`descriptors` go along with each call, whose body refers to them by their position."""
+        self._descriptors = list(descriptors)
         self._loop: Any = None
         self._bus: Any = None
 
@@ -50,8 +60,9 @@ class SystemBus:
 
         async def call() -> Any:
             if not (self._bus and self._bus.connected):
-                self._bus = await new_bus().connect()
-            return await self._bus.call(message(service, path, interface, member, signature=signature, body=[*body]))
+                self._bus = await new_bus(bool(self._descriptors)).connect()
+            content = {"signature": signature, "body": [*body], "unix_fds": self._descriptors}
+            return await self._bus.call(message(service, path, interface, member, **content))
 
         if not self._loop:
             logging.disable()  # both libraries print tracebacks for a lost connection, which is handled here

@@ -168,3 +168,9 @@ def _symlink_chain(path: Path) -> Iterator[str]:
         if not os.path.islink(step):
             return
         step = os.path.join(folder, os.readlink(step))
+
+
+def members(host: Host, group: str) -> list[int]:
+    """The processes in a cgroup, under either version of the hierarchy."""
+    lists = [host.path(f"{root}{group}/cgroup.procs") for root in ("/sys/fs/cgroup", "/sys/fs/cgroup/systemd")]
+    return [int(pid) for path in lists for pid in kernel_text(path).split()]

@@ -5,12 +5,12 @@ restart of the bus.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from migd.core.errors import printable
-from migd.system.bus import Bus, Refused
+from migd.system.bus import Bus, Refused, variant
 from migd.system.host import Host
 
 DAEMON = "migd.service"
@@ -95,6 +95,11 @@ class Systemd:
 
     def restart_if_running(self, name: str) -> None:
         self._queue("TryRestartUnit", name, "fail")
+
+    def start_scope(self, name: str, properties: Mapping[str, tuple[str, object]]) -> None:
+        """Each property comes with its signature. This only queues the start."""
+        pairs = [[key, variant(*value)] for key, value in properties.items()]
+        self._bus.call(*_MANAGER, "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", pairs, [])
 
     def reboot(self) -> None:
         self._bus.call(*_LOGIND, "Reboot", "b", False)

@@ -1,0 +1,81 @@
+"""Where a job's slice can go in a pool. Deciding that takes no driver, so anybody can ask at any time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from migd.core.model import Gpu, Profile, bits
+from migd.core.placement import budget
+from migd.core.profiles import Name, parse_name
+from migd.core.sizes import named_gb
+
+
+@dataclass(frozen=True)
+class Place:
+    """One profile at one placement."""
+
+    profile: str
+    enum: int
+    start: int
+    size: int
+    memory_mib: int
+    needs: list[int]  # of the GPU's budget: compute slices, and each kind of engine
+
+    @classmethod
+    def of(cls, profile: Profile, start: int) -> "Place":
+        needs = [profile.slices, *profile.engines]
+        return cls(profile.name, profile.enum, start, profile.size, profile.memory_mib, needs)
+
+    @property
+    def gb(self) -> int:
+        return named_gb(self.profile)
+
+    @property
+    def mask(self) -> int:
+        return bits(self.start, self.size)
+
+
+@dataclass(frozen=True)
+class Room:
+    """One GPU of the pool, as it was last read. One that is lost or ignored has no places."""
+
+    uuid: str
+    index: int
+    address: str
+    pci_id: int
+    places: list[Place]
+    fixed: list[Place]  # every instance that is no job's
+    budget: list[int]
+
+    @classmethod
+    def of(cls, gpu: Gpu) -> "Room":
+        profiles = gpu.profiles if gpu.mode and gpu.pending and not (gpu.lost or gpu.ignored) else ()
+        places = [Place.of(profile, start) for profile in profiles for start in profile.starts]
+        fixed = [Place.of(instance.profile, instance.start) for instance in gpu.instances]
+        return cls(gpu.uuid, gpu.index, gpu.address, gpu.pci_id, places, fixed, list(budget(profiles)))
+
+    def fits(self, place: Place, jobs: Iterable[Place] = ()) -> bool:
+        others = [*self.fixed, *jobs]
+        if any(place.mask & other.mask for other in others):
+            return False
+        totals = map(sum, zip(place.needs, *(other.needs for other in others), strict=True))
+        return all(total <= most for total, most in zip(totals, self.budget, strict=True))
+
+    def suiting(self, wanted: float | Name) -> list[Place]:
+        """For a size: the smallest profiles that have that much memory, and never larger ones."""
+        if isinstance(wanted, Name):
+            large = [place for place in self.places if _is_a(place, wanted)]
+        else:
+            large = [place for place in self.places if place.profile.endswith("gb") and place.gb >= wanted]
+        least = min((place.gb for place in large), default=0)
+        return [place for place in large if place.gb == least and self.fits(place)]
+
+
+def _is_a(place: Place, wanted: Name) -> bool:
+    name = parse_name(place.profile)
+    return name is not None and wanted in (name, name._replace(gb=None))
+
+
+def choices(rooms: Sequence[Room], wanted: float | Name) -> list[tuple[Room, Place]]:
+    """All that would do in a pool with no jobs. The first placement comes first, with the most compute that it has."""
+    found = [(room, place) for room in rooms for place in room.suiting(wanted)]
+    return sorted(found, key=lambda pair: (pair[1].gb, pair[0].index, pair[1].start, -pair[1].needs[0]))

@@ -1,0 +1,103 @@
+"""Giving the device files of one slice to one user, and taking them back."""
+
+import os
+import re
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+
+from migd.core.errors import MigdError
+from migd.core.model import Gpu, Instance
+from migd.gpu import caps
+from migd.state import pool, store
+from migd.system import files
+from migd.system.host import Host
+
+ACCESS = "/proc/driver/nvidia/capabilities"
+
+Grants = Mapping[str, str]  # the driver's access file for each device file
+
+
+def files_of(host: Host, gpu: Gpu, instance: Instance) -> dict[str, str]:
+    """Those of the GPU instance and of its one compute instance."""
+    table, compute, folder = caps.minors(host), instance.computes[0].id, f"{ACCESS}/gpu{gpu.minor}/mig/gi{instance.id}"
+    try:
+        return {
+            caps.node(table[gpu.minor, instance.id, None]): f"{folder}/access",
+            caps.node(table[gpu.minor, instance.id, compute]): f"{folder}/ci{compute}/access",
+        }
+    except KeyError:
+        raise MigdError("the driver does not tell the slice's device files") from None
+
+
+def minor_of(device_file: str) -> int:
+    return int(device_file.removeprefix(f"{caps.FOLDER}/nvidia-cap"))
+
+
+def give(host: Host, grants: Grants, uid: int) -> None:
+    """Afterwards only that user and root can open them. That is read back."""
+    try:
+        _make(host, pool.PROBE, 0, 0o444)
+        for name, access in grants.items():
+            # Or any user's CUDA program would have nvidia-modprobe give the file back to everybody.
+            _let_the_driver_modify(host, access, False)
+            device = _make(host, name, minor_of(name), 0o400)
+            os.chown(host.path(name), uid, 0)
+            found = os.lstat(host.path(name))
+            is_kept = re.search(r"DeviceFileModify: *0", files.kernel_text(host.path(access)))
+            if not is_kept or (found.st_uid, found.st_mode, found.st_rdev) != (uid, stat.S_IFCHR | 0o400, device):
+                raise MigdError(f"{name} does not read back as the user's alone")
+    except OSError as error:
+        raise MigdError(f"cannot give the slice's device files to its user: {error}") from None
+    caps.label(host)
+
+
+def withdraw(host: Host, grants: Grants) -> None:
+    """A later slice gets the same numbers, and must inherit neither the owner nor the mode."""
+    for name in grants:
+        try:
+            files.remove(host.path(name))
+        except OSError as error:
+            raise MigdError(f"cannot remove {name}: {error.strerror}") from None
+
+
+def forget_earlier_loads(host: Host) -> None:
+    """The slices went with the driver, and their device files did not. The caller holds the lock."""
+    present = pool.jobs(host)
+    for job in store.load(host, pool.Jobs).jobs:
+        if job not in present:
+            withdraw(host, job.grants)
+            pool.save_job(host, job, is_over=True)
+
+
+def give_back_all(host: Host) -> None:
+    """When migd leaves the node: the files become as the driver would have them, and the jobs run on."""
+    for job in pool.jobs(host):
+        for name, access in job.grants.items():
+            with suppress(OSError):
+                _let_the_driver_modify(host, access, True)
+            with suppress(OSError):
+                os.chown(host.path(name), 0, 0)
+                os.chmod(host.path(name), 0o444)
+    with suppress(OSError):
+        files.remove(host.path(pool.PROBE))
+
+
+def _let_the_driver_modify(host: Host, access: str, allowed: bool) -> None:
+    with open(os.open(host.path(access), os.O_WRONLY), "w") as file:
+        file.write(f"DeviceFileModify: {int(allowed)}\n")
+
+
+def _make(host: Host, name: str, minor: int, mode: int) -> int:
+    """Gives the device's number."""
+    if (major := caps.major(host)) is None:
+        raise MigdError("the driver has no device for MIG's capabilities")
+    path, device = host.path(name), os.makedev(major, minor)
+    files.make_folder(path.parent)
+    with suppress(FileNotFoundError):
+        if os.lstat(path).st_rdev != device:  # the major differs from one load of the driver to the next
+            path.unlink()
+    with suppress(FileExistsError):
+        os.mknod(path, stat.S_IFCHR, device)
+    path.chmod(mode)
+    return device

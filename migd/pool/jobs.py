@@ -1,0 +1,218 @@
+"""Making a job's slice, and destroying it. Each step is on record first, and is safe to take again after a crash."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+
+from migd.core.errors import DriverError, DriverHung, MigdError, errors_of
+from migd.core.model import Compute, Gpu, Instance
+from migd.core.planner import Step
+from migd.core.pool import Place, Room
+from migd.core.settings import Settings
+from migd.gpu import grants, holders, inventory
+from migd.gpu.driver import Driver
+from migd.pool import scope
+from migd.pool.scope import Caller
+from migd.run.metrics import write_metrics_again
+from migd.slices import cdi
+from migd.state import needs, pool, store
+from migd.state.journal import Closed, Debts
+from migd.state.node import present_driver_load
+from migd.state.pool import Job
+from migd.system import locks, log, process, procfs
+from migd.system.bus import SystemBus
+from migd.system.host import Host
+from migd.system.systemd import Systemd
+
+LOCK_PATIENCE = 20.0  # most changes are over by then
+
+
+class Changing(MigdError):
+    """A run has the GPUs. Whoever waits is to be tried again."""
+
+    exit_code = 3
+
+
+class Outdated(MigdError):
+    """The GPU is not as the records had it. They are right now, so another choice can be made."""
+
+
+class HeldOpen(MigdError):
+    """Another user has this placement's device files open from before, and could use the new slice through them."""
+
+
+def closed_gpus(host: Host) -> set[str]:
+    """Those that a change is about, waits for, or has left half done."""
+    waited_for = {uuid for need in needs.living(host) for uuid in need.gpus}
+    return waited_for | {*store.load(host, Closed).uuids, *store.load(host, Debts).devices}
+
+
+def has_ended(host: Host, job: Job) -> bool:
+    """A command may leave its scope, as rootless Podman does, and its children may outlive it."""
+    return not process.alive(job.process) and not (job.scope and procfs.members(host, job.scope))
+
+
+def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Place, limit: int) -> Job:
+    """In a simulation nothing is confined, and no device file is given."""
+    with ExitStack() as stack:
+        came_from, systemd = "", None
+        if not host.simulated:
+            systemd = stack.enter_context(closing(Systemd(SystemBus([caller.pidfd]))))
+            came_from = procfs.cgroup(host, caller.pid)
+            caller.require_unchanged(host)
+            scope.require_no_filter(systemd, came_from)
+        name, user, now = os.urandom(5).hex(), holders.user_name(host, caller.uid), time.time()
+        driver = stack.enter_context(_at_work(host, settings))
+        gpu = _require_room(host, driver, room, place)
+        job = Job(
+            name=name,
+            driver=present_driver_load(host),
+            gpu=gpu.uuid,
+            place=place,
+            uid=caller.uid,
+            user=user,
+            process=process.identity(caller.pid),
+            came_from=came_from,
+            scope=scope.group_for(came_from, name) if systemd else "",
+            since=now,
+            until=now + limit if limit else None,
+        )
+        pool.save_job(host, job)
+        try:
+            job, gpu = _make(host, driver, gpu, job)
+            if systemd:
+                _confine(host, settings, systemd, caller, job, gpu, limit)
+        except MigdError:
+            # The caller is refused and runs nothing. Whatever cannot be destroyed now is tried again.
+            errors_of(lambda: _release(host, driver, replace(_stored(host, job), process="", scope="")))
+            raise
+    log.info(f"{user} (PID {caller.pid}) has {place.profile} at slice {place.start} of GPU {gpu.index}, as job {name}")
+    return job
+
+
+def release_ended(host: Host, settings: Settings, names: list[str]) -> None:
+    with _at_work(host, settings) as driver:
+        for job in pool.jobs(host):
+            if job.name in names and has_ended(host, job):
+                _release(host, driver, job)
+
+
+@contextmanager
+def _at_work(host: Host, settings: Settings) -> Iterator[Driver]:
+    """With the run's lock, though a job is no run. The second lock keeps migd's own readers from half a slice."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locks.run_lock(host, LOCK_PATIENCE))
+        except MigdError:
+            raise Changing("the GPUs are being changed") from None
+        stack.enter_context(store.under_the_lock())
+        stack.enter_context(locks.gpus_lock(host, settings.driver_timeout, changing=True))
+        host.driver_root = settings.driver_root
+        driver = Driver(host, settings.driver_timeout)
+        grants.forget_earlier_loads(host)
+        try:
+            yield driver
+        finally:
+            driver.release()
+            for error in errors_of(lambda: cdi.publish_jobs(host)) if settings.cdi else ():
+                log.warning(str(error))
+            write_metrics_again(host, settings)
+
+
+def _require_room(host: Host, driver: Driver, room: Room, place: Place) -> Gpu:
+    """The choice was made with no lock and no driver, so it is checked with both."""
+    rooms = pool.rooms(host)
+    if room not in rooms or room.uuid in closed_gpus(host) or room.uuid not in pool.gpus_of(host):
+        raise Outdated("the pool has changed")
+    gpu = _read(driver, room)
+    if (now := Room.of(gpu)) != room:
+        if gpu.lost:
+            log.warning(f"{gpu} is no longer used: {gpu.lost}")
+        pool.save_rooms(host, [now if other == room else other for other in rooms])
+    jobs = [job.place for job in pool.jobs(host) if job.gpu == room.uuid]
+    if place not in now.places or not now.fits(place, jobs):
+        raise Outdated("the placement is taken")
+    return gpu
+
+
+def _read(driver: Driver, room: Room) -> Gpu:
+    gpu = Gpu(room.index, room.address, uuid=room.uuid, pci_id=room.pci_id)
+    try:
+        return driver.refresh(gpu)
+    except DriverError as error:
+        if error.code not in ("GPU_IS_LOST", "NOT_FOUND", "RESET_REQUIRED"):
+            raise
+        return replace(gpu, lost=str(error))
+
+
+def _make(host: Host, driver: Driver, gpu: Gpu, job: Job) -> tuple[Job, Gpu]:
+    profile = next(profile for profile in gpu.profiles if profile.enum == job.place.enum)
+    planned = Instance(profile, job.place.start)
+    driver.take(gpu, Step("create", planned), Step("create", planned, Compute(profile.slices, 0)))
+    gpu = driver.refresh(gpu)
+    made = _instance_of(gpu, job)
+    if not made or len(made.computes) != 1 or not made.computes[0].uuid:
+        raise DriverError("the slice does not read back as it was made")
+    (seen,) = inventory.describe(host, [replace(gpu, instances=(made,))])
+    files = seen.device_files(seen.slices[0]) + cdi.graphics_nodes(host, gpu.address, job.place.profile)
+    given = {} if host.simulated else grants.files_of(host, gpu, made)
+    job = replace(job, slice=seen.slices[0], device_files=files, grants=given)
+    pool.save_job(host, job)
+    return job, gpu
+
+
+def _confine(host: Host, settings: Settings, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, limit: int) -> None:
+    scope.load_uvm(host, settings.driver_timeout)
+    grants.give(host, job.grants, caller.uid)
+    # The driver checks only a descriptor's number, so one that is open from before would serve this slice too.
+    instance = job.slice.gpu_instance if job.slice else None
+    for holder in holders.find(host, [gpu]):
+        if holder.instance == instance and procfs.uid(host, holder.pid or 0) not in ("", "0", str(caller.uid)):
+            raise HeldOpen(holder.describe())
+    scope.move_in(host, systemd, caller, job, gpu, limit)
+
+
+def _release(host: Host, driver: Driver, job: Job) -> None:
+    """Ends nobody. If the slice cannot go, its room stays taken, and its record says why."""
+    grants.withdraw(host, job.grants)
+    try:
+        _destroy(host, driver, job)
+    except (DriverError, DriverHung) as error:
+        if str(error) != job.stuck:
+            log.warning(f"the slice of job {job.name} of {job.user} cannot be destroyed yet: {error}")
+        pool.save_job(host, replace(job, stuck=str(error), device_files=[]))
+        return
+    grants.withdraw(host, job.grants)  # the driver's library may have made them again meanwhile
+    pool.save_job(host, job, is_over=True)
+    log.info(f"job {job.name} of {job.user} has ended after {time.time() - job.since:.0f} s, and its slice is gone")
+
+
+def _destroy(host: Host, driver: Driver, job: Job) -> None:
+    rooms = [room for room in pool.rooms(host) if room.uuid == job.gpu]
+    gpus = [_read(driver, rooms[0])] if rooms else [gpu for gpu in driver.observe() if gpu.uuid == job.gpu]
+    if gpus and gpus[0].lost:
+        raise DriverError(gpus[0].lost)
+    if not gpus or not (instance := _instance_of(gpus[0], job)):
+        return
+    gpu = gpus[0]
+    try:
+        # A listed process would only have the driver refuse for seconds, with the lock held.
+        if any(using.instance == instance.id for using in gpu.processes):
+            raise DriverError("it is in use", "IN_USE")
+        driver.take(gpu, *(Step("destroy", instance, compute) for compute in (*instance.computes, None)))
+    except DriverError as error:
+        everyone = holders.find(host, [gpu]) if error.code == "IN_USE" else []
+        suspects = [holder for holder in everyone if holder.instance == instance.id] or everyone
+        raise DriverError(suspects[0].describe() if suspects else str(error), error.code) from None
+    if _instance_of(driver.refresh(gpu), job):
+        raise DriverError("the slice is still there after it was destroyed")
+
+
+def _instance_of(gpu: Gpu, job: Job) -> Instance | None:
+    return next((instance for instance in gpu.pooled if job.has(gpu, instance) and instance.id is not None), None)
+
+
+def _stored(host: Host, job: Job) -> Job:
+    return next((stored for stored in pool.jobs(host) if stored.name == job.name), job)

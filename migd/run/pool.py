@@ -1,0 +1,60 @@
+"""What a run and `doctor` have to do with the pool. Its jobs are served apart from them, in migd/pool."""
+
+from collections.abc import Iterator, Sequence
+
+from migd.consumers.protocol import Finding, Level
+from migd.core.errors import MigdError
+from migd.core.model import Gpu, name_gpus
+from migd.gpu.machine import Machine
+from migd.state import pool, store
+from migd.system import log, process
+
+SOCKET_UNIT, SERVICE_UNIT = "migd-pool.socket", "migd-pool.service"
+PATIENCE = 10.0  # for the socket, which is ordered after nothing that could wait for migd
+_DCGM = ("nvidia-dcgm.service", "dcgm.service", "cuda-dcgm.service")
+
+
+def open_or_close(machine: Machine, is_whole: bool) -> None:
+    """Only a node with a pool has a socket that listens. `is_whole`: the run has made all that it was to make."""
+    host, systemd = machine.host, machine.systemd
+    if is_whole and not pool.gpus_of(host):
+        store.save(host, pool.Pools())  # of an earlier load of the driver, and it has not been opened again
+    if not systemd or host.simulated:
+        return
+    if not pool.exists(host):
+        if host.path(pool.SOCKET).exists():
+            systemd.stop(SOCKET_UNIT)
+            systemd.stop(SERVICE_UNIT)  # it has the socket open too
+        return
+    if systemd.system_state() == "stopping":
+        return
+    socket, service = systemd.units([SOCKET_UNIT, SERVICE_UNIT])
+    if not socket.running:
+        systemd.start(SOCKET_UNIT)
+        if not process.wait_until(lambda: systemd.units([SOCKET_UNIT])[0].state == "active", PATIENCE, every=0.02):
+            raise MigdError(f"{SOCKET_UNIT} did not start; see `systemctl status {SOCKET_UNIT}`")
+    if pool.jobs(host) and not service.running:
+        log.info(f"starting {SERVICE_UNIT}, which has jobs to look after")
+        systemd.start(SERVICE_UNIT)
+
+
+def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    pools = [gpu for gpu in gpus if gpu.is_pool and not gpu.lost and not gpu.ignored]
+    if not pools:
+        return
+    try:
+        cold = [gpu.index for gpu in pools if not machine.driver.is_persistent(gpu)]
+    finally:
+        machine.driver.release()
+    if cold:
+        text = f"{name_gpus(cold)}: persistence mode is off, so each job waits seconds longer for its slice"
+        yield Finding("pool", Level.WARN, text, "run nvidia-persistenced with --persistence-mode")
+    if not machine.systemd:
+        yield Finding("pool", Level.WARN, "with no systemd, a pool cannot confine a job", "use fixed slices here")
+        return
+    for unit in machine.systemd.units(_DCGM):
+        if unit.running:
+            text = f"{unit.name} runs beside a pool; it misses new slices, and can keep an old one from being destroyed"
+            yield Finding("pool", Level.WARN, text, "stop it, or restart it if `migd status` shows a slice that stays")
+    if not machine.host.simulated and not machine.systemd.units([SOCKET_UNIT])[0].running:
+        yield Finding("pool", Level.FAIL, f"{SOCKET_UNIT} does not listen", "systemctl reload migd")

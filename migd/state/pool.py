@@ -1,0 +1,146 @@
+"""The records of the pool: which GPUs it has, their room, its jobs and its line. Anybody may read them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from migd.core.errors import MigdError
+from migd.core.model import Gpu, Holder, Instance
+from migd.core.pool import Place, Room
+from migd.core.seen import SeenHolder, SeenSlice
+from migd.state import store
+from migd.state.node import present_driver_load
+from migd.state.store import RUNTIME, Record, RunRecord
+from migd.system import process
+from migd.system.host import Host
+
+SOCKET = "/run/migd-pool.socket"
+PROBE = "/dev/nvidia-caps/migd-probe"  # no capability has its minor, and every job's filter bars it
+
+
+@dataclass(frozen=True)
+class Pools(RunRecord):
+    PATHS = (f"{RUNTIME}/pools.json",)
+    gpus: list[str] = field(default_factory=list)  # by UUID
+    driver: str = ""  # the load in which they were opened
+
+
+@dataclass(frozen=True)
+class Rooms(RunRecord):
+    PATHS = (f"{RUNTIME}/pool-rooms.json",)
+    rooms: list[Room] = field(default_factory=list)
+    driver: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    """It is on record before its slice is made, and until that is destroyed, so that a crash leaks none."""
+
+    name: str  # of its scope and of its CDI device
+    driver: str  # UUIDs and device numbers repeat, so it counts only during this load
+    gpu: str
+    place: Place
+    uid: int
+    user: str
+    process: str  # the command's
+    came_from: str  # the cgroup of the caller's unit
+    scope: str  # the job's own cgroup; empty in a simulation
+    since: float
+    until: float | None
+    slice: SeenSlice | None = None  # once it is made
+    device_files: list[str] = field(default_factory=list)
+    grants: dict[str, str] = field(default_factory=dict)  # the access file of each device file that the user has
+    stuck: str = ""  # it has ended, and this is why its slice is still there
+
+    @property
+    def pid(self) -> int:
+        return int(self.process.partition(":")[0] or 0)
+
+    def has(self, gpu: Gpu, instance: Instance) -> bool:
+        return (gpu.uuid, instance.place) == (self.gpu, (self.place.enum, self.place.start))
+
+    def as_holder(self, index: int) -> Holder:
+        """In its caller's unit, since stopping that ends it."""
+        device = f"{self.place.profile} at slice {self.place.start}"
+        holder = Holder(index, "a pool job", self.pid, self.user, cgroup=self.came_from, job=True, device=device)
+        return holder._replace(since=self.since)
+
+    def as_lease(self, index: int) -> SeenHolder:
+        return replace(SeenHolder.of(self.as_holder(index)), until=self.until)
+
+
+@dataclass(frozen=True)
+class Jobs(RunRecord):
+    PATHS = (f"{RUNTIME}/pool-jobs.json",)
+    jobs: list[Job] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Waiter:
+    uid: int
+    wanted: str  # as it was typed
+    since: float
+
+
+@dataclass
+class Line(Record):
+    PATHS = (f"{RUNTIME}/pool-line.json",)
+    waiters: list[Waiter] = field(default_factory=list)
+    process: str = ""  # the service, with which the line ends
+
+
+def exists(host: Host) -> bool:
+    """Also between a reload of the driver and the run that opens the pool again."""
+    return bool(store.load(host, Pools).gpus)
+
+
+def gpus_of(host: Host) -> list[str]:
+    stored = store.load(host, Pools)
+    return stored.gpus if stored.gpus and stored.driver == present_driver_load(host) else []
+
+
+def set_pool(host: Host, uuid: str, is_pool: bool) -> None:
+    uuids = sorted({*gpus_of(host), uuid} if is_pool else set(gpus_of(host)) - {uuid})
+    if not store.save(host, Pools(uuids, present_driver_load(host)) if uuids else Pools()):
+        raise MigdError(f"cannot write {host.path(Pools.PATHS[0])}")
+
+
+def rooms(host: Host) -> list[Room]:
+    stored = store.load(host, Rooms)
+    return stored.rooms if stored.rooms and stored.driver == present_driver_load(host) else []
+
+
+def save_rooms(host: Host, new: Sequence[Room]) -> None:
+    store.save(host, Rooms(list(new), present_driver_load(host)) if new else Rooms())
+
+
+def jobs(host: Host) -> list[Job]:
+    """Those whose slices did not go with an earlier load of the driver."""
+    stored = store.load(host, Jobs).jobs
+    load = present_driver_load(host) if stored else ""
+    return [job for job in stored if job.driver == load]
+
+
+def save_job(host: Host, job: Job, is_over: bool = False) -> None:
+    others = [other for other in store.load(host, Jobs).jobs if other.name != job.name]
+    if not store.save(host, Jobs(others if is_over else [*others, job])):
+        raise MigdError(f"cannot write {host.path(Jobs.PATHS[0])}")
+
+
+def waiters(host: Host) -> list[Waiter]:
+    line = store.load(host, Line)
+    return line.waiters if process.alive(line.process) else []
+
+
+def set_apart(host: Host, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Move the jobs' slices out of each GPU's instances. A job's placement is its own even before the slice is made."""
+    pools, running = gpus_of(host), jobs(host)
+
+    def completed(gpu: Gpu) -> Gpu:
+        ours = [job for job in running if job.gpu == gpu.uuid and gpu.mode and not gpu.lost]
+        profiles = {profile.enum: profile for profile in gpu.profiles}
+        made = {instance.place: instance for instance in gpu.instances}
+        places = [(job.place.enum, job.place.start) for job in ours if job.place.enum in profiles]
+        pooled = tuple(made.pop((enum, start), Instance(profiles[enum], start)) for enum, start in places)
+        return replace(gpu, is_pool=gpu.uuid in pools, instances=tuple(made.values()), pooled=pooled)
+
+    return tuple(map(completed, gpus))

@@ -1,8 +1,16 @@
-PYTHON ?= python3
+# The first of these that is new enough and can make a venv. RHEL 9's python3 is 3.9, beside a python3.N of choice.
+PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python3.10
+PROBE = import sys, ensurepip; sys.exit(sys.version_info < (3, 10))
+FOUND = $(shell for python in $(PYTHON); do "$$python" -c '$(PROBE)' 2>/dev/null && echo "$$python" && break; done)
+NO_PYTHON = Python 3.10 or later with venv is needed: install python3-venv (Debian, Ubuntu) or python3.12 (RHEL), or set PYTHON
+MAKE_VENV = $(or $(FOUND),$(error $(NO_PYTHON))) -m venv
+
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 TOOLS = .venv-ansible
+# A package build needs only pip, to fetch the libraries that it bundles.
+BUILDER = build/venv
 
 .PHONY: demo test lint test-system test-kubernetes test-qemu test-debian13 test-pythons test-hardware soak bench bench-kubernetes deb rpm clean
 
@@ -42,7 +50,7 @@ test-pythons:
 # Changes a real GPU, after asking. See docs/hardware.md.
 test-hardware: $(READY)
 	$(if $(GPU),,$(error name a spare GPU, as in `make test-hardware GPU=0`))
-	$(BIN)/python -m migd.qualify $(GPU) $(if $(REPORT),--report "$(REPORT)") $(if $(SIMULATE),--simulate "$(SIMULATE)")
+	$(BIN)/migd selftest $(GPU) $(if $(REPORT),--report "$(REPORT)") $(if $(SIMULATE),--simulate "$(SIMULATE)")
 
 soak: $(READY)
 	SOAK_MOVES=10000 $(BIN)/pytest -n auto tests/test_state_machine.py
@@ -55,19 +63,23 @@ bench: $(READY)
 bench-kubernetes: $(READY)
 	PYTHONPATH=tests:tests/system $(BIN)/python benchmarks/node_label.py
 
-deb rpm: $(READY)
-	sh packaging/build.sh $@ $(BIN)/python
+deb rpm: $(BUILDER)/.ready
+	sh packaging/build.sh $@ $(BUILDER)/bin/python
 
 clean:
 	rm -rf build dist
 
 $(READY): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(MAKE_VENV) $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/python -m compileall -q migd hooks
 	touch $@
 
+$(BUILDER)/.ready:
+	$(MAKE_VENV) $(BUILDER)
+	touch $@
+
 $(TOOLS)/.ready:
-	$(PYTHON) -m venv $(TOOLS)
+	$(MAKE_VENV) $(TOOLS)
 	$(TOOLS)/bin/pip install --quiet ansible-core ansible-lint
 	touch $@

@@ -21,7 +21,6 @@ case $kind in
 deb)
     cp -r packaging/deb "$source/debian"
     cp systemd/migd.service "$source/debian"
-    cp systemd/migd-ready.service "$source/debian/migd.migd-ready.service"
     sed -i "s|@MAINTAINER@|$maintainer|" "$source/debian/control"
     printf 'migd (%s) unstable; urgency=medium\n\n  * Version %s.\n\n -- %s  %s\n' \
         "$version-$release" "$version" "$maintainer" "$(date -Rd "@$SOURCE_DATE_EPOCH")" >"$source/debian/changelog"

@@ -15,7 +15,9 @@ if ! cmp -s packaging/bundled.txt $downloads/bundled.txt; then
     cp packaging/bundled.txt $downloads
 fi
 
-mkdir -p "$private/licenses" "$docs" "$root/etc/migd/config.d"
+mkdir -p "$private/licenses" "$docs" "$root/etc/migd/config.d" "$root/etc/migd.conf.d"
+# systemd makes it at the first start, but cannot on an image whose disk is read-only by then.
+mkdir -p "$root/var/lib/migd"
 cp -r migd hooks $downloads/sdnotify $downloads/pynvml.py $downloads/typing_extensions.py "$private"
 # Without their .dist-info folders, which dh_python3 would turn into dependencies.
 for module in dacite dbus_next lightkube anyio certifi exceptiongroup h11 h2 hpack httpcore httpx httpx_ws hyperframe idna wsproto; do
@@ -31,10 +33,11 @@ grep -o '^[a-z0-9-]*==[^ ]*' packaging/bundled.txt >"$private/licenses/versions"
 cp -r README.md docs examples "$docs"
 # Not among the docs, which a slim image leaves out: the deb makes /etc/migd.conf from it.
 cp packaging/migd.conf "$private"
-PYTHONPATH=. "$python" packaging/manuals.py "$root/usr/share"
+PYTHONPATH=$private "$python" packaging/manuals.py "$root/usr/share"
 
 find "$root" \( -name __pycache__ -o -name py.typed \) -prune -exec rm -r {} +
 find "$root" -type d -exec chmod 755 {} + -o -type f -exec chmod 644 {} +
 # Every mode was just reset, so that no umask shows in a package. The ready-made hooks are programs.
 find hooks -type f -perm -u+x -exec sh -c 'chmod 755 "$1/$2"' sh "$private" {} \;
 install -D packaging/migd "$root/usr/bin/migd"
+install -D packaging/needrestart.sh "$root/etc/needrestart/restart.d/migd.service"

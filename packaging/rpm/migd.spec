@@ -44,7 +44,6 @@ install -pm 644 -t %{buildroot}/etc %{buildroot}%{private}/migd.conf
 install -Dpm 644 -t %{buildroot}/usr/share/licenses/migd %{_sourcedir}/LICENSE
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
 gzip -9n %{buildroot}/usr/share/man/man?/*
-mkdir -p %{buildroot}/var/lib/migd
 
 %pre
 # The daemon imports modules late, so it must not run while they are replaced.
@@ -79,13 +78,16 @@ if [ "$1" = 0 ]; then
     [ ! -d /run/systemd/system ] || systemctl stop migd-cdi.path 2>/dev/null || :
     find /run/cdi/migd.json -delete 2>/dev/null || :
     find %{private} -path '*/__pycache__*' -delete || :
-    find /var/lib/migd /run/migd -mindepth 1 -delete 2>/dev/null || :
-    rmdir /run/migd 2>/dev/null || :
+    # The daemon's last metrics would raise an alert for ever. The stored state stays: slurmd may include its gres.conf.
+    metrics=$(cat /var/lib/migd/metrics-path 2>/dev/null) || :
+    case $metrics in /*) rm -f "$metrics" || : ;; esac
 fi
 
 %postun
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :
+    # For a daemon that has not been stopped, as one that was still starting, or in a downgrade to 0.2.0.
+    [ "$1" = 0 ] || systemctl try-restart migd.service || :
 fi
 
 %posttrans
@@ -100,6 +102,8 @@ if [ -e /run/migd/stopped-for-upgrade ]; then
     find /run/migd/stopped-for-upgrade -delete
     systemctl start migd.service || :
 fi
+# The daemon takes this mark away as it starts. One that is left would hold back a start by hand.
+find /run/migd/upgraded -delete 2>/dev/null || :
 
 %files
 %license /usr/share/licenses/migd
@@ -109,6 +113,11 @@ fi
 %config(noreplace,missingok) /etc/migd.conf
 %dir /etc/migd
 %dir /etc/migd/config.d
+%dir /etc/migd.conf.d
+# needrestart is in EPEL, and may or may not be installed.
+%dir /etc/needrestart
+%dir /etc/needrestart/restart.d
+%config(noreplace) /etc/needrestart/restart.d/migd.service
 %dir /var/lib/migd
 /usr/bin/migd
 %{private}

@@ -68,9 +68,25 @@ def test_upgrades_from_each_release_ask_nothing_and_keep_everything(machines, re
         releases.install(node, kind, "next")
         assert kept()[0] == before[0]
         node.sh("dpkg -P migd")
-        assert node.sh("find /etc -maxdepth 1 -name 'migd*'") == ""
+        assert node.sh("find /etc /var/lib/systemd -name 'migd*' ! -name migd.service.d") == ""
     else:
         assert "MIGD_SELECTED_CONFIG=all-balanced" in node.sh(f"cat {CONF}.rpmsave")
+
+
+@each_kind
+def test_a_start_by_hand_after_an_upgrade_of_a_disabled_daemon_applies_the_selection(machines, releases, kind):
+    node = machines(bare=True)
+    node.select("all-balanced")
+    releases.install(node, kind, "this")
+    node.sh("systemctl disable --now migd")
+    cards = node.sim()["cards"]
+    cards[0]["instances"].pop()
+    node.set_cards(cards)
+    releases.install(node, kind, "next")
+    assert node.ask(ENABLED).split() == ["disabled"] * 2
+    assert not node.active("migd")
+    node.sh("systemctl start migd")
+    assert node.slices() == 8
 
 
 def test_apt_takes_this_release_for_an_upgrade(machines, releases):

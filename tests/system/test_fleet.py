@@ -69,20 +69,71 @@ def test_a_rollout_previews_changes_once_and_stops_at_the_first_failure(machines
 
 def test_a_roll_that_leaves_a_busy_gpu_to_the_daemon_is_no_failure(node, deb, tmp_path):
     play, conf = fleet({"node": node}, tmp_path, migd_package=str(deb)), node.path("/etc/migd.conf")
-    conf.write_bytes("\ufeff# ours\r\nMIGD_SELECTED_CONFIG=all-balanced\r\nmigd_rolling = no".encode("utf-16-le"))
+    node.settle("all-balanced", "MIGD_ROLLING=no")
+    wanted = conf.read_text().replace("all-balanced", "thirds")
     node.holder("training", "0 4")
     said, recap = play("-e", "migd_rolling=true")
     assert (recap, "A roll to thirds is in progress" in said) == ({"node": (True, False)}, True)
     assert (node.slices(), node.active("training")) == (4 + 3, True)
-    lines = conf.read_bytes().decode("utf-16").split("\r\n")
-    assert [line.split("  #")[0] for line in lines] == ["# ours", "MIGD_SELECTED_CONFIG=thirds", "MIGD_ROLLING=yes", ""]
+    assert conf.read_text() == wanted
+    assert "MIGD_ROLLING=yes" in node.sh("cat /etc/migd.conf.d/*.conf")
     assert play("-e", "migd_rolling=true")[1] == {"node": (False, False)}
 
     node.sh("systemctl stop training")
     eventually(lambda: node.slices() == 6)
     said, recap = play()
     assert (recap, "is in progress" in said) == ({"node": (True, False)}, False)
-    assert "ROLLING" not in conf.read_bytes().decode("utf-16").upper()
+    assert conf.read_text() == wanted
+    assert node.sh("ls -A /etc/migd.conf.d") == ""
+
+
+def test_a_switch_that_fails_saves_nothing(node, deb, tmp_path):
+    play, everything = fleet({"node": node}, tmp_path, migd_package=str(deb)), "grep -r '' /etc/migd*"
+    node.write("/etc/migd/hooks.yaml", "{version: v1, hooks: {apply-start: [{command: /bin/false}]}}")
+    before = node.sh(everything)
+    said, recap = play("-e", "migd_rolling=true")
+    assert "migd switch failed" in said
+    assert recap["node"][1]
+    assert node.sh(everything) == before
+    assert node.slices() == 8
+
+
+def test_a_drop_in_that_selects_another_label_fails_the_node_even_in_check_mode(node, deb, tmp_path):
+    play = fleet({"node": node}, tmp_path, migd_package=str(deb))
+    node.write("/etc/migd.conf.d/90-node.conf", "MIGD_SELECTED_CONFIG=all-balanced\n")
+    said, recap = play("--check")
+    assert recap["node"][1]
+    assert "/etc/migd.conf.d/90-node.conf:1 selects all-balanced" in said
+
+
+def test_the_fleets_template_is_checked_and_a_nodes_own_drop_in_outranks_it(node, deb, tmp_path):
+    template = tmp_path / "fleet.conf.j2"
+    play = fleet({"node": node}, tmp_path, migd_package=str(deb), migd_conf=str(template))
+    node.write("/etc/migd.conf.d/90-node.conf", "MIGD_IGNORE_GPUS=0\n")
+    template.write_text("MIGD_IGNORE_GPUS=\nMIGD_CONFIG_FILE=/srv/{{ inventory_hostname }}/layouts.yaml\n")
+    assert play()[1] == {"node": (True, False)}
+    assert node.slices() == 4 + 3
+    assert node.path("/srv/node/layouts.yaml").read_text() == LAYOUTS
+    assert not node.path("/etc/migd/config.yaml").exists()
+    assert play()[1] == {"node": (False, False)}
+
+    before = node.sh("cat /etc/migd.conf.d/50-fleet.conf")
+    template.write_text("MIGD_DRIFT_ACTION=mend\n")
+    said, recap = play()
+    assert recap == {"node": (False, True)}
+    assert "must be report or repair" in said
+    assert node.sh("cat /etc/migd.conf.d/50-fleet.conf") == before
+
+
+def test_the_layouts_go_into_the_folder_that_the_node_reads(node, deb, tmp_path):
+    node.write("/srv/layouts/config.yaml", LAYOUTS.replace("2g.10gb: 3", "7g: 1"))
+    node.write("/srv/layouts/site.yml", LAYOUTS.replace("thirds", "halves").replace("2g.10gb: 3", "3g: 2"))
+    node.settle("thirds", "MIGD_CONFIG_FILE=/srv/layouts")
+    play = fleet({"node": node}, tmp_path, migd_package=str(deb))
+    assert play()[1] == {"node": (True, False)}
+    assert node.slices() == 6
+    assert play("-e", "migd_label=halves")[1] == {"node": (True, False)}
+    assert node.slices() == 4
 
 
 @pytest.mark.parametrize("source", ["archive", "git"])

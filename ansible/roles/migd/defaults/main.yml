@@ -1,8 +1,11 @@
 ---
 # The label to switch to. Required.
 migd_label: ""
-# A file of layouts on the controller, to become /etc/migd/config.yaml. Empty leaves that file alone.
+# A file of layouts on the controller, to become /etc/migd/config.yaml or the file that MIGD_CONFIG_FILE names.
+# Empty leaves that file alone.
 migd_layouts: ""
+# A template of settings on the controller, to become /etc/migd.conf.d/50-fleet.conf. Empty leaves that file alone.
+migd_conf: ""
 # A .deb or .rpm on the controller. Empty installs `migd` from the node's repositories.
 migd_package: ""
 # Whether that .rpm is signed with a key that the nodes know. `make rpm` signs nothing.

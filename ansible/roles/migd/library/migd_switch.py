@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
-import re
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,10 +18,12 @@ description: Check mode changes nothing, and the diff is the output of C(migd pl
 author: The migd project
 options:
   label: {description: The label to switch to., type: str, required: true}
-  layouts_base64: {description: The new content of /etc/migd/config.yaml., type: str}
+  layouts_base64:
+    description: The new content of /etc/migd/config.yaml, or of the file that C(MIGD_CONFIG_FILE) names.
+    type: str
   wait: {description: Seconds to wait for busy GPUs., type: int, default: 3600}
   rolling:
-    description: Change each GPU as it becomes free, and put C(MIGD_ROLLING=yes) in /etc/migd.conf.
+    description: Change each GPU as it becomes free, and put C(MIGD_ROLLING=yes) in a drop-in in /etc/migd.conf.d.
     type: bool
     default: false
 """
@@ -33,8 +35,9 @@ rolling: {description: Whether busy GPUs remain for the daemon to change., type:
 
 CONFIG = Path("/etc/migd/config.yaml")
 CONF = Path("/etc/migd.conf")
+ROLLING = Path("/etc/migd.conf.d/60-ansible-rolling.conf")
+ROLLING_TEXT = b"# From the Ansible variable migd_rolling.\nMIGD_ROLLING=yes\n"
 BUSY, REBOOT_NEEDED = 3, 4
-ROLLING_LINE = "MIGD_ROLLING=yes  # from the Ansible variable migd_rolling"
 
 
 def migd(module: AnsibleModule, *args: str, check: bool = True) -> tuple[int, str, str]:
@@ -44,11 +47,18 @@ def migd(module: AnsibleModule, *args: str, check: bool = True) -> tuple[int, st
     return status, output, errors
 
 
-def preview(module: AnsibleModule, label: str, layouts: bytes | None) -> tuple[bool, str]:
+def layouts_files(configured: Path) -> tuple[Path, set[Path]]:
+    """The file that is to take the new layouts, and the others that the daemon reads."""
+    target = configured / CONFIG.name if configured.is_dir() else configured
+    found = {*configured.glob("[!.]*"), *CONFIG.with_name("config.d").glob("[!.]*")}
+    return target, {path for path in found if path.suffix in (".yaml", ".yml")} - {target}
+
+
+def preview(module: AnsibleModule, label: str, layouts: bytes | None, others: set[Path]) -> tuple[bool, str]:
     """Whether GPUs would change, and the plan. The daemon applies what it sees, so this uses a copy."""
     with tempfile.TemporaryDirectory() as stage:
-        for extra in CONFIG.with_name("config.d").glob("[!.]*.y*ml"):
-            shutil.copy(extra, Path(stage, f"config.d-{extra.name}"))
+        for other in others:
+            shutil.copy(other, Path(stage, f"{other.parent.name}-{other.name}"))
         if layouts is not None:
             Path(stage, CONFIG.name).write_bytes(layouts)
         asked = (f"--selected-config={label}", f"--config-file={stage}")
@@ -56,35 +66,24 @@ def preview(module: AnsibleModule, label: str, layouts: bytes | None) -> tuple[b
         return json.loads(migd(module, "plan", *asked, "--json")[1])["changes"], migd(module, "plan", *asked)[1]
 
 
+def read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
+
+
 def put(module: AnsibleModule, path: Path, content: bytes | None) -> None:
+    if content == read(path):
+        return
     if content is None:
         path.unlink()
         return
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     draft.write_bytes(content)
     module.atomic_move(str(draft), str(path))
 
 
-def conf_with(rolling: bool) -> bytes | None:
-    """The conf as it should be, or None if it is so already. It keeps its encoding and its kind of line end.
-
-    Without `rolling`, only the role's own line goes, since a site may set MIGD_ROLLING by other means.
-    """
-    data = CONF.read_bytes() if CONF.exists() else b""
-    codec = json.detect_encoding(data)
-    text = data.decode(codec, "surrogateescape")
-    lines = re.findall(r"[^\r\n]+(?:\r\n|\r|\n)?|\r\n|\r|\n", text)
-    if rolling == any(line.strip() == ROLLING_LINE for line in lines):
-        return None
-    kept = "".join(line for line in lines if not re.match(r"(?i)\s*(export\s+)?MIGD_ROLLING\s*=", line))
-    if rolling:
-        end = first[0] if (first := re.search(r"\r\n|\r|\n", text)) else "\n"
-        kept += ("" if not kept or kept.endswith(("\r", "\n")) else end) + ROLLING_LINE + end
-    return kept.encode(codec, "surrogateescape")
-
-
-def file_diff(path: Path, old: bytes | None, new: bytes | None) -> dict[str, str]:
-    before, after = ((each or b"").decode(errors="replace") for each in (old, new))
+def file_diff(path: Path, new: bytes | None) -> dict[str, str]:
+    before, after = ((content or b"").decode(errors="replace") for content in (read(path), new))
     return {"before": before, "after": after, "before_header": str(path), "after_header": str(path)}
 
 
@@ -97,23 +96,28 @@ def main() -> None:
     }
     module = AnsibleModule(options, supports_check_mode=True)
     label, given, wait, rolling = (module.params[name] for name in options)
-    old = CONFIG.read_bytes() if CONFIG.exists() else None
-    new = old if given is None else base64.b64decode(given)
+    os.umask(0o022)  # every user's `migd status` reads these files, and only root may write them
 
-    changes, plan = preview(module, label, new)
-    selected = json.loads(migd(module, "status", "--json", check=False)[1]).get("label", "")
-    conf = conf_with(rolling)
-    changed = changes or new != old or selected != label or conf is not None
-    result = {"changed": changed, "plan": plan, "rolling": False}
-    if changed:
-        result["diff"] = [file_diff(CONFIG, old, new), {"prepared": plan}]
-    if conf is not None:
-        result["diff"].append(file_diff(CONF, CONF.read_bytes() if CONF.exists() else None, conf))
+    node = json.loads(migd(module, "status", "--json", check=False)[1])
+    selected = node.get("label", "")
+    # The switch would refuse too, but by then the daemon could have applied the new layouts to that other label.
+    if selected and selected.lower() != label.lower() and not node["source"].startswith(f"{CONF}:"):
+        module.fail_json(msg=f"{node['source']} selects {selected} and outranks {CONF}, so {label} cannot be selected")
+    config, others = layouts_files(Path(node.get("config_file", CONFIG)))  # 0.2.0 does not tell
+    old = read(config)
+    new = old if given is None else base64.b64decode(given)
+    drop_in = ROLLING_TEXT if rolling else None
+
+    changes, plan = preview(module, label, new, others)
+    edits = [file_diff(path, content) for path, content in ((config, new), (ROLLING, drop_in)) if content != read(path)]
+    edited = bool(edits) or selected != label
+    result = {"changed": changes or edited, "plan": plan, "rolling": False}
+    if result["changed"]:
+        result["diff"] = [*edits, {"prepared": plan}]
     if module.check_mode:
         module.exit_json(**result)
 
-    if new != old:
-        put(module, CONFIG, new)
+    put(module, config, new)
     flags = (f"--wait={wait}", "--json", *(["--rolling"] if rolling else []))
     status, output, errors = migd(module, "switch", *flags, "--", label, check=False)
     answer = json.loads(output or "{}")
@@ -121,15 +125,12 @@ def main() -> None:
     # The selection is saved and the free GPUs are changed. The daemon changes the others as their jobs end.
     result["rolling"] = status == BUSY and answer.get("state") == "waiting" and bool(answer.get("saved"))
     if status not in (0, REBOOT_NEEDED) and not result["rolling"]:
-        if new != old:
-            put(module, CONFIG, old)  # or the daemon would go on trying, outside the batch
+        put(module, config, old)  # or the daemon would go on trying, outside the batch
         module.fail_json(msg=f"migd switch failed: {errors}", rc=status, changed=gpus_changed)
-    # Only now, so that a failed switch leaves the conf alone. It is read again, as the switch has written to it.
-    if (conf := conf_with(rolling)) is not None:
-        put(module, CONF.resolve(), conf)  # a link to the conf stays a link, as with `migd switch`
+    put(module, ROLLING, drop_in)  # only now, so that a failed switch leaves the settings alone
     if result["rolling"]:
         # A plan that still waits for the same busy GPUs is no change.
-        result["changed"] = gpus_changed or new != old or selected != label or conf is not None
+        result["changed"] = gpus_changed or edited
         module.exit_json(msg=errors, **result)
     result["changed"] |= gpus_changed
     status, output, errors = migd(module, "status", f"--wait={wait}", check=False)

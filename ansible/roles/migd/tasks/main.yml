@@ -18,6 +18,18 @@
     msg: migd is not installed yet, so check mode cannot show a plan.
   when: not migd_command.stat.exists
 
+- name: Check the settings and put them in place
+  ansible.builtin.template:
+    src: "{{ migd_conf }}"
+    dest: /etc/migd.conf.d/50-fleet.conf
+    owner: root
+    group: root
+    mode: "0644"
+    validate: /usr/bin/migd check %s
+  when:
+    - migd_conf | length > 0
+    - migd_command.stat.exists
+
 - name: Run the daemon
   ansible.builtin.systemd:
     name: migd

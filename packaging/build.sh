@@ -15,7 +15,7 @@ dist=${DIST:-$PWD/dist}
 rm -rf "$work"
 mkdir -p "$source" "$dist"
 sh packaging/stage.sh "$python" "$source/root"
-install -m 644 LICENSE systemd/*.service "$source"
+install -m 644 LICENSE systemd/* "$source"
 
 case $kind in
 deb)

@@ -38,7 +38,7 @@ if a change fails. It reads the files of nvidia-mig-parted.
 
 %install
 cp -a %{_sourcedir}/root/. %{buildroot}
-install -Dpm 644 -t %{buildroot}%{_unitdir} %{_sourcedir}/*.service
+install -Dpm 644 -t %{buildroot}%{_unitdir} %{_sourcedir}/*.service %{_sourcedir}/*.socket
 install -Dpm 644 -t %{buildroot}%{_presetdir} %{_sourcedir}/*.preset
 install -pm 644 -t %{buildroot}/etc %{buildroot}%{private}/migd.conf
 install -Dpm 644 -t %{buildroot}/usr/share/licenses/migd %{_sourcedir}/LICENSE
@@ -76,7 +76,10 @@ if [ "$1" = 0 ]; then
     [ ! -d /run/systemd/system ] || systemctl stop migd.service || :
     # Nothing keeps the devices of named slices true any more, and a later slice would reuse their numbers.
     [ ! -d /run/systemd/system ] || systemctl stop migd-cdi.path 2>/dev/null || :
-    find /run/cdi/migd.json -delete 2>/dev/null || :
+    # A pool's jobs are in scopes of their own, and run on.
+    [ ! -d /run/systemd/system ] || systemctl stop migd-pool.socket migd-pool.service || :
+    [ ! -d /run/systemd/system ] || migd pool --give-back || :
+    find /run/cdi/migd.json /run/cdi/migd-jobs.json -delete 2>/dev/null || :
     find %{private} -path '*/__pycache__*' -delete || :
     # The daemon's last metrics would raise an alert for ever. The stored state stays: slurmd may include its gres.conf.
     metrics=$(cat /var/lib/migd/metrics-path 2>/dev/null) || :
@@ -88,6 +91,8 @@ if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :
     # For a daemon that has not been stopped, as one that was still starting, or in a downgrade to 0.2.0.
     [ "$1" = 0 ] || systemctl try-restart migd.service || :
+    # Its socket stays open meanwhile, and its jobs run on.
+    [ "$1" = 0 ] || systemctl try-restart migd-pool.service || :
 fi
 
 %posttrans
@@ -122,6 +127,7 @@ find /run/migd/upgraded -delete 2>/dev/null || :
 /usr/bin/migd
 %{private}
 %{_unitdir}/migd*.service
+%{_unitdir}/migd-pool.socket
 %{_presetdir}/50-migd.preset
 /usr/share/man/man5/migd.conf.5*
 /usr/share/man/man8/migd.8*

@@ -13,6 +13,7 @@ from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
 from migd.gpu import holders
+from migd.run.inputs import config_paths
 from migd.run.status import Status, assess, with_users
 from migd.slices import stock
 from migd.state import pool
@@ -42,6 +43,7 @@ def status(context: Context) -> int:
         data = {
             "label": found.label,
             "source": found.source,
+            "config_file": str(config_paths(context.host, context.inputs.daemon_settings)[0]),
             "daemon": found.daemon,
             "state": verdict.state.value,
             "reason": verdict.reason,

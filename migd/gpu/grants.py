@@ -41,15 +41,20 @@ def give(host: Host, grants: Grants, uid: int) -> None:
         for name, access in grants.items():
             # Or any user's CUDA program would have nvidia-modprobe give the file back to everybody.
             _let_the_driver_modify(host, access, False)
-            device = _make(host, name, minor_of(name), 0o400)
+            _make(host, name, minor_of(name), 0o400)
             os.chown(host.path(name), uid, 0)
-            found = os.lstat(host.path(name))
             is_kept = re.search(r"DeviceFileModify: *0", files.kernel_text(host.path(access)))
-            if not is_kept or (found.st_uid, found.st_mode, found.st_rdev) != (uid, stat.S_IFCHR | 0o400, device):
+            if not is_kept or not is_given(host, name, uid):
                 raise MigdError(f"{name} does not read back as the user's alone")
     except OSError as error:
         raise MigdError(f"cannot give the slice's device files to its user: {error}") from None
     caps.label(host)
+
+
+def is_given(host: Host, name: str, uid: int) -> bool:
+    found = os.lstat(host.path(name))
+    device = os.major(found.st_rdev), os.minor(found.st_rdev)
+    return (found.st_uid, found.st_mode, device) == (uid, stat.S_IFCHR | 0o400, (caps.major(host), minor_of(name)))
 
 
 def withdraw(host: Host, grants: Grants) -> None:
@@ -70,15 +75,20 @@ def forget_earlier_loads(host: Host) -> None:
             pool.save_job(host, job, is_over=True)
 
 
+def give_back(host: Host, grants: Grants) -> None:
+    """The files become as the driver would have them."""
+    for name, access in grants.items():
+        with suppress(OSError):
+            _let_the_driver_modify(host, access, True)
+        with suppress(OSError):
+            os.chown(host.path(name), 0, 0)
+            os.chmod(host.path(name), 0o444)
+
+
 def give_back_all(host: Host) -> None:
-    """When migd leaves the node: the files become as the driver would have them, and the jobs run on."""
+    """When migd leaves the node. The jobs run on."""
     for job in pool.jobs(host):
-        for name, access in job.grants.items():
-            with suppress(OSError):
-                _let_the_driver_modify(host, access, True)
-            with suppress(OSError):
-                os.chown(host.path(name), 0, 0)
-                os.chmod(host.path(name), 0o444)
+        give_back(host, job.grants)
     with suppress(OSError):
         files.remove(host.path(pool.PROBE))
 
@@ -88,8 +98,7 @@ def _let_the_driver_modify(host: Host, access: str, allowed: bool) -> None:
         file.write(f"DeviceFileModify: {int(allowed)}\n")
 
 
-def _make(host: Host, name: str, minor: int, mode: int) -> int:
-    """Gives the device's number."""
+def _make(host: Host, name: str, minor: int, mode: int) -> None:
     if (major := caps.major(host)) is None:
         raise MigdError("the driver has no device for MIG's capabilities")
     path, device = host.path(name), os.makedev(major, minor)
@@ -100,4 +109,3 @@ def _make(host: Host, name: str, minor: int, mode: int) -> int:
     with suppress(FileExistsError):
         os.mknod(path, stat.S_IFCHR, device)
     path.chmod(mode)
-    return device

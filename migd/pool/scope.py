@@ -3,7 +3,7 @@
 import os
 import re
 import select
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -74,7 +74,10 @@ def move_in(host: Host, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, li
         "Slice": ("s", os.path.basename(folder)),
         "CollectMode": ("s", "inactive-or-failed"),
         "DevicePolicy": ("s", "closed"),
-        "DeviceAllow": ("a(ss)", [[device, "rwm"] for device in _allowed(host, job, gpu)]),
+        "DeviceAllow": (
+            "a(ss)",
+            [[device, "rwm"] for device in allowed_devices(host, gpu, job.grants, job.device_files)],
+        ),
         "TimeoutStopUSec": ("t", KILL_AFTER * 10**6),
     }
     if limit:
@@ -97,11 +100,11 @@ def move_in(host: Host, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, li
         raise MigdError(f"{name} did not start")
 
 
-def _allowed(host: Host, job: Job, gpu: Gpu) -> Iterator[str]:
+def allowed_devices(host: Host, gpu: Gpu, given: grants.Grants, device_files: Collection[str] = ()) -> Iterator[str]:
     """By number wherever that is possible, since systemd resolves a path anew at each daemon-reload."""
     caps_major = caps.major(host)
     yield from (f"/dev/char/{GPU_MAJOR}:{minor}" for minor in (gpu.minor, *_SHARED_MINORS))
-    yield from (f"/dev/char/{caps_major}:{grants.minor_of(name)}" for name in job.grants)
+    yield from (f"/dev/char/{caps_major}:{grants.minor_of(name)}" for name in given)
     yield "block-*"
     # The GPUs' major has several names, and any one of them would allow every GPU.
     kinds = re.findall(r"(?m)^ *(\d+) (.+)$", kernel_text(host.path("/proc/devices")).partition("Block devices")[0])
@@ -109,5 +112,5 @@ def _allowed(host: Host, job: Job, gpu: Gpu) -> Iterator[str]:
     yield from sorted({f"char-{name}" for _, name in kinds if name not in barred and re.fullmatch(r"[\w/.:+-]+", name)})
     for folder in host.path("/sys/class/drm").glob("*"):
         is_nvidias, number = kernel_text(folder / "device/vendor") == "0x10de", kernel_text(folder / "dev")
-        if number and (not is_nvidias or f"/dev/dri/{folder.name}" in job.device_files):
+        if number and (not is_nvidias or f"/dev/dri/{folder.name}" in device_files):
             yield f"/dev/char/{number}"

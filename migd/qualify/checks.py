@@ -1,14 +1,19 @@
 """What migd assumes of the driver. Each check tries one assumption, and gives what it saw if that holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from migd.core.errors import DriverError, MigdError
 from migd.core.model import Compute, Instance, Profile, bits
 from migd.core.placement import fill, place
 from migd.core.planner import Step, Target
+from migd.gpu import grants
+from migd.pool import scope
 from migd.qualify import client
 from migd.qualify.card import RESET, Card
+from migd.state import pool
 
+_NOBODY = 65534
 _PLACEMENT_CALLS = ("GpuInstanceGetComputeInstancePossiblePlacements", "GpuInstanceCreateComputeInstanceWithPlacement")
 
 
@@ -156,6 +161,35 @@ def uuids_repeat(card: Card) -> str:
     return seen
 
 
+def a_given_file_stays_given(card: Card) -> str:
+    with _given_to_nobody(card, _build_smallest(card)) as given:
+        if not card.host.find_program("nvidia-modprobe"):
+            raise Inapplicable("nvidia-modprobe is not installed")
+        for name, access in given.items():
+            card.host.run(["nvidia-modprobe", "-f", access], client.START_TIMEOUT)
+            if not grants.is_given(card.host, name, _NOBODY):
+                raise Contradicted("nvidia-modprobe changed the file's owner or mode")
+    return "nvidia-modprobe left both files as they were"
+
+
+def cuda_runs_confined(card: Card) -> str:
+    """As a pool's job does, with the same filter."""
+    held = _build_smallest(card)
+    with _given_to_nobody(card, held) as given:
+        if not card.host.find_program("systemd-run"):
+            raise Inapplicable("there is no systemd")
+        with client.holding(card, held):
+            pass  # so a failure below is the confinement's, and nvidia-uvm is loaded
+        through = ["systemd-run", "--quiet", "--scope", f"--uid={_NOBODY}", f"--gid={_NOBODY}", "-pDevicePolicy=closed"]
+        through += [f"-pDeviceAllow={device} rwm" for device in scope.allowed_devices(card.host, card.gpu, given)]
+        through += ["sh", "-c", f'test ! -r {pool.PROBE} && exec "$@"; echo the filter does not hold', "sh"]
+        try:
+            with client.holding(card, held, through):
+                return "it opened its context as the user nobody"
+        except client.NoClient as error:
+            raise Contradicted(str(error)) from None
+
+
 CHECKS: dict[str, Callable[[Card], str]] = {
     "A new MIG mode reads back, and only Ampere needs a reset for it": the_mode_switches,
     "Every profile can be made at each placement that the driver lists": every_placement_works,
@@ -169,6 +203,8 @@ CHECKS: dict[str, Callable[[Card], str]] = {
     "Destroying an instance that runs a job is refused as in use": a_held_instance_is_in_use,
     "Instances outlive the client that made them": instances_outlive_the_client,
     "The same layout, made in the same order, has the same UUIDs": uuids_repeat,
+    "With `DeviceFileModify: 0`, a slice's device files keep their owner and mode": a_given_file_stays_given,
+    "A CUDA job runs under a pool's device filter, with device files of mode 0400": cuda_runs_confined,
 }
 
 
@@ -208,6 +244,22 @@ def _build_smallest(card: Card) -> Instance:
     profile = _profiles(card)[0]
     card.build([_whole(profile, profile.starts[0])])
     return card.gpu.instances[0]
+
+
+@contextmanager
+def _given_to_nobody(card: Card, instance: Instance) -> Iterator[grants.Grants]:
+    if card.host.simulated:
+        raise Inapplicable("a simulated node has no device files")
+    given: grants.Grants = {}
+    try:
+        try:
+            given = grants.files_of(card.host, card.gpu, instance)
+            grants.give(card.host, given, _NOBODY)
+        except MigdError as error:
+            raise Contradicted(str(error)) from None
+        yield given
+    finally:
+        grants.give_back(card.host, given)
 
 
 def _build_each(card: Card, layouts: list[tuple[Instance, ...]]) -> None:

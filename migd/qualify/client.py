@@ -1,10 +1,11 @@
 """A job for the suite: a process that holds a CUDA context on one MIG device until its input ends."""
 
+import inspect
 import os
 import select
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from migd.core.errors import MigdError
@@ -22,14 +23,16 @@ class NoClient(MigdError):
 
 
 @contextmanager
-def holding(card: Card, instance: Instance) -> Iterator[int]:
-    """Run a job on the first MIG device of this instance. Gives its process id."""
+def holding(card: Card, instance: Instance, through: Sequence[str] = ()) -> Iterator[int]:
+    """Run a job on the first MIG device of this instance, perhaps through another command. Gives its process id."""
     device = instance.computes[0]
     if not device.uuid:
         raise NoClient("the MIG device has no UUID to start a job with")
+    # With -I, nothing in the current folder or the environment chooses what root imports.
+    # The program is given as text, and to the system's Python, since another user may not reach a checkout of root's.
+    python = [os.path.realpath(sys.executable), "-I", "-c", inspect.getsource(job)]
     child = subprocess.Popen(
-        # With -I, nothing in the current folder or the environment chooses what root imports.
-        [sys.executable, "-I", job.__file__, *(["--without-cuda"] if card.host.simulated else [])],
+        [*through, *python, *(["--without-cuda"] if card.host.simulated else [])],
         env={**os.environ, "CUDA_VISIBLE_DEVICES": device.uuid},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

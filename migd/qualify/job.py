@@ -1,6 +1,6 @@
 """A program that holds a CUDA context until its input ends.
 
-It is run by its path and imports nothing of migd's, since the packaged migd is not on Python's search path.
+It is run from its text and imports nothing of migd's, since the packaged migd is not on Python's search path.
 """
 
 import ctypes

@@ -98,6 +98,8 @@ def detach(work: Callable[[], object], descriptors: Collection[int] = ()) -> Non
         for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - set(descriptors):
             with suppress(OSError):
                 os.close(descriptor)
+        for _ in range(3):  # or the next files to be opened would pass for its streams
+            os.open(os.devnull, os.O_RDWR)
         fork(work, if_orphaned=None)  # a second time, so that a command has no child that it did not start
 
     with suppress(ChildProcessError):  # the caller may have left SIGCHLD ignored

@@ -8,28 +8,69 @@ import ctypes
 import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path("/var/lib/fake-gpus")
 IN_CONTAINER = Path("/etc/fake-gpus-in-container")  # while this exists, the library loads only by its full path
+# While this exists, device files are real devices, which migd has to make. No test opens one of the GPUs' major.
+DEVICES = Path("/etc/fake-gpus-devices")
+GPU_MAJOR, CAPS_MAJOR, OTHER_MAJOR = 195, 120, 121  # the last two are set aside for experiments, and have no driver
+
+
+class Cuda:
+    """Each call works if the control device and the two files of a slice can be read, as NVIDIA's guide has it."""
+
+    def __getattr__(self, name):
+        own = [path for path in Path("/dev/nvidia-caps").iterdir() if path.stat().st_mode & 0o777 == 0o400]
+        return lambda *_: 0 if all(os.access(path, os.R_OK) for path in ["/dev/nvidiactl", *own]) else 100
 
 
 def replace_library():
     real = ctypes.CDLL
 
     def load(name, *args, **options):
+        if name == "libcuda.so.1" and DEVICES.exists():
+            return Cuda()
         if "libnvidia-ml.so." not in str(name):
             return real(name, *args, **options)
         if IN_CONTAINER.exists() and not os.path.exists(name):
             raise OSError(f"{name}: cannot open shared object file")
+        from migd.sim import rules
         from migd.sim.libnvml import Library
         from migd.sim.node import Node
 
+        if DEVICES.exists():
+            rules._make_capability = show_access_file
         return Library(Node(ROOT))
 
     ctypes.CDLL = load
+
+
+def show_access_file(node, card, instance, compute):
+    """The kernel's has the same lines. Here the one that migd writes comes first, since a write begins at the top."""
+    from migd.sim.node import cap_minor
+
+    folder = ROOT / f"proc/driver/nvidia/capabilities/gpu{card['minor']}/mig/gi{instance}"
+    folder /= "" if compute is None else f"ci{compute}"
+    folder.mkdir(parents=True, exist_ok=True)
+    minor = cap_minor(card, instance, compute)
+    (folder / "access").write_text(f"DeviceFileModify: 1\nDeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
+
+
+def make_devices(cards):
+    kinds = f"{GPU_MAJOR} nvidia\n{GPU_MAJOR} nvidiactl\n{CAPS_MAJOR} nvidia-caps\n{OTHER_MAJOR} other\n"
+    (ROOT / "devices").write_text(Path("/proc/devices").read_text().replace("\nBlock", f"{kinds}\nBlock"))
+    subprocess.run(["mount", "--bind", ROOT / "devices", "/proc/devices"], check=True)
+    Path("/sys/module/nvidia_uvm").mkdir(exist_ok=True)
+    Path("/dev/nvidia-caps").mkdir()
+    numbers = {f"nvidia{card['minor']}": (GPU_MAJOR, card["minor"]) for card in cards}
+    numbers |= {f"nvidia-caps/nvidia-cap{minor}": (CAPS_MAJOR, minor) for minor in (1, 2)}
+    for name, number in (numbers | {"nvidiactl": (GPU_MAJOR, 255), "other": (OTHER_MAJOR, 0)}).items():
+        os.mknod(f"/dev/{name}", stat.S_IFCHR, os.makedev(*number))
+        os.chmod(f"/dev/{name}", 0o666)
 
 
 def boot(node):
@@ -38,9 +79,17 @@ def boot(node):
     else:
         wanted = json.loads(Path("/etc/fake-gpus.json").read_text())
         node.create(wanted.pop("gpus"), needs_root=True, **wanted)
-    for folder in ("sys/bus/pci/devices", "sys/module", "proc/driver", "dev/nvidia-caps"):
+    for folder in (
+        "sys/bus/pci/devices",
+        "sys/module",
+        "proc/driver",
+        *(() if DEVICES.exists() else ["dev/nvidia-caps"]),
+    ):
         Path("/", folder).mkdir(exist_ok=True)
         subprocess.run(["mount", "--bind", ROOT / folder, f"/{folder}"], check=True)
+    if DEVICES.exists():
+        make_devices(node.read()["cards"])
+        return
     for card in node.read()["cards"]:
         Path(f"/dev/nvidia{card['minor']}").touch()
 

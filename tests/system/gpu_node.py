@@ -26,6 +26,11 @@ ExecStart=/usr/bin/fake-gpus boot
 DROP_IN = (
     "[Service]\nReadWritePaths=/var/lib/fake-gpus\nBindReadOnlyPaths=/var/lib/fake-gpus/proc/driver:/proc/driver\n"
 )
+DEVICES_DROP_IN = """[Service]
+ReadWritePaths=/var/lib/fake-gpus
+BindPaths=/var/lib/fake-gpus/proc/driver:/proc/driver
+BindReadOnlyPaths=/var/lib/fake-gpus/devices:/proc/devices
+"""
 
 
 def build(kind, folder, release=1):
@@ -38,7 +43,7 @@ def build(kind, folder, release=1):
     return next(Path(folder).glob(f"*-{release}[._]*.{kind}"))
 
 
-def add_fake_gpus(root, gpus, **traits):
+def add_fake_gpus(root, gpus, devices=False, **traits):
     """Lay the stand-ins out below a guest's root folder."""
     here = Path(__file__).with_name("fake_gpus.py").read_text()
     files = {
@@ -51,6 +56,10 @@ def add_fake_gpus(root, gpus, **traits):
         "etc/systemd/system/sysinit.target.d/fake-gpus.conf": "[Unit]\nWants=fake-gpus.service\n",
         "etc/systemd/system/migd.service.d/fake-gpus.conf": DROP_IN,
     }
+    if devices:
+        files["etc/fake-gpus-devices"] = ""
+        for unit in ("migd", "migd-pool"):
+            files[f"etc/systemd/system/{unit}.service.d/fake-gpus.conf"] = DEVICES_DROP_IN
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)

@@ -16,6 +16,7 @@ IMAGES = {
     "bookworm": ("bookworm", f"{BASE} rpm slurmd slurmctld slurm-client munge iproute2 python3-apt"),
     "trixie": ("trixie", BASE),
     "trixie-slurm": ("trixie", f"{BASE} slurmd slurmctld slurm-client munge iproute2"),
+    "logins": ("trixie", f"{BASE} libpam-systemd passwd"),
     "podman": ("bookworm", f"{BASE} podman crun busybox-static"),
     "kubernetes": (
         "trixie",
@@ -48,7 +49,7 @@ pivot_root . mnt
 hash -r
 umount -l /mnt
 exec env -i container=migd-test /usr/bin/setpriv \
-  --bounding-set=-sys_module,-sys_rawio,-sys_time,-syslog,-mknod,-audit_read,-audit_control /lib/systemd/systemd
+  --bounding-set=-sys_module,-sys_rawio,-sys_time,-syslog,${MKNOD}mknod,-audit_read,-audit_control /lib/systemd/systemd
 """
 
 
@@ -80,6 +81,8 @@ def image(name):
 
 
 class Guest:
+    may_make_devices = False
+
     def __init__(self, folder, name="bookworm"):
         self.folder, self.image = Path(folder), image(name)
         self.process = None
@@ -98,7 +101,7 @@ class Guest:
             self.process = subprocess.Popen(
                 ["sh", "-c", join, "sh", "unshare", "--fork", "--kill-child", *spaces, "sh", "-ec", INIT],
                 cwd=self.folder,
-                env={"PATH": PATH, "IMAGE": str(self.image)},
+                env={"PATH": PATH, "IMAGE": str(self.image), "MKNOD": "+" if self.may_make_devices else "-"},
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,

@@ -1,4 +1,4 @@
-"""A real kernel and a real disk: a boot, a reboot, and a power cut in the middle of a change.
+"""A real kernel and a real disk: a boot, a reboot, a power cut in the middle of a change, and a job in a pool.
 
 The guest drives itself and talks on its console, as QEMU without KVM is too slow for a command at a time.
 """
@@ -39,6 +39,12 @@ case $boot in
     journalctl -b -u migd | grep recovering
     test ! -e /var/lib/migd/journal.json
     echo "boot 3: the consumer saw $(cat /run/saw) slices, the exporter is $(systemctl is-active dcgm-exporter)"
+    migd switch all-pool
+    setpriv --reuid=1000 --regid=1000 --clear-groups migd run 20gb -- sh -c '
+        echo job: $(find /dev/nvidia-caps -user 1000 -printf "%y%m\n")
+        echo reads: $(find /dev/nvidia[0-9] /dev/nvidia-caps -type c -readable | wc -l)'
+    while [ "$(fake-gpus count)" != 0 ] || [ -e /run/migd/pool-jobs.json ]; do sleep 1; done
+    echo "after the job: $(find /dev/nvidia-caps -user 1000 | wc -l) files. The end."
     sleep 600 ;;
 esac
 """
@@ -50,10 +56,10 @@ UNITS = {
 }
 
 
-def test_boot_reboot_and_power_cut(deb, tmp_path):
+def test_boot_reboot_power_cut_and_pool(deb, tmp_path):
     root, disk, console = tmp_path / "root", tmp_path / "disk.img", tmp_path / "console"
     subprocess.run(["cp", "-a", image("qemu"), root], check=True)
-    add_fake_gpus(root, "2xa100-40gb")
+    add_fake_gpus(root, "2xa100-40gb", devices=True)
     shutil.copy(deb, root / "root/migd.deb")
     (root / "root/story").write_text(SCRIPT)
     (root / "root/story").chmod(0o755)
@@ -79,4 +85,6 @@ def test_boot_reboot_and_power_cut(deb, tmp_path):
 
     said = run_until("the exporter is inactive")
     assert "boot 1: 8 slices" in said and "boot 2: the consumer saw 8 slices" in said
-    assert "boot 3: the consumer saw 14 slices, the exporter is active" in run_until("the exporter is active")
+    said = run_until("The end.")
+    assert "boot 3: the consumer saw 14 slices, the exporter is active" in said
+    assert "job: c400 c400" in said and "reads: 3" in said and "after the job: 0 files" in said

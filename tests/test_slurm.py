@@ -160,6 +160,9 @@ def test_a_configless_slurmd_gives_its_server_its_name_and_its_cached_conf(node)
     [
         ("Include /var/lib/migd/gres.conf", "ConstrainDevices=yes", []),
         ("NodeName=gpu07 AutoDetect=nvml", "", []),
+        ("AutoDetect=full", "", []),
+        ("NodeName=gpu07 AutoDetect=nvml\nAutoDetect=off", "", []),
+        ("NodeName=gpu07 AutoDetect=off\nAutoDetect=nvml", "ConstrainDevices=yes", ["neither includes"]),
         ("include /var/lib/migd/gres.conf", "#ConstrainDevices=yes", ["lacks ConstrainDevices=yes"]),
         ("NodeName=other AutoDetect=nvml", "ConstrainDevices=yes", ["neither includes"]),
     ],
@@ -169,6 +172,7 @@ def test_doctor_checks_the_include_and_the_confinement(node, gres_conf, cgroup_c
     bench.select("all-disabled", "MIGD_SLURM=yes")
     fake_slurmd(bench, 0, "-N", "gpu07")
     bench.program("scontrol", "echo '   Gres=gpu:1'")
+    bench.write("/var/lib/migd/gres.conf", "")
     for name, text in {"slurm": "TaskPlugin=task/cgroup", "gres": gres_conf, "cgroup": cgroup_conf}.items():
         bench.write(f"/opt/slurm/etc/{name}.conf", text)
     findings = bench.migd("doctor", "--json").json["findings"]

@@ -210,6 +210,37 @@ def test_a_dynamic_node_changes_unattended_and_keeps_an_administrators_drain(clu
     eventually(lambda: cluster.offers(BALANCED), 90)
 
 
+@on_both
+def test_a_node_with_a_full_domain_name_is_drained_for_each_change_and_keeps_its_pending_reboot(cluster):
+    cluster.name = "guest.example.org"
+    cluster.write("/etc/hosts", f"127.0.0.1 {cluster.name} guest\n")
+    cluster.settle("all-balanced", "MIGD_SLURM=yes")
+    line = f"NodeName={cluster.name} NodeAddr=127.0.0.1 CPUs=1 Gres={BALANCED}\n"
+    cluster.write("/etc/slurm/slurm.conf", f"{SLURM_CONF}RebootProgram=/bin/true\n{line}")
+    cluster.sh("systemctl start slurmctld; systemctl start slurmd")
+    eventually(cluster.in_service)
+    job = cluster.long_job()
+    assert f"Slurm job {job}" in cluster.run("migd switch all-1g.5gb").stderr
+    eventually(cluster.in_service)
+
+    cluster.select("all-1g.5gb", "MIGD_SLURM=yes")
+    eventually(lambda: cluster.drained_for("migd: changing"))
+    cluster.sh(f"scontrol reboot {cluster.name}")
+    cluster.select("all-balanced", "MIGD_SLURM=yes")
+    eventually(lambda: "DRAIN" not in cluster.field("State"))
+    assert "REBOOT_REQUESTED" in cluster.field("State")
+    assert cluster.slices() == 8
+
+
+def test_a_node_without_migd_starts_on_the_shared_gres_conf_once_it_has_the_examples_empty_file(cluster):
+    cluster.sh(f"cp {EXAMPLES}/migd-gres.conf /etc/tmpfiles.d; dpkg --purge migd; rm -rf /var/lib/migd")
+    cluster.sh("systemd-tmpfiles --create migd-gres.conf")
+    cluster.configure("gpu:0")
+    eventually(cluster.in_service)
+    cluster.write("/var/lib/migd/gres.conf", "# lines\n")
+    assert cluster.sh("systemd-tmpfiles --create migd-gres.conf; cat /var/lib/migd/gres.conf") == "# lines"
+
+
 def test_a_dynamic_node_survives_a_crash_right_after_its_deletion(cluster):
     start = 'ExecStart=\nExecStart=/usr/sbin/slurmd --systemd -Z --conf "Gres=${MIGD_GRES}"'
     cluster.dynamic(f"[Service]\nEnvironmentFile=/var/lib/migd/gres.env\n{start}\n")

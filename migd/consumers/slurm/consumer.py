@@ -8,12 +8,13 @@ from migd.consumers.protocol import Consumer, Finding, News
 from migd.consumers.slurm import doctor as slurm_doctor
 from migd.consumers.slurm import files as slurm_files
 from migd.consumers.slurm import gres, slurmd
-from migd.consumers.slurm.controller import Controller
+from migd.consumers.slurm.controller import Controller, UnknownNode
+from migd.consumers.slurm.detection import find_detection
 from migd.consumers.slurm.drain import CHANGING, OUTAGE, Drain, SlurmRecord, drain_neighbours
 from migd.consumers.slurm.parse import Topology, declared_topology
 from migd.consumers.slurm.resume import SlurmResume
 from migd.core.blockers import Allocation, Impact, Inspection
-from migd.core.errors import Interrupted, MigdError, NotReady
+from migd.core.errors import Impossible, Interrupted, MigdError, NotReady
 from migd.core.model import Gpu
 from migd.core.planner import Plan
 from migd.core.settings import SlurmMode
@@ -30,10 +31,22 @@ class Slurm(Consumer):
         self._machine, self._host, self._settings = machine, machine.host, machine.settings
         self._dynamic = machine.settings.slurm is SlurmMode.DYNAMIC
         self._unanswered = ""  # why the drain of this look could not be confirmed
+        self._stopped_slurmd = False  # for a reset, in this run
+
+    def vet(self, plan: Plan) -> None:
+        empty = gres.empty_after(plan)
+        if empty and not self._is_up():
+            # Nothing is restarted, so only a layout that asks for an empty GPU is sure to keep slurmd from starting.
+            asking = [
+                change for change in plan.selected if (change.target.wanted, change.target.layout) != (None, None)
+            ]
+            empty = [change.gpu.index for change in asking if change.gpu.index in empty]
+        if empty and (danger := find_detection(self._machine).fatal_to_slurmd(empty)):
+            raise Impossible(danger)
 
     def advise(self, plan: Plan) -> Iterable[str]:
         if plan.disruptive:
-            value = gres.summary(gres.counts_after(plan, self._settings.slurm_short_types))
+            value = gres.summary(find_detection(self._machine).counts_after(plan))
             yield f"the node will register with Gres={value}" if self._dynamic else f"slurm.conf will need Gres={value}"
 
     def drain(self, impact: Impact) -> None:
@@ -43,13 +56,17 @@ class Slurm(Consumer):
         record = self._record()
         was_waiting = record.ours or bool(record.their_reason)
         try:
-            drain = Drain(self._host, self._controller(), record)
-            if (node := drain.look()) and not record.outage:
-                drain.begin(node, CHANGING)
+            controller = self._controller()
+            drain = Drain(self._host, controller, record)
+            if node := drain.look():
+                drain.begin(node, f"{OUTAGE}: {record.outage}" if record.outage else CHANGING)
+            elif not self._is_just_deleted(controller):
+                raise UnknownNode(controller.name)
             drain_neighbours(self._machine, record)
         except MigdError as error:
             # A wait can last for hours, and a restart of the controller must not end it.
-            if not was_waiting:
+            # A node that is unknown may be about to register, so that is worth a wait too.
+            if not was_waiting and not isinstance(error, UnknownNode):
                 raise
             self._unanswered = str(error)
 
@@ -58,26 +75,53 @@ class Slurm(Consumer):
         if not self._is_up():
             return found
         daemons = slurmd.running(self._host) or [slurmd.find(self._host, self._machine.systemd)]
-        # A dynamic node's slurmd is restarted later, after the node has been deleted.
-        units = [daemon.unit for daemon in daemons if daemon.unit and not self._dynamic]
-        jobs = map(Allocation, self._jobs(daemons))
-        return replace(found, allocations=(*found.allocations, *jobs), restart_units=(*found.restart_units, *units))
+        # With AutoDetect=nvml, slurmd has kept the GPUs open since 23.02. Units stop only once no job blocks.
+        in_a_reset = {holder.pid for holder in impact.holders if holder.gpu in impact.resets}
+        to_stop = [daemon.unit for daemon in daemons if daemon.unit and daemon.pid in in_a_reset]
+        return replace(
+            found,
+            allocations=(*found.allocations, *map(Allocation, self._jobs(daemons))),
+            stop_units=(*found.stop_units, *to_stop),
+            restart_units=(*found.restart_units, *self._to_restart(daemons)),
+        )
+
+    def _to_restart(self, daemons: Sequence[slurmd.Slurmd]) -> list[str]:
+        """The units that are restarted however the change ends. The return to service sees to the node's own."""
+        if self._dynamic:  # its node has to be deleted first
+            return []
+        if find_detection(self._machine).dies_on_an_empty_gpu:  # which a failed change may leave
+            daemons = daemons[1:]
+        return [daemon.unit for daemon in daemons if daemon.unit]
 
     def _jobs(self, daemons: Sequence[slurmd.Slurmd]) -> list[str]:
         trouble = self._unanswered
         if not trouble:
             controllers = [Controller(self._host, daemon, self._settings.hook_timeout) for daemon in daemons]
             try:
-                return [str(job) for controller in controllers if controller.node() for job in controller.jobs()]
+                return [job for controller in controllers for job in self._jobs_on(controller)]
             except MigdError as error:
-                if not self._record().is_open:
+                if not self._record().is_open and not isinstance(error, UnknownNode):
                     raise
                 trouble = str(error)
         return [slurmd.unanswered(self._host, trouble)]
 
+    def _jobs_on(self, controller: Controller) -> list[str]:
+        if controller.node():
+            return [str(job) for job in controller.jobs()]
+        if self._is_just_deleted(controller):
+            return []
+        raise UnknownNode(controller.name)
+
+    def _is_just_deleted(self, controller: Controller) -> bool:
+        """Slurm deletes only a node with no job. A job step shows that the record no longer tells how things stand."""
+        return self._record().deleted and controller.name == self._controller().name and not slurmd.steps(self._host)
+
+    def prepare(self, impact: Impact, found: Inspection) -> None:
+        self._stopped_slurmd = bool(found.stops) and self._record().is_open and not self._is_up()
+
     def publish(self, news: News) -> None:
         record, gpus = self._record(), store.load(self._host, Seen).gpus
-        if not (self._lines_must_stay(news, record, gpus) and self._host.path(slurm_files.LINES).exists()):
+        if not (self._lines_must_stay(news, record, gpus) and slurm_files.has_any_lines(self._host)):
             self._write_lines(news, record, gpus)
         if self._dynamic and record.gres:
             drained = bool(record.their_reason and record.unconfirmed)
@@ -95,14 +139,15 @@ class Slurm(Consumer):
         return awaited or (news.waited and self._is_up())
 
     def _write_lines(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> None:
-        host, short, is_up = self._host, self._settings.slurm_short_types, self._is_up()
+        host, is_up = self._host, self._is_up() or self._stopped_slurmd
         if not gpus:
             raise MigdError("migd has recorded no GPUs")
         if is_up and (news.touched or (self._settings.slurm_cores and not record.sockets)):
             with suppress(MigdError):  # the last chance to read a reason before slurmd's registration replaces it
                 Drain(host, self._controller(), record).look()
 
-        text, value = gres.render(gpus, short, self._cores(gpus, record)), gres.summary(gres.counts(gpus, short))
+        detection = find_detection(self._machine)
+        text, value = detection.lines(gpus, self._cores(gpus, record)), gres.summary(detection.counts(gpus))
         if is_up and not news.touched and sum(gres.counts(gpus).values()) < sum(gres.parse(record.gres).values()):
             # A card has left or been written off, and until slurmd reads the new lines it hands out what is not there.
             with suppress(MigdError):  # the return to service says that the controller is away
@@ -116,7 +161,7 @@ class Slurm(Consumer):
             record.restarted_for = record.registered_by = ""
         # A boot into the same counts leaves the controller nothing to learn, so it is not even asked.
         record.unconfirmed |= other_counts or bool(news.touched and is_up)
-        record.gres = value
+        record.gres, record.detector = value, detection.version
         store.save(host, record)
 
         slurm_files.write_lines(host, text)
@@ -128,7 +173,7 @@ class Slurm(Consumer):
             return {}
         daemon = slurmd.find(self._host, self._machine.systemd)
         declared = None
-        if daemon.conf(self._host):  # without one, even the node's name would be a question to the controller
+        if daemon.is_known_offline(self._host):
             with suppress(MigdError):
                 declared = declared_topology(daemon.read(self._host, "slurm.conf"), self._controller().name)
         declared = declared or Topology(record.sockets, record.cores_per_socket)

@@ -7,6 +7,7 @@ from migd.consumers.protocol import Finding, Level
 from migd.consumers.slurm import files as slurm_files
 from migd.consumers.slurm import gres, slurmd
 from migd.consumers.slurm.controller import Controller
+from migd.consumers.slurm.detection import Detection, find_detection
 from migd.consumers.slurm.parse import conf_setting
 from migd.consumers.slurm.slurmd import Slurmd
 from migd.core.model import Gpu, losses
@@ -14,6 +15,9 @@ from migd.core.settings import SlurmMode
 from migd.gpu import inventory
 from migd.gpu.machine import Machine
 from migd.system.host import Host
+
+# Slurm cannot limit an Include to some nodes. Where the file is missing, slurmd dies and a controller stalls.
+EVERYWHERE = "every node and controller that reads the same gres.conf needs that file, if only empty"
 
 
 def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -23,7 +27,8 @@ def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         yield Finding("slurm", Level.WARN, "there is no slurm.conf on this node", "start slurmd, and ask again")
         return
     controller = Controller(host, daemon, settings.hook_timeout)
-    if slurm_files.detects(host, daemon, controller.name):
+    detection = find_detection(machine)
+    if detection.version:
         yield Finding("slurm", Level.OK, "gres.conf has AutoDetect=nvml")
     else:
         yield _include(host, daemon)
@@ -32,17 +37,29 @@ def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         remedy = "install the example drop-in for slurmd, or set MIGD_SLURM=yes"
         yield Finding("slurm", Level.FAIL, "MIGD_SLURM is dynamic, but slurmd does not run with -Z", remedy)
     if gpus and not losses(gpus):
-        yield _counts(machine, daemon, controller, inventory.describe(host, gpus))
+        seen = inventory.describe(host, gpus)
+        if danger := detection.fatal_to_slurmd(gres.empty(seen)):
+            yield Finding("slurm", Level.FAIL, danger, "change the layout before slurmd is restarted")
+        yield _counts(host, daemon, controller, detection, seen)
 
 
 def _include(host: Host, daemon: Slurmd) -> Finding:
     folder = os.path.dirname(daemon.conf(host))
     included = [os.path.join(folder, line["include"]) for line in daemon.read(host, "gres.conf") if "include" in line]
     ours = os.path.realpath(host.path(slurm_files.LINES))
-    if any(os.path.realpath(host.path(file)) == ours for file in (f"{folder}/gres.conf", *included)):
-        return Finding("slurm", Level.OK, f"gres.conf includes {slurm_files.LINES}")
-    text = f"{folder}/gres.conf neither includes migd's lines nor has AutoDetect=nvml, so it goes stale at a change"
-    return Finding("slurm", Level.FAIL, text, f"put `Include {slurm_files.LINES}` in place of its GPU lines")
+    if not any(os.path.realpath(host.path(file)) == ours for file in (f"{folder}/gres.conf", *included)):
+        file = "the controller's gres.conf" if daemon.is_configless(host) else f"{folder}/gres.conf"
+        text = f"{file} neither includes migd's lines nor has AutoDetect=nvml, so it goes stale at a change"
+        remedy = (
+            f"use AutoDetect=nvml for this node; or first make an empty {slurm_files.LINES} on every other node and "
+            f"controller that reads this gres.conf, and then put `Include {slurm_files.LINES}` in place of this "
+            "node's GPU lines"
+        )
+        return Finding("slurm", Level.FAIL, text, remedy)
+    if not os.path.exists(ours):
+        text = f"gres.conf includes {slurm_files.LINES}, which is missing, so slurmd cannot start"
+        return Finding("slurm", Level.FAIL, text, f"select a label; {EVERYWHERE}")
+    return Finding("slurm", Level.OK, f"gres.conf includes {slurm_files.LINES}; {EVERYWHERE}")
 
 
 def _confinement(host: Host, daemon: Slurmd, name: str) -> Iterator[Finding]:
@@ -55,15 +72,14 @@ def _confinement(host: Host, daemon: Slurmd, name: str) -> Iterator[Finding]:
         yield Finding("slurm", Level.WARN, text, "add task/cgroup to TaskPlugin in slurm.conf")
 
 
-def _counts(machine: Machine, daemon: Slurmd, controller: Controller, gpus: gres.Gpus) -> Finding:
-    short, node = machine.settings.slurm_short_types, controller.node()
-    value = gres.summary(gres.counts(gpus, short))
+def _counts(host: Host, daemon: Slurmd, controller: Controller, detection: Detection, gpus: gres.Gpus) -> Finding:
+    node, value = controller.node(), gres.summary(detection.counts(gpus))
     if not node:
         return Finding("slurm", Level.FAIL, f"the controller does not know {controller.name}", "restart slurmd")
     # Of a rejected node, the controller shows the count that slurmd reported, and not the one it wants.
-    declared = slurm_files.declared(machine.host, daemon, controller.name) if node.rejected else None
+    declared = slurm_files.declared(host, daemon, controller.name) if node.rejected else None
     configured = node.gpus if declared is None else declared
-    if not slurm_files.agrees(machine.host, daemon, controller.name, configured, gpus, short):
+    if not detection.agrees(configured, gpus):
         text = f"Slurm counts other GPUs on {controller.name} than it has"
         if node.is_dynamic:
             return Finding("slurm", Level.FAIL, text, f"delete the node, and have slurmd register Gres={value}")

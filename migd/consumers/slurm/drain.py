@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from migd.consumers.slurm import slurmd
 from migd.consumers.slurm.controller import Controller
-from migd.consumers.slurm.parse import SlurmNode
+from migd.consumers.slurm.parse import SILENT, SlurmNode
 from migd.core.errors import NotReady
 from migd.gpu.machine import Machine
 from migd.state import store
@@ -40,6 +40,7 @@ class SlurmRecord(store.Record):
     deleted: bool = False  # while a dynamic node is between its deletion and getting its drain back
     registered_by: str = ""  # the slurmd that registered after the last deletion, so that it is not deleted again
 
+    detector: str = ""  # Slurm's version if slurmd asks NVML itself, for a boot with no gres.conf to read
     sockets: int = 0  # as the controller last had them, for a boot with no slurm.conf to read
     cores_per_socket: int = 0
 
@@ -61,7 +62,7 @@ class Drain:
         if not node:
             return None
         self.learn_from(node)
-        if record.their_reason and node.reason != record.their_reason:
+        if record.their_reason and (node.reason != record.their_reason or not node.out_of_service):
             if node.out_of_service:
                 self._controller.set_reason(record.their_reason)
             else:
@@ -74,12 +75,14 @@ class Drain:
         """A reason of Slurm's own may have replaced any other, so it changes nothing that is known."""
         record = self._record
         record.sockets, record.cores_per_socket = node.topology
+        # A reason outlasts its drain, and `scontrol reboot ASAP` drains a node under whatever reason it finds.
+        is_left_over = node.awaits_reboot and not record.ours and not record.their_reason
         if not node.out_of_service:
             record.ours = False
             if not record.deleted:  # the deletion forgets a drain; otherwise somebody has lifted it
                 record.their_reason = ""
-        elif node.reason.startswith(OWN_REASONS):
-            record.ours = not record.their_reason
+        elif node.reason.startswith(OWN_REASONS) and not is_left_over:
+            record.ours = node.drained and not record.their_reason
         elif node.reason and not node.has_slurms_own_reason and not node.is_only_away:
             record.ours, record.their_reason, record.state_before = False, node.reason, _state(node)
         store.save(self._host, record)
@@ -87,7 +90,9 @@ class Drain:
     def begin(self, node: SlurmNode, reason: str) -> None:
         """Drain the node, or say anew why it is drained. A node that is someone else's keeps their reason."""
         record, reason = self._record, " ".join(reason.split())
-        if (node.out_of_service and not record.ours) or node.reason == reason:
+        # A node that is only silent can be let in at any moment, in the middle of the change too.
+        is_silent = not node.drained and not node.awaits_reboot and node.reason.startswith((SILENT, *OWN_REASONS))
+        if (node.out_of_service and not record.ours and not is_silent) or (node.drained and node.reason == reason):
             return
         if not record.ours:
             record.ours, record.state_before = True, _state(node)
@@ -95,11 +100,11 @@ class Drain:
             log.info(f"draining {self._controller.name}: {reason.removeprefix('migd: ')}")
         self._controller.drain(reason)
 
-    def end(self) -> None:
+    def end(self, node: SlurmNode) -> None:
         """Resume the node if the drain is migd's, and forget it either way."""
         record = self._record
         if record.ours:
-            self._controller.resume()
+            self._controller.undrain(node, was_silent="DOWN" in record.state_before)
             log.info(f"resumed {self._controller.name}")
         record.ours, record.their_reason, record.state_before = False, "", ""
         store.save(self._host, record)
@@ -111,8 +116,7 @@ def _state(node: SlurmNode) -> str:
 
 def drain_neighbours(machine: Machine, record: SlurmRecord) -> None:
     for controller in _neighbours(machine):
-        node = controller.node()
-        if node and not node.out_of_service:
+        if not controller.known_node().out_of_service:
             record.neighbours = sorted({*record.neighbours, controller.name})
             store.save(machine.host, record)
             log.info(f"draining {controller.name}, which shares this host")
@@ -129,8 +133,8 @@ def resume_neighbours(machine: Machine, record: SlurmRecord) -> None:
         if node and (node.rejected or (node.out_of_service and node.has_slurms_own_reason)):
             command = controllers[name].resume_command
             raise NotReady(f"{name} stays drained; see that its Gres= in slurm.conf is right, then run:\n{command}")
-        if node and node.out_of_service and node.reason.startswith(CHANGING):
-            controllers[name].resume()
+        if node and node.drained and node.reason.startswith(CHANGING):
+            controllers[name].undrain(node)
             log.info(f"resumed {name}")
         record.neighbours.remove(name)
         store.save(machine.host, record)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from migd.consumers.slurm import gres
 from migd.consumers.slurm.drain import PLACEHOLDER
-from migd.consumers.slurm.parse import SlurmNode, Topology, conf_setting, node_line, parse_node
+from migd.consumers.slurm.parse import SlurmNode, Topology, node_line, parse_node
 from migd.consumers.slurm.slurmd import Slurmd
 from migd.core.errors import MigdError
 from migd.state import store
@@ -17,6 +17,11 @@ LINES = f"{store.STATE}/gres.conf"
 VARIABLES = f"{store.STATE}/gres.env"
 NOTE = f"{store.RUNTIME}/slurm-node"
 _HEADING = "# Written by migd at each boot and change.\n"
+
+
+def has_any_lines(host: Host) -> bool:
+    """An empty file only holds the place, as on a node that shares its gres.conf."""
+    return bool(files.text_if_any(host.path(LINES)))
 
 
 def has_lines(host: Host, text: str) -> bool:
@@ -62,20 +67,10 @@ def _write(host: Host, name: str, text: str) -> None:
         raise MigdError(f"cannot write {path}: {error.strerror}") from None
 
 
-def detects(host: Host, slurmd: Slurmd, name: str) -> bool:
-    """Whether slurmd asks NVML for the devices."""
-    return "nvml" in conf_setting(slurmd.read(host, "gres.conf"), "autodetect", name).lower()
-
-
 def declared(host: Host, slurmd: Slurmd, name: str) -> gres.Counts | None:
     """The counts in this node's copy of slurm.conf. None if that has no line for the node."""
     line = node_line(slurmd.read(host, "slurm.conf"), name)
     return None if line is None else gres.parse(line.get("gres", ""))
-
-
-def agrees(host: Host, slurmd: Slurmd, name: str, configured: gres.Counts, gpus: gres.Gpus, short: bool) -> bool:
-    detected = gres.counts(gpus) if detects(host, slurmd, name) else None
-    return gres.agrees(configured, gres.counts(gpus, short), detected)
 
 
 def slurm_cores(host: Host, address: str, declared: Topology) -> str:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from migd.core.errors import MigdError
+from migd.core.model import Gpu, Instance
 from migd.core.planner import Plan
 from migd.core.seen import SeenGpu
 
@@ -31,7 +32,13 @@ def type_of(model: str, profile: str | None, short: bool) -> str:
     return family[1] if short and family else name
 
 
-def records(gpus: Gpus, short: bool = False) -> list[GresLine]:
+def _profile_name(profile: str, memory_mib: int, by_memory: bool) -> str:
+    """`by_memory` is how Slurm detected a slice before 23.02.6: by its GPU instance's slices and rounded memory."""
+    slices = re.search(r"([0-9]+)g\.", profile)
+    return f"{slices[1]}g.{(memory_mib + 512) // 1024}gb" if by_memory and slices else profile
+
+
+def records(gpus: Gpus, short: bool = False, by_memory: bool = False) -> list[GresLine]:
     found = []
     for gpu in gpus:
         if gpu.lost:
@@ -39,26 +46,59 @@ def records(gpus: Gpus, short: bool = False) -> list[GresLine]:
         for slice_ in gpu.devices.values() if gpu.mig else [None]:
             if not (files := gpu.device_files(slice_)):
                 raise MigdError(f"the driver does not tell the device files of GPU {gpu.index}")
-            found.append(GresLine(type_of(gpu.name, slice_.profile if slice_ else None, short), files, gpu.address))
+            profile = _profile_name(slice_.profile, slice_.memory_mib, by_memory) if slice_ else None
+            found.append(GresLine(type_of(gpu.name, profile, short), files, gpu.address))
     return found
 
 
-def counts(gpus: Gpus, short: bool = False) -> Counts:
-    return dict(Counter(line.type for line in records(gpus, short)))
+def counts(gpus: Gpus, short: bool = False, by_memory: bool = False) -> Counts:
+    return dict(Counter(line.type for line in records(gpus, short, by_memory)))
 
 
-def counts_after(plan: Plan, short: bool = False) -> Counts:
+def counts_after(plan: Plan, short: bool = False, by_memory: bool = False) -> Counts:
     """What `counts` will give once the plan has been carried out."""
-    changes = {change.gpu.index: change for change in plan.selected}
     types = []
-    for gpu in (gpu for gpu in plan.gpus if not gpu.lost):
-        change = changes.get(gpu.index)
-        enabled, instances = (change.target.enabled, change.after) if change else (gpu.mode, gpu.instances)
+    for gpu, enabled, instances in _after(plan):
         if not enabled:
             types.append(type_of(gpu.name, None, short))
         for instance in sorted(instances, key=lambda instance: instance.start):
-            types += [type_of(gpu.name, instance.profile.device_name(c.slices), short) for c in instance.computes]
+            for compute in instance.computes:
+                profile = instance.profile.device_name(compute.slices)
+                types.append(type_of(gpu.name, _profile_name(profile, instance.profile.memory_mib, by_memory), short))
     return dict(Counter(types))
+
+
+def _after(plan: Plan) -> Iterator[tuple[Gpu, bool, Sequence[Instance]]]:
+    """Each GPU that can be reached, with the mode and the instances that the plan leaves it."""
+    changes = {change.gpu.index: change for change in plan.selected}
+    for gpu in plan.gpus:
+        if change := changes.get(gpu.index):
+            yield gpu, change.target.enabled, change.after
+        elif not gpu.lost:
+            yield gpu, bool(gpu.mode), gpu.instances
+
+
+def empty(gpus: Gpus) -> list[int]:
+    """The indexes of the GPUs that have MIG on and no slices. They get no line."""
+    return [gpu.index for gpu in gpus if gpu.mig and not gpu.devices]
+
+
+def empty_after(plan: Plan) -> list[int]:
+    """What `empty` will give once the plan has been carried out."""
+    return [
+        gpu.index
+        for gpu, enabled, instances in _after(plan)
+        if enabled and not any(instance.computes for instance in instances)
+    ]
+
+
+def empty_gpu_warnings(gpus: Gpus) -> list[str]:
+    indexes = empty(gpus)
+    return [
+        f"GPU {gpu.index} ({gpu.address}) is left out: it has MIG on and no slices, so no job can use it"
+        for gpu in gpus
+        if gpu.index in indexes
+    ]
 
 
 def summary(counted: Counts) -> str:
@@ -66,10 +106,10 @@ def summary(counted: Counts) -> str:
     return ",".join(f"gpu:{kind}:{count}" for kind, count in counted.items())
 
 
-def render(gpus: Gpus, short: bool = False, cores: Mapping[str, str] | None = None) -> str:
+def render(gpus: Gpus, short: bool = False, cores: Mapping[str, str] | None = None, by_memory: bool = False) -> str:
     """`cores` has the value of Cores= by the address of a GPU."""
-    lines = [f"# In slurm.conf: Gres={summary(counts(gpus, short))}"]
-    for kind, files, address in records(gpus, short):
+    lines = [f"# In slurm.conf: Gres={summary(counts(gpus, short, by_memory))}"]
+    for kind, files, address in records(gpus, short, by_memory):
         line = f"Name=gpu Type={kind} {'MultipleFiles' if len(files) > 1 else 'File'}={','.join(files)}"
         lines.append(f"{line} Cores={cores[address]}" if cores and address in cores else line)
     return "\n".join(lines) + "\n"

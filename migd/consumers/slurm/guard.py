@@ -25,9 +25,13 @@ class SlurmGuard(Consumer):
     def advise(self, plan: Plan) -> Iterable[str]:
         if plan.disruptive and self._slurm_runs():
             from migd.consumers.slurm import gres
+            from migd.consumers.slurm.detection import find_detection
 
-            value = gres.summary(gres.counts_after(plan, self._machine.settings.slurm_short_types))
+            detection = find_detection(self._machine)
+            value = gres.summary(detection.counts_after(plan))
             yield f"slurmd runs here, and slurm.conf will need Gres={value}; {ADVICE}"
+            if danger := detection.fatal_to_slurmd(gres.empty_after(plan)):
+                yield danger
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         if not self._slurm_runs():
@@ -56,8 +60,7 @@ def given_gpus(machine: Machine) -> list[str]:
     for daemon in daemons or [slurmd.find(host, machine.systemd)]:
         controller = Controller(host, daemon, machine.settings.hook_timeout)
         try:
-            node = controller.node()
-            jobs = controller.jobs() if node and node.gpus_in_use else []
+            jobs = controller.jobs() if controller.known_node().gpus_in_use else []
         except MigdError as error:
             return [slurmd.unanswered(host, str(error))]
         # A job that has the node to itself is given the GPUs without asking.

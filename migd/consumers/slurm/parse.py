@@ -8,11 +8,16 @@ from migd.consumers.slurm import gres
 
 Line = dict[str, str]  # the Key=value pairs of one line of a conf, with the keys in lower case
 
+SILENT = "Not responding"  # with ReturnToService=1, Slurm lets a node in again only if it has this very reason
+
 _PAIR = re.compile(r"""\b([A-Za-z]\w*)\s*=\s*("[^"]*"|\S*)""")
 _RANGES = re.compile(r"\[([0-9,-]+)\]")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _IN_USE = re.compile(r"(?:gres[:/])?(?:gpu|shard|mps)(?::[^:]*)?:([0-9]+)")
-_GRES_REASON = re.compile(r"Invalid GRES|gres/\S+ (count (too low|reported lower|changed)|GRES (core|autodetected))")
+_GRES_REASON = re.compile(
+    r"Invalid GRES|gres/\S+ (count (too low|reported lower|changed)|GRES (core|autodetected)"
+    r"|type (changed and jobs|\(\S*\) reported but not configured))"
+)
 
 
 class Topology(NamedTuple):
@@ -35,6 +40,16 @@ class SlurmNode(NamedTuple):
         return not self.flags.isdisjoint(("DRAIN", "DOWN", "FAIL"))
 
     @property
+    def drained(self) -> bool:
+        """Only this tells. From 23.11 on, a node that has been resumed keeps its reason."""
+        return "DRAIN" in self.flags
+
+    @property
+    def awaits_reboot(self) -> bool:
+        """`scontrol reboot` is not through. A node that has come back and been rejected keeps the flag for a while."""
+        return "REBOOT_REQUESTED" in self.flags or ("REBOOT_ISSUED" in self.flags and not self.rejected)
+
+    @property
     def rejected(self) -> bool:
         return "INVALID_REG" in self.flags
 
@@ -46,7 +61,7 @@ class SlurmNode(NamedTuple):
     @property
     def is_only_away(self) -> bool:
         """Slurm takes a silent or rebooting node out of service, and mostly lets it in again when it registers."""
-        return "REBOOT_ISSUED" in self.flags or ("DRAIN" not in self.flags and self.reason == "Not responding")
+        return "REBOOT_ISSUED" in self.flags or (not self.drained and self.reason == SILENT)
 
     @property
     def is_dynamic(self) -> bool:
@@ -75,6 +90,12 @@ def parse_node(shown: str) -> SlurmNode:
     )
 
 
+def nodes_on(hostname: str, shown: str) -> list[str]:
+    """The nodes that the controller has on this host, from `scontrol --oneliner show node`."""
+    nodes = re.findall(r"(?m)^NodeName=(\S+) .*? NodeHostName=(\S+)", shown)
+    return [name for name, its_host in nodes if its_host == hostname]
+
+
 def parse_conf(text: str) -> list[Line]:
     """`Include FILE` comes as the pair include=FILE."""
     found = []
@@ -87,12 +108,14 @@ def parse_conf(text: str) -> list[Line]:
 
 
 def conf_setting(conf: Iterable[Line], key: str, name: str) -> str:
-    """The last value of a key, among the lines that are for every node or for this one."""
-    value = ""
+    """The last value of a key among the lines for this node, or else among those for every node."""
+    own = general = ""
     for line in conf:
-        if key in line and ("nodename" not in line or is_listed(name, line["nodename"])):
-            value = line[key]
-    return value
+        if key in line and "nodename" not in line:
+            general = line[key]
+        elif key in line and is_listed(name, line["nodename"]):
+            own = line[key]
+    return own or general
 
 
 def node_line(conf: Iterable[Line], name: str) -> Line | None:

@@ -1,10 +1,12 @@
 """Returning a Slurm node to service after a change. Each step is safe to take again, so any run can go on with it."""
 
+import hashlib
 from contextlib import suppress
 
 from migd.consumers.slurm import files as slurm_files
 from migd.consumers.slurm import gres, slurmd
 from migd.consumers.slurm.controller import Controller
+from migd.consumers.slurm.detection import find_detection
 from migd.consumers.slurm.drain import CHANGING, DISAGREES, Drain, SlurmRecord, resume_neighbours
 from migd.consumers.slurm.parse import SlurmNode
 from migd.core.errors import MigdError, NotReady, TimedOut
@@ -12,7 +14,7 @@ from migd.core.settings import SlurmMode
 from migd.gpu.machine import Machine
 from migd.state import store
 from migd.state.node import Seen
-from migd.system import files, log
+from migd.system import log
 from migd.system.process import wait_until
 
 PATIENCE = 15.0  # for slurmd to start and register, which takes a second or two; after that the daemon asks again
@@ -31,6 +33,7 @@ class SlurmResume:
         self._slurmd = slurmd.find(machine.host, machine.systemd)
         self._controller = Controller(machine.host, self._slurmd, machine.settings.hook_timeout)
         self._drain = Drain(machine.host, self._controller, record)
+        self._detection = find_detection(machine)
 
     def to_service(self) -> None:
         record = self._record
@@ -39,6 +42,9 @@ class SlurmResume:
 
         node = self._look_behind_slurms_reason()
         if record.unconfirmed:
+            # Each step below may restart slurmd, and the one that runs at least keeps the node reachable.
+            if danger := self._detection.fatal_to_slurmd(gres.empty(store.load(self._host, Seen).gpus)):
+                raise NotReady(f"slurmd is not restarted: {danger}")
             if self._dynamic:
                 node = self._register_anew(node)
             if not node:
@@ -53,7 +59,7 @@ class SlurmResume:
                     f"{self._controller.resume_command}"
                 )
         if node:
-            self._drain.end()
+            self._drain.end(node)
         self._forget()
 
     def _look_behind_slurms_reason(self) -> SlurmNode | None:
@@ -93,13 +99,12 @@ class SlurmResume:
         resume_neighbours(self._machine, record)
 
     def _declared(self) -> gres.Counts | None:
-        if not self._slurmd.conf(self._host):  # without one, even the node's name would be a question to the controller
+        if not self._slurmd.is_known_offline(self._host):
             return None
         return slurm_files.declared(self._host, self._slurmd, self._controller.name)
 
     def _counts_agree(self, counts: gres.Counts) -> bool:
-        gpus, short = store.load(self._host, Seen).gpus, self._machine.settings.slurm_short_types
-        return slurm_files.agrees(self._host, self._slurmd, self._controller.name, counts, gpus, short)
+        return self._detection.agrees(counts, store.load(self._host, Seen).gpus)
 
     def _agrees(self, node: SlurmNode) -> bool:
         """Of a rejected node, the controller shows the count that slurmd reported, and not the one it wants."""
@@ -142,6 +147,8 @@ class SlurmResume:
         self._drain.begin(node, CHANGING)
         if jobs := self._controller.jobs():
             raise NotReady(f"the node can register its new devices only after {', '.join(map(str, jobs))}")
+        if node.awaits_reboot:  # which the deletion would cancel
+            raise NotReady("the node can register its new devices only after the reboot that Slurm has been asked for")
         record.deleted, record.stale_slurmd = True, self._slurmd.process  # slurmd registers only when it starts
         store.save(self._host, record)
         slurm_files.write_variables(self._host, record.gres, drained=bool(record.their_reason))
@@ -173,10 +180,10 @@ class SlurmResume:
         return node if node and is_new and node.slurmd_started >= int(daemon.started - CLOCK_SLACK) else None
 
     def _situation(self) -> str:
-        stamp = files.stamp(self._host.path(self._slurmd.conf(self._host)))
-        # A configless slurmd writes its copy anew at each start, which must not earn it another.
-        edited = stamp.changed_ns if stamp and not self._slurmd.is_configless(self._host) else 0
-        return f"{edited} {self._controller.conf_loaded()}"
+        """All that could make a new slurmd fare better than the last one did."""
+        # By content, since a configless slurmd and configuration management both write unchanged files anew.
+        confs = repr([self._slurmd.read(self._host, name) for name in ("slurm.conf", "gres.conf")])
+        return f"{hashlib.sha256(confs.encode()).hexdigest()[:16]} {self._controller.started()}"
 
     def _restart_for(self, situation: str) -> None:
         self._restart_slurmd()

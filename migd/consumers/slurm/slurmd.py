@@ -45,6 +45,19 @@ class Slurmd:
     def is_dynamic(self) -> bool:
         return "-Z" in self.arguments
 
+    @property
+    def is_named_by_controller(self) -> bool:
+        """`slurmd -F` is given one of the nodes that slurm.conf has as FUTURE."""
+        return any(word.startswith("-F") for word in self.arguments)
+
+    def is_known_offline(self, host: Host) -> bool:
+        """Whether its conf and its node's name can be had without the controller, which a boot must not wait for."""
+        return bool(self.conf(host)) and not self.is_named_by_controller
+
+    @property
+    def pid(self) -> int:
+        return int(self.process.partition(":")[0] or 0)
+
     def is_configless(self, host: Host) -> bool:
         return self.conf(host) == _CONFIGLESS_CONF
 

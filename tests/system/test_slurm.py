@@ -325,7 +325,8 @@ def test_slurm_is_found_below_opt_with_its_own_conf_and_name(cluster):
     assert f"Slurm job {job}" in cluster.run("migd switch all-1g.10gb").stderr
     cluster.finish(job)
     cluster.sh("migd switch all-1g.10gb")  # eight devices again, which agrees with an untyped count
-    assert cluster.in_service() and cluster.show("slurmd", "MainPID") != slurmd
+    eventually(cluster.in_service)  # Slurm shows a resumed node as not responding until it has heard from it
+    assert cluster.show("slurmd", "MainPID") != slurmd
     assert cluster.sh("grep -c 'Type=1g.10gb ' /var/lib/migd/gres.conf") == "8"
     assert "/opt/slurm/conf/gres.conf" not in cluster.ask("migd doctor") and cluster.runs_a_job("gpu:1")
 

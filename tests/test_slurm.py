@@ -1,6 +1,5 @@
 """Slurm's formats and files, and finding slurmd. tests/system has the tests with a real Slurm."""
 
-import os
 
 import pytest
 from harness import BALANCED_AT, entry
@@ -116,7 +115,6 @@ def fake_slurmd(bench, uid, *arguments, environment=""):
     (folder / "status").unlink()
     (folder / "status").write_text(f"Uid:\t{uid}\n")
     (folder / "exe").symlink_to("/opt/slurm/sbin/slurmd")
-    (folder / "stat").symlink_to(f"/proc/{os.getpid()}/stat")
     (folder / "cmdline").write_text("\0".join(["slurmd", *arguments, ""]))
     (folder / "environ").write_text(environment)
 

@@ -293,6 +293,12 @@ def test_only_the_mode_may_be_set_while_no_slurmd_runs_that_would_die_of_it(dete
     assert bench.layout() == [{}]
 
 
+def test_a_slurmd_that_could_have_died_is_restarted_after_a_good_change_before_slurm_conf_agrees(detecting):
+    bench, slurm = detecting("22.05.8")
+    fails(bench, "switch", "three")
+    assert slurm.log() == ["start n1"]
+
+
 def test_slurmd_is_not_restarted_into_an_empty_gpu_that_a_failed_change_has_left(detecting):
     bench, slurm = detecting("22.05.8")
     bench.seed({})

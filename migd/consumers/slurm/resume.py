@@ -50,7 +50,7 @@ class SlurmResume:
             if not node:
                 raise NotReady(f"Slurm's controller does not know the node {self._controller.name}")
             # While the counts plainly differ, a restart would only have Slurm drain the node itself.
-            if self._agrees(node) or (node.rejected and not node.is_dynamic):
+            if self._agrees(node) or (not node.is_dynamic and (node.rejected or self._is_restart_owed(node))):
                 node = self._have_slurmd_read(node)
             self._require_agreement(node)
             if node.out_of_service and not record.ours and not record.their_reason:
@@ -61,6 +61,14 @@ class SlurmResume:
         if node:
             self._drain.end(node)
         self._forget()
+
+    def _is_restart_owed(self, node: SlurmNode) -> bool:
+        """The change has left this restart to us, as it could not know whether every GPU would get its slices.
+
+        It cannot wait for slurm.conf: 22.05 may go on showing the old devices if the old slurmd reports them again.
+        """
+        is_stale = self._slurmd.process == self._record.stale_slurmd
+        return is_stale and node.drained and self._detection.dies_on_an_empty_gpu
 
     def _look_behind_slurms_reason(self) -> SlurmNode | None:
         node, record = self._drain.look(), self._record

@@ -1,6 +1,5 @@
 """Slurm's formats and files, and finding slurmd. tests/system has the tests with a real Slurm."""
 
-
 import pytest
 from harness import BALANCED_AT, entry
 

@@ -75,7 +75,7 @@ def test_every_assumption_is_confirmed_and_the_node_is_left_as_it_was(node, star
 def test_other_architectures_pass_and_get_mig_turned_off_again(node, start, model, unchecked):
     bench = node(model, driver=535)
     assert (start(bench).wait().code, standing(bench)) == (0, (False, False, {})), written(bench)
-    assert len(results(bench, "not checked")) == unchecked
+    assert len(results(bench, "not checked")) == unchecked + len(NEED_DEVICES)
 
 
 @pytest.mark.parametrize(

@@ -184,3 +184,11 @@ def test_with_the_setting_absent_a_controller_that_is_away_blocks_and_no_turns_t
     result = bench.migd("switch", "all-1g")
     assert (result.code, "Unable to contact" in result.err, bench.changes()) == (3, True, [])
     assert "MIGD_SLURM" not in bench.ok("switch", "all-1g", env={"MIGD_SLURM": "no"}).err
+
+
+def test_export_warns_of_a_gpu_with_mig_on_and_no_slices(node):
+    bench = node("2xa100-40gb")
+    bench.seed({0: "7g.40gb"}, 0)
+    assert not bench.ok("export", "-o", "gres").err
+    bench.seed({}, 1)
+    assert "warning: GPU 1" in bench.ok("export", "-o", "gres").err

@@ -25,7 +25,9 @@ def export(context: Context) -> int:
     gpus = context.gpus()
     if output_format == "gres":
         notes = [f"{gpu} is left out: {gpu.lost}" for gpu in gpus if gpu.lost]
-        text = gres.render(inventory.describe(context.host, gpus), short_types)
+        seen = inventory.describe(context.host, gpus)
+        notes += gres.empty_gpu_warnings(seen)
+        text = gres.render(seen, short_types)
     else:
         notes = configs.inexpressible(gpus, pins)
         named = stored_names.named_slices(context.host, stored_names.CurrentNames)

@@ -11,12 +11,15 @@ import signal
 import stat
 import subprocess
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 ROOT = Path("/var/lib/fake-gpus")
 IN_CONTAINER = Path("/etc/fake-gpus-in-container")  # while this exists, the library loads only by its full path
 # While this exists, device files are real devices, which migd has to make. No test opens one of the GPUs' major.
 DEVICES = Path("/etc/fake-gpus-devices")
+TIMES = Path("/run/fake-gpus-times")
 GPU_MAJOR, CAPS_MAJOR, OTHER_MAJOR = 195, 120, 121  # the last two are set aside for experiments, and have no driver
 
 
@@ -26,6 +29,33 @@ class Cuda:
     def __getattr__(self, name):
         own = [path for path in Path("/dev/nvidia-caps").iterdir() if path.stat().st_mode & 0o777 == 0o400]
         return lambda *_: 0 if all(os.access(path, os.R_OK) for path in ["/dev/nvidiactl", *own]) else 100
+
+
+class Timed:
+    """Notes how long the simulated driver takes to load and to answer, so that a benchmark can set that aside."""
+
+    def __init__(self, load):
+        self._notes = os.open(TIMES, os.O_WRONLY | os.O_APPEND)
+        self._library = self._timed(load)
+
+    def __getattr__(self, name):
+        return partial(self._timed, getattr(self._library, name))
+
+    def _timed(self, function, *args):
+        began = time.perf_counter()
+        answer = function(*args)
+        os.write(self._notes, f"{time.perf_counter() - began}\n".encode())
+        return answer
+
+
+def load_simulator():
+    from migd.sim import rules
+    from migd.sim.libnvml import Library
+    from migd.sim.node import Node
+
+    if DEVICES.exists():
+        rules._make_capability = show_access_file
+    return Library(Node(ROOT))
 
 
 def replace_library():
@@ -38,13 +68,7 @@ def replace_library():
             return real(name, *args, **options)
         if IN_CONTAINER.exists() and not os.path.exists(name):
             raise OSError(f"{name}: cannot open shared object file")
-        from migd.sim import rules
-        from migd.sim.libnvml import Library
-        from migd.sim.node import Node
-
-        if DEVICES.exists():
-            rules._make_capability = show_access_file
-        return Library(Node(ROOT))
+        return Timed(load_simulator) if TIMES.exists() else load_simulator()
 
     ctypes.CDLL = load
 

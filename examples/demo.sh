@@ -1,5 +1,6 @@
 #!/bin/sh
-# Shows the daemon partition a simulated node and follow an edit of its conf. Needs no GPU and no root.
+# Shows the daemon partition a simulated node, follow an edit of its conf, and open a pool.
+# Needs no GPU and no root.
 set -eu
 migd=${MIGD:-migd}
 XDG_STATE_HOME=$(mktemp -d)
@@ -31,3 +32,16 @@ run plan -c all-1g.5gb
 say "The conf is edited to select it, and the daemon follows."
 echo MIGD_SELECTED_CONFIG=all-1g.5gb >"$conf"
 run status --wait 30
+
+say "Now the GPUs become a pool, which is empty space."
+run switch all-pool
+
+say "A job asks for 20 GB, and gets a new slice for as long as it runs. This one runs migd status."
+run run 20gb -- "$migd" --simulate 2xa100-40gb status
+
+say "The job has ended, so its slice goes."
+for _ in $(seq 100); do
+    if ! run status 2>/dev/null | grep -q 4g.20gb; then break; fi
+    sleep 0.2
+done
+run status

@@ -43,6 +43,8 @@ class SimulatedHost(Host):
         (folder / "cgroup").write_text(f"0::{cgroup}\n")
 
     def ask(self, argv: Sequence[str], timeout: float, environment: Mapping[str, str] | None = None) -> str:
+        if list(argv) == ["getent", "passwd", str(os.getuid())] and (name := os.environ.get("USER")):
+            return f"{name}:x"  # the node's one user is whoever simulates it
         raise MigdError(f"{argv[0]} is not simulated")
 
     def require_root(self, purpose: str) -> None:

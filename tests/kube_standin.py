@@ -1,26 +1,30 @@
-"""Stands in for the API server, kubelet and a device plugin of a simulated node.
+"""Stands in for the API server, kubelet, a device plugin and a DRA driver of a simulated node.
 
-The cluster settles between any two requests, so nothing here depends on time. tests/system has the real ones.
+The cluster settles between any two requests, so nothing here depends on time. kube_contract.py holds each answer of
+the API server and of kubelet to that of the real program. nvidia_plugin.py says what the plugin follows. The DRA pods
+have the labels of NVIDIA/gpu-operator at a22dbf67 and of the chart of NVIDIA/k8s-dra-driver-gpu at 22407113.
 """
 
 import json
 import socketserver
 import threading
 import uuid
-from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
 
+import nvidia_plugin
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
 
 import migd.daemon.cluster  # noqa: F401  (imported before the forks, so that each run need not)
-from migd.sim.rules import profile_of
 
 NODE = "gpu-1"
 DEPLOY = "nvidia.com/gpu.deploy."
 SWITCH = f"{DEPLOY}device-plugin"
+DRA_SWITCH, DRA_DRIVER = f"{DEPLOY}dra-driver", "gpu.nvidia.com"
+NOW = "2026-01-01T00:00:00Z"
 KUBEADM = "/etc/kubernetes/kubelet.conf"
 
 
@@ -38,7 +42,8 @@ def pod(name, labels=None, owner=None, phase="Running", main=None, **spec):
     about = {"namespace": "ns", "name": name, "uid": str(uuid.uuid4()), "labels": labels or {}}
     about["ownerReferences"] = [{"kind": owner}] if owner else []
     spec = {"containers": [{"name": "main", **(main or {})}], **spec}
-    return {"metadata": about, "spec": spec, "status": {"phase": phase, "startTime": "2026-01-01T00:00:00Z"}}
+    running = [{"name": spec["containers"][0]["name"], "ready": True, "state": {"running": {}}}]
+    return {"metadata": about, "spec": spec, "status": {"phase": phase, "startTime": NOW, "containerStatuses": running}}
 
 
 def _merge(into, patch):
@@ -52,15 +57,22 @@ def _merge(into, patch):
 
 
 class Cluster:
-    def __init__(self, bench, plugin="operator", root="/var/lib/kubelet"):
-        self.bench, self.root, self.plugin = bench, root, plugin
+    def __init__(self, bench, plugin="operator", root="/var/lib/kubelet", strategy="mixed", stated=True):
+        """A strategy that is not `stated` is in the plugin's config file, and so not in its pod."""
+        self.bench, self.root, self.plugin, self.strategy, self.stated = bench, root, plugin, strategy, stated
         about = {"name": NODE, "uid": "1", "resourceVersion": "1", "labels": {}, "annotations": {}}
         self.node = {"metadata": about, "spec": {}, "status": {"allocatable": {}}}
         self.labels, self.pods, self.configmap = about["labels"], {}, None
         self.offers, self.containers = {}, {}  # kubelet's: ids by resource, and an encoded container by pod
+        self.checkpointed, self.prepared, self.claims = [], [], {}
+        self.daemon_sets = {}  # besides the plugin's: by name, the label that it selects on and what makes its pod
+        self.uncached = set()  # the pods that the API server's cache has not heard of
+        self.dra_version = "v1"
         self.writes, self.events, self.requests = [], [], []
         self.user, self.tokens = f"system:node:{NODE}", {"secret"}
-        self.faults = set()  # "api", "kubelet", "plugin stays", "plugin is silent", "counts lag" and "cut"
+        # "api", "kubelet", "plugin stays", "plugin is silent", "plugin crashes", "counts lag", "cut";
+        # and "NAME stays" or "NAME crashes" for the pod of another DaemonSet
+        self.faults = set()
         self.before_patch = lambda patch: None
         self.lock = threading.Condition(threading.RLock())
         self._listed, self._closed = False, False
@@ -69,9 +81,7 @@ class Cluster:
         socket = str(bench.host.path(f"{root}/pod-resources/kubelet.sock"))
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Api), socketserver.UnixStreamServer(socket, _Kubelet)]
         for server in self._servers:
-            server.cluster = self
-            server.handle_error = lambda *_: None  # a run that is killed drops its connections
-            threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+            self._serve(server)
         self.kubelet = bench.holder(command="kubelet")
         self.write_kubeconfig(KUBEADM)
         if plugin == "operator":
@@ -84,9 +94,25 @@ class Cluster:
             server.shutdown()
             server.server_close()
 
-    def write_kubeconfig(self, path, **user):
-        server = f"http://127.0.0.1:{self._servers[0].server_port}"
-        parts = {"cluster": {"server": server}, "user": user or {"token": "secret"}}
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self._servers[0].server_port}"
+
+    def serve_tls(self, context):
+        """Gives the port at which the API now answers over TLS too."""
+        server = ThreadingHTTPServer(("127.0.0.1", 0), _Api)
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        self._servers.append(server)
+        self._serve(server)
+        return server.server_port
+
+    def _serve(self, server):
+        server.cluster = self
+        server.handle_error = lambda *_: None  # a run that is killed drops its connections
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+
+    def write_kubeconfig(self, path, cluster=None, **user):
+        parts = {"cluster": cluster or {"server": self.url}, "user": user or {"token": "secret"}}
         parts["context"] = {"cluster": "it", "user": "it"}
         lists = {f"{kind}s": [{"name": "it", kind: part}] for kind, part in parts.items()}
         return self.bench.write(path, json.dumps({"current-context": "it", **lists}))
@@ -102,7 +128,7 @@ class Cluster:
     def edit(self, patch, manager="kubectl"):
         with self.lock:
             about = self.node["metadata"]
-            if "unschedulable" in patch.get("spec", {}):
+            if bool(patch.get("spec", {}).get("unschedulable", self.cordoned)) != self.cordoned:
                 about["managedFields"] = [{"manager": manager, "fieldsV1": {"f:spec": {"f:unschedulable": {}}}}]
             _merge(self.node, patch)
             about["resourceVersion"] = str(int(about["resourceVersion"]) + 1)
@@ -120,21 +146,76 @@ class Cluster:
         with self.lock:
             self.pods.pop(name, None)
             self.containers.pop(name, None)
+            self.prepared = [claim for claim in self.prepared if claim["ClaimName"] != f"{name}-gpu"]
+            self._write_dra_checkpoint()
 
     def give(self, name, device, **how):
         """A pod with a device that it has not opened."""
         self.containers[name] = protobuf((1, "main"), (2, protobuf((1, "nvidia.com/gpu"), (2, device))))
         return self.add(pod(name, **how))
 
+    def checkpoint(self, name, container, device):
+        """A pod whose device kubelet has in its file. Gives its UID."""
+        uid = self._admit(self.add(pod(name)))
+        given = {"PodUID": uid, "ContainerName": container, "ResourceName": "nvidia.com/gpu"}
+        self.checkpointed.append(given | {"DeviceIDs": {"0": [device]}})
+        saved = json.dumps({"Data": {"PodDeviceEntries": self.checkpointed}})
+        self.bench.write(f"{self.root}/device-plugins/kubelet_internal_checkpoint", saved)
+        return uid
+
+    def claimant(self, name, driver=DRA_DRIVER, listed=True, **how):
+        """A pod with a claim. kubelet has not `listed` one of an init container, nor any before 1.34."""
+        made, claim = (
+            pod(name, resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "gpu"}], **how),
+            f"{name}-gpu",
+        )
+        made["status"]["resourceClaimStatuses"] = [{"name": "gpu", "resourceClaimName": claim}]
+        self.claims[claim] = {"status": {"allocation": {"devices": {"results": [{"driver": driver}]}}}}
+        shown = [(5, protobuf((2, claim), (4, protobuf((2, driver), (4, "gpu-0")))))] if listed else []
+        self.containers[name] = protobuf((1, "main"), *shown)
+        self.prepared.append({"ClaimName": claim, "PodUIDs": {self._admit(made): {}}, "DriverState": {driver: {}}})
+        self._write_dra_checkpoint()
+        return self.add(made)
+
+    def _admit(self, made):
+        name, uid = made["metadata"]["name"], made["metadata"]["uid"]
+        for folder in (f"{self.root}/pods/{uid}", f"/var/log/pods/ns_{name}_{uid}"):
+            self.bench.host.path(folder).mkdir(parents=True)
+        return uid
+
+    def _write_dra_checkpoint(self):
+        saved = json.dumps({"Data": json.dumps({"ClaimInfoStateList": self.prepared or None})})
+        self.bench.write(f"{self.root}/dra_manager_state", saved)
+
+    def add_dra_driver(self, by_operator=True, container="gpus"):
+        chart = {"labels": {"nvidia-dra-driver-gpu-component": "kubelet-plugin"}}
+        how = {"nodeSelector": {DRA_SWITCH: "true"}} if by_operator else chart
+        self._add_daemon_set(
+            "dra",
+            DRA_SWITCH if by_operator else None,
+            lambda: self.add(pod("dra", owner="DaemonSet", main={"name": container}, **how)),
+        )
+
+    def add_claiming_operand(self, name, listed=True):
+        how = {"owner": "DaemonSet", "nodeSelector": {DEPLOY + name: "true"}}
+        self._add_daemon_set(name, DEPLOY + name, lambda: self.claimant(name, listed=listed, **how))
+
+    def _add_daemon_set(self, name, switch, make):
+        with self.lock:
+            self.label({switch: "true"} if switch else {})
+            self.daemon_sets[name] = switch, make
+            self.settle()
+
+    def crash(self, name, line):
+        """The pod's container has exited with this last line, and waits for its next try."""
+        about, (status,) = self.pods[name]["metadata"], self.pods[name]["status"]["containerStatuses"]
+        status.update(ready=False, state={"waiting": {"reason": "CrashLoopBackOff"}})
+        status["lastState"] = {"terminated": {"exitCode": 1, "reason": "Error"}}
+        log = f"/var/log/pods/ns_{name}_{about['uid']}/{status['name']}/1.log"
+        self.bench.write(log, f"{NOW} stdout F starting\n{NOW} stderr F {line}\n")
+
     def devices(self):
-        found = defaultdict(list)
-        for card in self.bench.sim.read()["cards"]:
-            if not card["mode"]:
-                found["nvidia.com/gpu"].append(card["uuid"])
-            for instance in card["instances"]:
-                name = f"nvidia.com/mig-{profile_of(card, instance['profile']).name}"
-                found[name] += [each["uuid"] for each in instance["computes"]]
-        return dict(found)
+        return nvidia_plugin.resources(self.bench.sim.read()["cards"], self.strategy)
 
     def serves(self):
         """Whether the node takes pods, and none would fail for want of a device."""
@@ -146,18 +227,43 @@ class Cluster:
         wanted = self.plugin == "plain" or (self.plugin == "operator" and self.labels.get(SWITCH) == "true")
         about = self.pods.get("plugin", {}).get("metadata")
         if about and (not wanted or "deletionTimestamp" in about):
-            about["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+            about["deletionTimestamp"] = NOW
             if "plugin stays" not in self.faults:
                 del self.pods["plugin"]
                 self.offers, self._listed = {}, False
         if wanted and "plugin" not in self.pods:
             operators = {"labels": {"app": "nvidia-device-plugin-daemonset"}, "nodeSelector": {SWITCH: "true"}}
             how = operators if self.plugin == "operator" else {"labels": {"name": "nvidia-device-plugin-ds"}}
-            self.add(pod("plugin", owner="DaemonSet", **how))
+            main = {"env": [{"name": "MIG_STRATEGY", "value": self.strategy}] if self.stated else []}
+            self.add(pod("plugin", owner="DaemonSet", main=main, **how))
         if wanted and not self._listed and "plugin is silent" not in self.faults:
-            self.offers, self._listed = self.devices(), True
+            self._start_plugin()
+        for name, (switch, make) in self.daemon_sets.items():
+            self._settle_daemon_set(name, not switch or self.labels.get(switch) == "true", make)
         if "counts lag" not in self.faults and self._counts() != self._advertised():
             self.edit({"status": {"allocatable": dict.fromkeys(self._advertised(), "0") | self._counts()}})
+
+    def _start_plugin(self):
+        try:
+            if "plugin crashes" in self.faults:
+                raise nvidia_plugin.PluginExits("failed to initialize NVML")
+            self.offers, self._listed = self.devices(), True
+            self.pods["plugin"]["status"] = pod("plugin")["status"]
+        except nvidia_plugin.PluginExits as error:
+            self.crash("plugin", nvidia_plugin.last_log_line(error))
+
+    def _settle_daemon_set(self, name, wanted, make):
+        old = self.pods.get(name)
+        if old and (not wanted or "deletionTimestamp" in old["metadata"]):
+            old["metadata"]["deletionTimestamp"] = NOW
+            # Only the driver can release a claim, so a pod that has one cannot end without it.
+            is_stuck = "resourceClaims" in old["spec"] and "dra" not in self.pods
+            if not is_stuck and f"{name} stays" not in self.faults:
+                self.remove(name)
+        if wanted and name not in self.pods:
+            make()
+            if f"{name} crashes" in self.faults:
+                self.crash(name, "no devices")
 
     def _counts(self):
         return {name: str(len(ids)) for name, ids in self.offers.items()}
@@ -169,7 +275,12 @@ class Cluster:
         if "selfsubjectreviews" in path:
             return 201, {"status": {"userInfo": {"username": self.user}}}
         if "/nodes/" in path and path.split("/")[4].partition("?")[0] != NODE:
-            return 404, {"message": f"{path} not found"}
+            return 403, {"message": f"{path} is forbidden"}
+        if "/resourceclaims/" in path:
+            if f"/{self.dra_version}/" not in path:
+                return 404, {"message": "the server could not find the requested resource"}
+            claim = self.claims.get(path.rpartition("/")[2])
+            return (200, claim) if claim else (403, {"message": "no relationship found"})
         if method == "PATCH":
             return self._patch(body)
         if method == "DELETE":
@@ -178,15 +289,21 @@ class Cluster:
             if (body or {}).get("preconditions", {}).get("uid", uid) != uid:
                 return 409, {"message": "Precondition failed: UID in precondition"}
             self.writes.append(f"delete {name}")
-            self.pods[name]["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+            self.pods[name]["metadata"]["deletionTimestamp"] = NOW
             return 200, {}
         if method == "POST":
             self.events.append(body)
             return 201, body
         if "/nodes/" in path:
             return 200, self.node
-        items = self.pods.values() if "/pods" in path else filter(None, [self.watched(path)])
+        items = self._listed_pods(path) if "/pods" in path else filter(None, [self.watched(path)])
         return 200, {"metadata": {"resourceVersion": "1"}, "items": list(items)}
+
+    def _listed_pods(self, path):
+        query = parse_qs(urlsplit(path).query)
+        only = dict(term.split("=") for term in query["fieldSelector"][0].split(",")).get("metadata.name")
+        unknown = self.uncached if query.get("resourceVersion") == ["0"] else ()
+        return [made for name, made in self.pods.items() if only in (None, name) and name not in unknown]
 
     def watched(self, path):
         return self.configmap if "/configmaps" in path else self.node
@@ -261,6 +378,6 @@ class _Kubelet(socketserver.BaseRequestHandler):
             cluster.settle()
             if method.endswith("/List"):
                 pods = cluster.containers.items()
-                return protobuf(*((1, protobuf((1, name), (2, "ns"), (3, each))) for name, each in pods))
-            ids = [(name, each) for name, listed in cluster.offers.items() for each in listed]
-            return protobuf(*((1, protobuf((1, name), (2, each))) for name, each in ids))
+                return protobuf(*((1, protobuf((1, name), (2, "ns"), (3, container))) for name, container in pods))
+            ids = [(name, device) for name, listed in cluster.offers.items() for device in listed]
+            return protobuf(*((1, protobuf((1, name), (2, device))) for name, device in ids))

@@ -1,16 +1,17 @@
 """Changes on a Kubernetes node, with stand-ins for the API server and kubelet."""
 
-import json
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import nvidia_plugin
 import pytest
 from harness import SEVEN, THIRDS, Bench, config, entry, eventually
-from kube_standin import DEPLOY, KUBEADM, NODE, SWITCH, Cluster, pod, protobuf
+from kube_standin import DEPLOY, DRA_SWITCH, KUBEADM, NODE, SWITCH, Cluster, pod, protobuf
 
 from migd.consumers.kubernetes import consumer, kubelet, resume
 from migd.consumers.kubernetes.api import Api
@@ -47,8 +48,8 @@ def joined(node, quick, monkeypatch):
     monkeypatch.setattr(following, "RECONNECT", (0.05,))
     made = []
 
-    def make(*settings, label="all-2g.10gb", gpus=1, **how):
-        bench = Bench(Path(folder), f"{gpus}xa100-40gb")
+    def make(*settings, label="all-2g.10gb", gpus="a100-40gb", **how):
+        bench = Bench(Path(folder), gpus)
         bench.ok("switch", label)
         bench.select(label, *settings)
         bench.changes()
@@ -207,6 +208,228 @@ def test_no_unit_that_takes_kubelet_down_is_touched(joined, asker):
     assert (bench.unit_log(), bench.changes(), cluster.cordoned) == ([], [], False)
 
 
+# What the plugin takes
+
+REFUSED = {
+    "two profiles": ("single", [entry("all", {"3g.20gb": 1, "1g.5gb": 4})], "one profile"),
+    "a profile for each GPU": ("single", [entry([0], SEVEN), entry([1], THIRDS)], "one profile"),
+    "an unselected GPU": ("single", [entry([0], SEVEN)], "3 x 2g.10gb on GPU 1"),
+    "media extensions": ("single", [entry("all", {"1g.5gb": 6, "1g.5gb+me": 1})], "one profile"),
+    "an empty GPU": ("single", [entry([1], {})], "no instances on GPU 1"),
+    "both modes": ("single", [entry([1], None)], "MIG off on GPU 1"),
+    "a divided instance": ("mixed", [entry([1], {"1c.3g.20gb": 3})], "divided"),
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "stated"), [([MANAGED], True), ([MANAGED], False), ([], True)], ids=["pod", "config file", "absent"]
+)
+@pytest.mark.parametrize(("strategy", "entries", "why"), REFUSED.values(), ids=REFUSED)
+def test_a_layout_on_which_the_plugin_would_exit_is_refused_untouched(joined, settings, stated, strategy, entries, why):
+    bench, cluster = joined(*settings, gpus="2xa100-40gb", strategy=strategy, stated=stated)
+    done = bench.apply(*entries, env=IMPATIENT)
+    assert done.code == 2
+    assert f"strategy {strategy}" in done.said and why in done.said and "choose a layout" in done.said
+    assert (bench.changes(), cluster.writes) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("strategy", "entries"),
+    [
+        ("single", [entry([0], SEVEN), entry([1], {"1g.5gb": 2})]),
+        ("single", [entry("all", {"1c.3g.20gb": 3})]),
+        ("single", [entry("all", None)]),
+        ("mixed", [entry([0], {}), entry([1], None)]),
+        ("none", [entry([0], {"1c.3g.20gb": 3, "1g.5gb": 1}), entry([1], {})]),
+    ],
+)
+def test_a_layout_that_the_plugin_takes_is_not_refused(joined, strategy, entries):
+    bench, cluster = joined(MANAGED, gpus="2xa100-40gb", strategy=strategy)
+    assert bench.apply(*entries).code == 0
+    assert cluster.serves()
+
+
+def test_one_profile_on_two_models_is_not_one_kind_of_slice(joined):
+    bench, _ = joined(MANAGED, gpus="a100-80gb,h100-80gb", label="all-disabled", strategy="single")
+    assert "all slices alike" in bench.migd("switch", "all-1g.10gb", env=IMPATIENT).said
+    assert not bench.changes()
+
+
+def test_plan_and_doctor_give_the_same_refusal(joined):
+    bench, _ = joined(MANAGED, strategy="single")
+    bench.select("all-balanced", MANAGED)
+    for command, code in (("plan", 2), ("doctor", 1), ("apply", 2)):
+        done = bench.migd(command)
+        assert done.code == code
+        assert "strategy single, which takes one profile" in done.said
+
+
+def test_the_nodes_label_tells_the_strategy_only_while_there_is_a_plugin(joined):
+    bench, cluster = joined(MANAGED, label="all-disabled", strategy="single", stated=False)
+    cluster.label({"nvidia.com/mig.strategy": "single"})
+    assert bench.migd("switch", "all-balanced", env=IMPATIENT).code == 2
+    cluster.label({SWITCH: "false"})
+    bench.ok("switch", "all-balanced")
+
+
+def test_a_gpu_that_the_plugin_does_not_see_has_no_say(joined, monkeypatch):
+    bench, cluster = joined(MANAGED, gpus="2xa100-40gb", plugin=None, strategy="single")
+    assert bench.apply(entry([1], None)).code == 0
+    monkeypatch.setattr(cluster, "devices", lambda: nvidia_plugin.resources([bench.card(0)], "single"))
+    cluster.plugin = "plain"
+    assert bench.apply(entry([0], SEVEN)).code == 0
+
+
+def test_only_the_goal_of_a_roll_counts_and_not_its_steps(joined):
+    bench, cluster = joined(MANAGED, "MIGD_UNIT_TIMEOUT=0.3", gpus="2xa100-40gb", strategy="single")
+    cluster.give("job", slice_at(bench, 0))
+    run = bench.start("switch", "all-1g.5gb", "--rolling", "--wait", "60")
+    eventually(lambda: bench.layout() == [THIRDS, SEVEN] and "waiting: " in run.text())
+    cluster.remove("job")
+    assert run.wait().code == 0
+    assert bench.layout() == [SEVEN, SEVEN] and cluster.serves()
+
+
+def test_the_boot_does_not_apply_what_was_refused_until_the_strategy_has_changed(joined):
+    bench, cluster = joined(MANAGED, strategy="single")
+    socket = bench.host.path("/var/lib/kubelet/pod-resources/kubelet.sock")
+
+    def boot_before_kubelet():
+        bench.end(cluster.kubelet)
+        socket.rename(socket.with_suffix(".down"))
+        bench.boot()
+        bench.tidy()
+        socket.with_suffix(".down").rename(socket)
+
+    bench.select("all-balanced", MANAGED)
+    assert bench.migd("apply").code == 2
+    boot_before_kubelet()
+    assert bench.layout() == [THIRDS]
+
+    cluster.strategy = "mixed"
+    cluster.remove("plugin")
+    bench.ok("apply")
+    boot_before_kubelet()
+    assert bench.status()["state"] == "in-place"
+
+
+def test_a_working_plugin_is_not_restarted_beside_a_lost_gpu_even_an_ignored_one(joined):
+    bench, cluster = joined(MANAGED, "MIGD_IGNORE_GPUS=1", gpus="2xa100-40gb")
+    bench.set(1, lost=True)
+    done = bench.migd("switch", "all-1g.5gb", env=IMPATIENT)
+    assert done.code == 2 and "while a GPU is lost (GPU 1)" in done.said
+    assert (bench.changes(), cluster.writes) == ([], [])
+    assert "while a GPU is lost" in bench.ok("doctor").said
+
+    cluster.offers = {}  # with nothing left to lose, it is only said
+    assert "while a GPU is lost" in bench.ok("plan", "-c", "all-1g.5gb").said
+
+
+def test_late_devices_come_with_the_reason_from_the_plugins_pod(joined):
+    bench, cluster = joined(MANAGED)
+    cluster.faults.add("plugin crashes")
+    said = bench.migd("switch", "all-1g.5gb", env=IMPATIENT).said
+    assert "pod ns/plugin, has a container, main, that exited with status 1" in said
+    assert 'saying "error starting plugins: failed to initialize NVML"' in said
+
+
+@pytest.mark.parametrize("stated", [True, False])
+def test_with_the_strategy_none_the_plugin_is_awaited_too(joined, stated):
+    bench, cluster = joined(MANAGED, strategy="none", stated=stated)
+    cluster.faults.add("plugin is silent")
+    assert bench.migd("switch", "all-1g.5gb", env=IMPATIENT).code == 1
+    assert cluster.cordoned
+    cluster.faults.clear()
+    bench.ok("apply")
+    assert cluster.serves()
+
+
+# DRA
+
+
+@pytest.mark.parametrize("operand", ["dra-validator", "dcgm-dra", "dcgm-exporter-dra"])
+def test_the_operators_claimants_are_no_jobs_and_end_before_its_dra_driver(joined, operand):
+    bench, cluster = joined(MANAGED, plugin=None)
+    cluster.add_dra_driver()
+    cluster.add_claiming_operand(operand, listed=operand != "dra-validator")
+    before = dict(cluster.labels)
+    cluster.faults.add(f"{operand} stays")
+    gate, run = bench.gate_in_driver(), bench.start("switch", "all-1g.5gb")
+    eventually(lambda: "pause" in cluster.writes)
+    looks_again(cluster)
+    assert cluster.labels[DRA_SWITCH] == "true"
+    cluster.faults.clear()
+    gate.reached()
+    assert not cluster.pods
+    gate.open()
+    assert run.wait().code == 0
+    assert (cluster.labels, set(cluster.pods), cluster.cordoned) == (before, {"dra", operand}, False)
+
+
+@pytest.mark.parametrize(("version", "readable", "code"), [("v1beta1", True, 0), ("v1", False, 3), ("v9", True, 3)])
+def test_a_claim_is_read_in_an_older_version_too_and_counts_if_it_cannot_be(joined, version, readable, code):
+    bench, cluster = joined(MANAGED)
+    cluster.claimant("job", "network.example.com", listed=False)
+    cluster.dra_version, cluster.claims = version, cluster.claims if readable else {}
+    assert bench.migd("switch", "all-1g.5gb").code == code
+
+
+@pytest.mark.parametrize(("container", "deleted"), [("gpus", ["delete dra"]), ("compute-domains", [])])
+def test_a_dra_driver_from_its_own_chart_is_restarted_if_it_offers_gpus(joined, container, deleted):
+    bench, cluster = joined(MANAGED, plugin=None)
+    cluster.add_dra_driver(by_operator=False, container=container)
+    bench.ok("switch", "all-1g.5gb")
+    assert cluster.writes == ["cordon", *deleted, "uncordon"]
+
+
+@pytest.mark.parametrize(
+    ("by_operator", "fault"), [(True, "dra crashes"), (False, "dra crashes"), (False, "dra stays")]
+)
+def test_a_dra_driver_that_does_not_come_back_is_named_and_keeps_the_cordon(joined, by_operator, fault):
+    bench, cluster = joined(MANAGED, plugin=None)
+    cluster.add_dra_driver(by_operator)
+    cluster.faults.add(fault)
+    done = bench.migd("switch", "all-1g.5gb", env=IMPATIENT)
+    assert done.code == 1 and "pod ns/dra" in done.said
+    assert cluster.cordoned
+
+
+# The cost to the API server
+
+
+def fresh_lists(cluster):
+    return [
+        line for line in cluster.requests if line.startswith("GET /api/v1/pods") and "resourceVersion=0" not in line
+    ]
+
+
+def test_only_the_look_after_the_cordon_is_a_fresh_list_of_pods(joined):
+    bench, cluster = joined(MANAGED, plugin="plain")
+    cluster.give("job", slice_at(bench, 0))
+    run = bench.start("switch", "all-1g.5gb", "--wait", "60")
+    looks_again(cluster, 20)
+    assert fresh_lists(cluster) == []
+    cluster.remove("job")
+    assert run.wait().code == 0
+    assert len(fresh_lists(cluster)) == 1
+
+
+def test_a_pod_that_the_servers_cache_lacks_is_still_seen_after_the_cordon(joined):
+    bench, cluster = joined(MANAGED)
+    cluster.claimant("late", listed=False)
+    cluster.uncached.add("late")
+    done = bench.migd("switch", "all-1g.5gb")
+    assert done.code == 3 and "ns/late" in done.said
+
+
+def test_a_deleted_plugin_is_not_taken_for_its_successor_while_the_cache_lags(joined, monkeypatch):
+    bench, cluster = joined(MANAGED, plugin="plain")
+    answer = cluster.answer
+    monkeypatch.setattr(cluster, "answer", lambda verb, *rest: (200, {}) if verb == "DELETE" else answer(verb, *rest))
+    bench.fault("NO_PERMISSION", skip=1)
+    assert "ns/plugin, has not ended" in bench.migd("switch", "all-1g.5gb", env=IMPATIENT).said
+
+
 # Allocations
 
 
@@ -233,29 +456,21 @@ class TestAllocations:
 
     def test_an_init_containers_device_is_busy_until_its_pod_is_gone(self, joined, settings):
         bench, cluster = joined(*settings)
-        uid = checkpoint(cluster, "job", "first", slice_at(bench, 0))
+        uid = cluster.checkpoint("job", "first", slice_at(bench, 0))
         cluster.containers["job"] = protobuf((1, "main"))
         assert "pod ns/job" in bench.migd("switch", "all-1g.5gb").said
         cluster.remove("job")
         assert uid in bench.lines("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")[0]
         bench.ok("switch", "all-1g.5gb")
 
-    @pytest.mark.parametrize(("driver", "code"), [("gpu.nvidia.com", 3), ("network.example.com", 0)])
-    def test_a_dra_claim_on_a_gpu_holds_up_any_change(self, joined, settings, driver, code):
+    @pytest.mark.parametrize("listed", [True, False], ids=["listed", "of an init container or an old kubelet"])
+    @pytest.mark.parametrize(("driver", "code"), [("gpu.nvidia.com", 3), ("compute-domain.nvidia.com", 0)])
+    def test_a_dra_claim_on_a_gpu_holds_up_any_change(self, joined, settings, driver, code, listed):
         bench, cluster = joined(*settings)
-        claim = protobuf((2, "claim"), (4, protobuf((2, driver), (4, "gpu-0"))))
-        cluster.containers["job"] = protobuf((1, "main"), (5, claim))
-        assert bench.migd("switch", "all-1g.5gb").code == code
-
-
-def checkpoint(cluster, name, container, device):
-    uid = cluster.add(pod(name))["metadata"]["uid"]
-    given = {"PodUID": uid, "ContainerName": container, "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"0": [device]}}
-    saved = json.dumps({"Data": {"PodDeviceEntries": [given]}})
-    cluster.bench.write(f"{cluster.root}/device-plugins/kubelet_internal_checkpoint", saved)
-    for folder in (f"{cluster.root}/pods/{uid}", f"/var/log/pods/ns_{name}_{uid}"):
-        cluster.bench.host.path(folder).mkdir(parents=True)
-    return uid
+        cluster.claimant("job", driver, listed)
+        done = bench.migd("switch", "all-1g.5gb")
+        assert done.code == code
+        assert ("pod ns/job (a DRA claim)" in done.said) == bool(code)
 
 
 def test_a_finished_pod_that_an_old_kubelet_still_lists_is_not_in_the_way(joined):
@@ -273,7 +488,7 @@ def test_with_the_setting_absent_it_is_advised_and_the_api_is_left_alone(joined)
 
 def test_with_the_setting_absent_the_checkpoint_speaks_for_a_silent_kubelet(joined):
     bench, cluster = joined()
-    checkpoint(cluster, "job", "main", slice_at(bench, 0))
+    cluster.checkpoint("job", "main", slice_at(bench, 0))
     cluster.faults.add("kubelet")
     assert "pod ns/job" in bench.migd("switch", "all-1g.5gb").said and not bench.changes()
 
@@ -463,6 +678,28 @@ def test_a_value_that_cannot_be_used_fails_and_changes_nothing(joined, value):
     assert (bench.changes(), cluster.writes) == ([], [])
 
 
+def test_a_new_label_is_pending_whatever_went_wrong_with_the_last_one(joined):
+    bench, cluster = joined(LABELLED, "MIGD_UNIT_TIMEOUT=1")
+    cluster.faults.add("plugin is silent")
+    cluster.label({LABEL: "all-1g.5gb"})
+    bench.daemon()
+    eventually(lambda: cluster.labels.get(STATE) == "failed")
+
+    def told():
+        return [event["reason"] for event in cluster.events if event["message"].startswith("all-3g.20gb")]
+
+    gate = bench.gate_in_driver()
+    cluster.label({LABEL: "all-3g.20gb"})
+    gate.reached()
+    eventually(told)
+    assert cluster.labels[STATE] == "pending"
+    cluster.faults.clear()
+    cluster.faults.add("counts lag")
+    gate.open()
+    eventually(lambda: "drained for a change" in cluster.message or "Failed" in told())
+    assert "Failed" not in told()
+
+
 def test_the_conf_is_not_applied_before_the_label_has_been_read(joined, monkeypatch):
     bench, cluster = joined(LABELLED)
     cluster.label({LABEL: "all-2g.10gb"})
@@ -582,6 +819,50 @@ def test_credentials_that_name_no_node_leave_the_name_to_kubelet(joined):
     api.close()
     bench.write(f"/proc/{cluster.kubelet.pid}/cmdline", "k3s\0agent\0--kubelet-arg=hostname-override=GPU-1\0")
     assert api.node().name == NODE
+
+
+def certificate(folder, name, issuer=None, *extensions):
+    """With no key usage and no key identifiers, as MicroK8s and EKS once made them."""
+    (folder / "empty.cnf").write_text("[req]\ndistinguished_name=none\n[none]\n")
+    command = f"openssl req -config empty.cnf -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={name}"
+    command += f" -out {name}.crt -keyout {name}.key" + (f" -CA {issuer}.crt -CAkey {issuer}.key" if issuer else "")
+    for extension in ("subjectKeyIdentifier=none", "authorityKeyIdentifier=none", *extensions):
+        command += f" -addext {extension}"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("authority", "name", "reached"),
+    [("cluster", "api.test", True), ("stranger", "api.test", False), ("cluster", "other.test", False)],
+)
+def test_the_server_is_checked_as_kubelet_checks_it(joined, tmp_path, monkeypatch, authority, name, reached):
+    bench, cluster = joined()
+    for subject, issuer in (("root", None), ("cluster", "root"), ("stranger", None)):
+        certificate(tmp_path, subject, issuer, "basicConstraints=critical,CA:TRUE")
+    certificate(tmp_path, "server", "cluster", "subjectAltName=DNS:api.test")
+    serving, usual = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context
+    serving.load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
+
+    def as_in_python_3_13(**how):
+        context = usual(**how)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    where = {"server": f"https://127.0.0.1:{cluster.serve_tls(serving)}", "tls-server-name": name}
+    cluster.write_kubeconfig(KUBEADM, where | {"certificate-authority": str(tmp_path / f"{authority}.crt")})
+    if reached:
+        assert Api(bench.host, Settings()).node().name == NODE
+    else:
+        with pytest.raises(ClusterOutage, match="CERTIFICATE_VERIFY_FAILED"):
+            Api(bench.host, Settings()).node()
+
+
+def test_the_proxy_of_the_kubeconfig_is_used(joined):
+    bench, cluster = joined()
+    cluster.write_kubeconfig(KUBEADM, {"server": cluster.url, "proxy-url": cluster.url})
+    assert Api(bench.host, Settings()).node_name == NODE
+    assert cluster.requests[0].startswith(f"POST {cluster.url}/apis/")  # only a proxy is given the whole URL
 
 
 @pytest.mark.parametrize("version", ["v1beta1", "v1"])

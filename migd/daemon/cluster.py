@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from migd.consumers.kubernetes.api import Api, Conflict, timestamp
 from migd.consumers.kubernetes.objects import Json, KubeNode, layout_files, parse_node
-from migd.core.errors import MigdError, Trouble
+from migd.core.errors import MigdError, NotReady, Trouble
 from migd.core.settings import ENVIRONMENT, Settings
 from migd.core.verdict import State, Verdict, judge
 from migd.run import drain
@@ -123,7 +123,10 @@ class Mirror:
             self._stamps, self._settings = stamps, selection.settings
             # A run stores its verdict while the node is still drained, so the drain is read on both sides.
             drained = drain.is_open(host)
-            verdict = judge(facts_at_a_look(host, selection, None))
+            facts = facts_at_a_look(host, selection, None)
+            if facts.last is None and isinstance(facts.obstacle, NotReady):
+                facts = replace(facts, obstacle=None)  # no run has tried this selection, so that is the last one's
+            verdict = judge(facts)
             drained = drained or drain.is_open(host)
             asked = stored_cluster.node_label(host, self._settings).value
             if asked and asked != selection.label:  # `success` would tell a script that its layout is there

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from migd.consumers.kubernetes import kubelet, offers
 from migd.consumers.kubernetes.kubelet import Kubelet
-from migd.consumers.kubernetes.objects import SWITCHES, Pod, is_gpu_resource
+from migd.consumers.kubernetes.objects import CLAIMANT_SWITCHES, SWITCHES, Pod, is_gpu_resource
 from migd.consumers.kubernetes.podresources import Grant, Listing
 from migd.core import blockers
 from migd.core.blockers import Allocation, Impact
@@ -15,12 +15,14 @@ from migd.core.model import Holder
 from migd.system import log, procfs
 from migd.system.host import Host
 
+DriversOf = Callable[[str, str], set[str] | None]  # of the claim with this namespace and name
+
 _DRA_DRIVER = "gpu.nvidia.com"
 _OWN_MOUNT = re.compile(r"/pods/([0-9a-f-]+)/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) ")
 
 
-def given_devices(host: Host, pods: Sequence[Pod]) -> tuple[Allocation, ...]:
-    """Raises ClusterOutage if kubelet does not answer."""
+def given_devices(host: Host, pods: Sequence[Pod], drivers_of: DriversOf | None) -> tuple[Allocation, ...]:
+    """`drivers_of` asks the API, if migd may. Raises ClusterOutage if kubelet does not answer."""
     running = kubelet.find(host)
     names = running.pod_names() | {pod.uid: str(pod) for pod in pods}
     listing = running.listing()
@@ -29,22 +31,42 @@ def given_devices(host: Host, pods: Sequence[Pod]) -> tuple[Allocation, ...]:
     grants = [*listing.grants, *_of_init_containers(running, listing, names)]
     found = _allocations(grant for grant in grants if grant.pod not in finished)
 
-    # A claim names its device in the driver's own way, and not by UUID. So it holds up any change.
-    claimants = {pod for pod, driver in listing.claims if _DRA_DRIVER in driver} - finished
-    return found + tuple(Allocation(f"pod {pod} (a DRA claim)") for pod in sorted(claimants))
+    # kubelet lists no claim that only an init container uses, and before 1.34 none at all.
+    no_jobs = finished | {str(pod) for pod in pods if pod.ends_with(CLAIMANT_SWITCHES)}
+    claimants = {pod for pod, driver in listing.claims if _DRA_DRIVER in driver} - no_jobs
+    if not drivers_of:
+        return found + _claims(claimants | _prepared_claimants(running, names))
+    unseen = [pod for pod in pods if str(pod) not in claimants | no_jobs]
+    return found + _claims(claimants | {str(pod) for pod in unseen if _may_claim_a_gpu(pod, drivers_of)})
 
 
 def given_devices_without_api(host: Host) -> tuple[Allocation, ...]:
-    """A site that has not asked for more may well stop kubelet for a change, so its checkpoint has to do then."""
+    """A site that has not asked for more may well stop kubelet for a change, so its checkpoints have to do then."""
     try:
-        return given_devices(host, ())
+        return given_devices(host, (), None)
     except ClusterOutage:
         if os.geteuid() != 0 and not host.simulated:
             log.warning("only root can ask kubelet which devices its pods have")
             return ()
     stopped = kubelet.find(host)
     names = stopped.pod_names()
-    return _allocations(_named(grant, names) for grant in stopped.checkpoint())
+    grants = (_named(grant, names) for grant in stopped.checkpoint())
+    return _allocations(grants) + _claims(_prepared_claimants(stopped, names))
+
+
+def _may_claim_a_gpu(pod: Pod, drivers_of: DriversOf) -> bool:
+    """A claim that cannot be read counts, since not knowing is not idle."""
+    answers = (drivers_of(pod.namespace, claim) for claim in pod.claims)
+    return any(drivers is None or _DRA_DRIVER in drivers for drivers in answers)
+
+
+def _prepared_claimants(running: Kubelet, names: Mapping[str, str]) -> set[str]:
+    return {_name_of(uid, names) for uid, driver in running.prepared_claims() if driver == _DRA_DRIVER}
+
+
+def _claims(claimants: Iterable[str]) -> tuple[Allocation, ...]:
+    """A claim names its device in the driver's own way, and not by UUID. So it holds up any change."""
+    return tuple(Allocation(f"pod {pod} (a DRA claim)") for pod in sorted(claimants))
 
 
 def _of_init_containers(running: Kubelet, listing: Listing, names: Mapping[str, str]) -> list[Grant]:
@@ -63,7 +85,11 @@ def _of_init_containers(running: Kubelet, listing: Listing, names: Mapping[str, 
 
 
 def _named(grant: Grant, names: Mapping[str, str]) -> Grant:
-    return grant._replace(pod=names.get(grant.pod, f"with the UID {grant.pod}"))
+    return grant._replace(pod=_name_of(grant.pod, names))
+
+
+def _name_of(uid: str, names: Mapping[str, str]) -> str:
+    return names.get(uid, f"with the UID {uid}")
 
 
 def _allocations(grants: Iterable[Grant]) -> tuple[Allocation, ...]:

@@ -1,4 +1,4 @@
-"""The Kubernetes API, as far as kubelet's own credentials reach: this Node, its pods, events and one ConfigMap.
+"""The Kubernetes API, as far as kubelet's own credentials reach: this Node, its pods and claims, events, a ConfigMap.
 
 This is the one importer of lightkube, which takes a third of a second.
 """
@@ -6,10 +6,11 @@ This is the one importer of lightkube, which takes a third of a second.
 import json
 import os
 import re
+import ssl
 import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from lightkube.config import client_adapter
 from lightkube.config.models import User, UserExec
 
 from migd.consumers.kubernetes import kubelet
-from migd.consumers.kubernetes.objects import MANAGER, Json, KubeNode, Pod, parse_node, parse_pod
+from migd.consumers.kubernetes.objects import MANAGER, Json, KubeNode, Pod, claim_drivers, parse_node, parse_pod
 from migd.core.errors import ClusterOutage, MigdError
 from migd.core.settings import Settings
 from migd.system import files, trust
@@ -31,6 +32,7 @@ WATCH_SECONDS = 60
 PATCH_TRIES = 10  # kubelet and the controllers write the Node too, but not ten times in a row
 
 _MERGE, _STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
+_DRA_VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")  # from Kubernetes 1.34 back to 1.31
 
 API_AWAY = "cannot reach the Kubernetes API"
 TIMEOUT = httpx.Timeout(10.0, connect=5.0)
@@ -45,6 +47,10 @@ class NotFound(MigdError):
     pass
 
 
+class Forbidden(MigdError):
+    pass
+
+
 class Api:
     """It connects at the first call. Every method raises ClusterOutage, or another MigdError if the server refuses."""
 
@@ -52,6 +58,7 @@ class Api:
         self._host, self._settings = host, settings
         self._client: httpx.Client | None = None
         self._node_name = ""
+        self._fresh_pods: list[Pod] = []
 
     def close(self) -> None:
         """The name is forgotten too: one that was found before kubelet had started may be only the host's."""
@@ -100,9 +107,36 @@ class Api:
         path = f"/api/v1/nodes/{node.name}{part}?fieldManager={MANAGER}"
         return parse_node(self._call("PATCH", path, patch, kind))
 
-    def pods(self) -> list[Pod]:
-        listed = self._call("GET", f"/api/v1/pods?fieldSelector=spec.nodeName={self.node_name}")
-        return [parse_pod(item) for item in listed["items"]]
+    def pods(self, fresh: bool = False) -> list[Pod]:
+        """From the server's cache, since a `fresh` list may have etcd read every pod of the cluster.
+
+        The cache may lag, so a pod that the last fresh list had and the cache lacks is asked for by its name.
+        """
+        selector = f"fieldSelector=spec.nodeName={self.node_name}"
+        if fresh:
+            self._fresh_pods = self._list_pods(f"/api/v1/pods?{selector}")
+            return list(self._fresh_pods)
+        cached = self._list_pods(f"/api/v1/pods?{selector}&resourceVersion=0")
+        # Once the cache has had a pod, its absence there means that it is gone.
+        uids = {pod.uid for pod in cached}
+        self._fresh_pods = [
+            found
+            for pod in self._fresh_pods
+            if pod.uid not in uids
+            for found in self._list_pods(f"/api/v1/namespaces/{pod.namespace}/pods?{selector},metadata.name={pod.name}")
+        ]
+        return cached + [pod for pod in self._fresh_pods if pod.uid not in uids]
+
+    def _list_pods(self, query: str) -> list[Pod]:
+        return [parse_pod(item) for item in self._call("GET", query)["items"]]
+
+    def drivers_of_claim(self, namespace: str, name: str) -> set[str] | None:
+        """None if it cannot be read. A node may read the claims of its own pods."""
+        for version in _DRA_VERSIONS:
+            path = f"/apis/resource.k8s.io/{version}/namespaces/{namespace}/resourceclaims/{name}"
+            with suppress(NotFound, Forbidden):
+                return claim_drivers(self._call("GET", path))
+        return None
 
     def delete(self, pod: Pod) -> None:
         """That very pod, and not a later one of its name."""
@@ -198,7 +232,11 @@ def _check(response: httpx.Response) -> None:
         message = response.reason_phrase
     if response.is_server_error or response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.TOO_MANY_REQUESTS):
         raise ClusterOutage(f"{API_AWAY}: it answers {response.status_code}, {message}")
-    kinds: dict[int, type[MigdError]] = {httpx.codes.CONFLICT: Conflict, httpx.codes.NOT_FOUND: NotFound}
+    kinds: dict[int, type[MigdError]] = {
+        httpx.codes.CONFLICT: Conflict,
+        httpx.codes.NOT_FOUND: NotFound,
+        httpx.codes.FORBIDDEN: Forbidden,
+    }
     raise kinds.get(response.status_code, MigdError)(f"the Kubernetes API refuses: {message}")
 
 
@@ -206,7 +244,8 @@ def _connect(host: Host, settings: Settings) -> httpx.Client:
     """Everything is read anew, so a rotated certificate or an expired token costs one more connection."""
     path = _kubeconfig_path(host, settings)
     try:
-        config = KubeConfig.from_dict(yaml.safe_load(files.read(path)), fname=path).get()
+        document = yaml.safe_load(files.read(path))
+        config = KubeConfig.from_dict(document, fname=path).get()
         if not config or not config.user:
             raise ConfigError("its context has no user")
         user = config.user
@@ -216,15 +255,37 @@ def _connect(host: Host, settings: Settings) -> httpx.Client:
         elif user.exec:
             trust.require(path, "which names a program")
             user = _with_exec_credentials(host, config, user, user.exec, settings.hook_timeout)
-        # A proxy in an administrator's shell is not meant for this node's own API server.
-        direct = client_adapter.ConnectionParams(TIMEOUT, trust_env=False)
-        return client_adapter.Client(config._replace(user=user), direct)
+        # lightkube drops the fields of a cluster that it does not know.
+        cluster = next(entry["cluster"] for entry in document["clusters"] if entry["name"] == config.context.cluster)
+        return _client(config, user, cluster.get("tls-server-name"), cluster.get("proxy-url"))
     except yaml.YAMLError:  # its text would quote the file, which may hold a key
         raise ClusterOutage(f"{API_AWAY}: {path} is not valid YAML") from None
-    except (MigdError, ConfigError, OSError, httpx.InvalidURL) as error:
+    except (MigdError, ConfigError, OSError, httpx.InvalidURL, ImportError) as error:  # the last is for SOCKS
         raise ClusterOutage(f"{API_AWAY}: cannot use {path}: {error}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClusterOutage(f"{API_AWAY}: cannot understand {path} or its credentials: {error!r}") from None
+
+
+def _client(config: SingleConfig, user: User, server_name: str | None, proxy: str | None) -> httpx.Client:
+    """It checks the server as kubelet does: the chain, the dates and the name."""
+    context = client_adapter.verify_cluster(config.cluster, user, config.abs_file, trust_env=False)
+    # Python 3.13 also wants a key usage and key identifiers, which MicroK8s and older EKS clusters lack.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the cluster's authority need not be a root
+
+    def name_the_server(request: httpx.Request) -> None:
+        if server_name:
+            request.extensions["sni_hostname"] = server_name
+
+    return httpx.Client(
+        base_url=config.cluster.server,
+        verify=context,
+        auth=client_adapter.user_auth(user),
+        timeout=TIMEOUT,
+        proxy=proxy or None,
+        trust_env=False,  # a proxy in an administrator's shell is not meant for this node's own API server
+        event_hooks={"request": [name_the_server]},
+    )
 
 
 def _kubeconfig_path(host: Host, settings: Settings) -> Path:

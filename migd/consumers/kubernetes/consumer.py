@@ -5,32 +5,44 @@ The API's client is imported at the first call, so that the boot does not pay fo
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from migd.consumers import unitgraph
-from migd.consumers.kubernetes import kubelet
+from migd.consumers.kubernetes import kubelet, offers, strategy
 from migd.consumers.kubernetes.allocations import given_devices, processes
-from migd.consumers.kubernetes.node import PLUGIN_STUCK, Cordon, Pause, cordon, pause_operands, uncordon
-from migd.consumers.kubernetes.objects import SWITCHES, Pod
+from migd.consumers.kubernetes.node import (
+    PLUGIN_STUCK,
+    Cordon,
+    Pause,
+    Refusal,
+    cordon,
+    journal,
+    pause_operands,
+    uncordon,
+)
+from migd.consumers.kubernetes.objects import FIRST_SWITCHES, SWITCHES, Pod
+from migd.consumers.kubernetes.offers import Offers
 from migd.consumers.kubernetes.resume import KubernetesResume, note_devices
 from migd.consumers.protocol import Consumer, Finding, Level, News
 from migd.core.blockers import Allocation, Impact, Inspection
-from migd.core.errors import BadInput, ClusterOutage, MigdError, NotReady
+from migd.core.errors import BadInput, ClusterOutage, Impossible, MigdError, NotReady
 from migd.core.model import Gpu, Holder
+from migd.core.planner import Plan
 from migd.core.settings import KUBELET_UNITS
 from migd.gpu.machine import Machine
 from migd.state import cluster as stored_cluster
 from migd.state import store
+from migd.state.journal import Unready
 from migd.state.node import DaemonInfo
 from migd.system import log, process, procfs
 
 if TYPE_CHECKING:
     from migd.consumers.kubernetes.api import Api
 
-POLL = 0.5  # between lists of this node's pods, which are costly to the API server of a large cluster
+POLL = 0.5  # between lists of this node's pods, which the API server answers from its cache
 SCHEDULER_LAG = 0.5  # it may still bind a pod for a moment after the cordon
 ADMISSION_WAIT = 10.0  # for kubelet to give such a pod its devices
 LAST_WAIT = 30.0  # for the devices, where `confirm` was cut short or not called; they mostly come within 15 s
@@ -45,12 +57,35 @@ class Kubernetes(Consumer):
         self._return = KubernetesResume(machine, lambda: self._api)
         self._cordoned_at = 0.0
         self._only_paused = False  # this run paused the operands, owing nothing before, and no GPU was touched
+        self._refusal: Refusal | None = None  # what `vet` has learnt from the cluster, for `end` to store
 
     @cached_property
     def _api(self) -> "Api":
         from migd.consumers.kubernetes.api import Api
 
         return Api(self._host, self._machine.settings)
+
+    def vet(self, plan: Plan) -> None:
+        goal, mode_only = strategy.outline(strategy.goal_of(plan)), self._machine.settings.mode_only
+        last = store.load(self._host, Refusal)
+        if not kubelet.is_up(self._host):
+            if last.goal == goal:
+                strategy.require_accepted(last.strategy, plan, {}, mode_only)
+            return
+        offered = kubelet.find(self._host).offers()
+        known = self._strategy(self._live_pods(), offered, plan.gpus)
+        try:
+            strategy.require_accepted(known, plan, offered, mode_only)
+        except Impossible:
+            self._refusal = Refusal(known, goal)
+            raise
+        if last.strategy != known or last.goal == goal:
+            self._refusal = Refusal()
+        strategy.require_no_loss(plan, offered)
+
+    def advise(self, plan: Plan) -> Iterator[str]:
+        if plan.disruptive and (loss := strategy.loss(plan.gpus)) and kubelet.is_up(self._host):
+            yield f"{loss}; {strategy.AFTER_A_LOSS}"
 
     def drain(self, impact: Impact) -> None:
         if not kubelet.is_up(self._host):
@@ -68,10 +103,11 @@ class Kubernetes(Consumer):
         pods = self._api.pods()
         live = [pod for pod in pods if not pod.finished]
         managers = tuple(Allocation(f"NVIDIA's MIG manager, pod {pod}") for pod in live if pod.is_mig_manager)
+        given = given_devices(self._host, pods, self._api.drivers_of_claim)
         settled, by_process = processes(self._host, impact, live)
         return replace(
             found,
-            allocations=found.allocations + managers + given_devices(self._host, pods) + by_process,
+            allocations=found.allocations + managers + given + by_process,
             will_stop=found.will_stop | settled,
             prepares=True,
         )
@@ -82,12 +118,15 @@ class Kubernetes(Consumer):
         self._cordon()  # kubelet may have started, or the MIG manager left, since the drain
         pods = self._pods_once_admitted()
         earlier = store.load(self._host, Pause)
-        strategy = self._api.node().labels.get("nvidia.com/mig.strategy", "")
-        record = note_devices(self._host, earlier, impact, pods, strategy)
+        offered = kubelet.find(self._host).offers()
+        record = note_devices(earlier, impact, pods, offered, self._strategy(pods, offered, impact.gpus))
         self._machine.report("pausing NVIDIA's operands")
-        pause_operands(self._host, self._api, replace(record, process=process.own_identity(), resumed=0.0))
+        journal(self._host, replace(record, process=process.own_identity(), resumed=0.0))
         self._only_paused = earlier == Pause()
-        self._await_the_operands_end()
+        store.save(self._host, Unready())  # why the last pause could not be ended says nothing of this one
+        for switches in (FIRST_SWITCHES, SWITCHES):
+            pause_operands(self._host, self._api, switches)
+            self._await_the_operands_end(switches)
 
     def publish(self, news: News) -> None:
         if self._only_paused and not news.touched:
@@ -109,6 +148,10 @@ class Kubernetes(Consumer):
             self._return.resume()
         except MigdError as error:
             log.warning(f"the operands are not resumed yet: {error}")  # `confirm` tries again
+
+    def end(self, news: News) -> None:
+        if self._refusal is not None:
+            store.save(self._host, self._refusal)
 
     def confirm(self) -> None:
         if self._return.is_owed():
@@ -143,11 +186,20 @@ class Kubernetes(Consumer):
                 text = f"no label pauses the device plugin, pod {pod}, so it may block a change of the MIG mode"
                 remedy = "give it the nodeSelector nvidia.com/gpu.deploy.device-plugin=true, and the node that label"
                 yield Finding(self.name, Level.WARN, text, remedy)
+        if any(pod.is_plugin for pod in pods) and (loss := strategy.loss(gpus)):
+            yield Finding(self.name, Level.WARN, loss, strategy.AFTER_A_LOSS)
         for text in stored_cluster.watch_trouble(self._host):
             yield Finding(self.name, Level.FAIL, text, "see `journalctl -u migd`; a ConfigMap needs its Role")
 
     def _live_pods(self) -> list[Pod]:
         return [pod for pod in self._api.pods() if not pod.finished]
+
+    def _strategy(self, pods: Sequence[Pod], offered: Offers, gpus: Sequence[Gpu]) -> str:
+        """The device plugin's. Empty if that is not known, or if the node has none."""
+        plugins, pause = [pod for pod in pods if pod.is_plugin], store.load(self._host, Pause)
+        if not plugins and not offers.listed(offered):
+            return pause.strategy  # it may be paused, or not back yet. The label outlives a plugin that is gone.
+        return strategy.of_plugin(plugins, offered, gpus) or self._api.node().labels.get(strategy.LABEL, "")
 
     def _cordon(self) -> None:
         if cordon(self._host, self._api):
@@ -156,17 +208,20 @@ class Kubernetes(Consumer):
     def _pods_once_admitted(self) -> list[Pod]:
         """A pod that was bound just before the cordon would fail for good if the plugin went before its admission."""
         process.pause(self._cordoned_at + SCHEDULER_LAG - time.monotonic())
-        pods = self._await_none(_awaits_admission, ADMISSION_WAIT)
+        pods = self._api.pods(fresh=True)  # the one look that must miss no pod
+        if any(map(_awaits_admission, pods)):
+            pods = self._await_none(_awaits_admission, ADMISSION_WAIT)
         if coming := list(filter(_awaits_admission, pods)):
             raise ClusterOutage(
                 f"kubelet does not answer for pod {coming[0]}, which is bound to this node and not yet admitted"
             )
         return [pod for pod in pods if not pod.finished]
 
-    def _await_the_operands_end(self) -> None:
+    def _await_the_operands_end(self, switches: Collection[str]) -> None:
         """Until their pods are gone, not only finished: a DaemonSet makes no new pod while the old one is there."""
         timeout = self._machine.settings.unit_timeout
-        if left := list(filter(_is_operand, self._await_none(_is_operand, timeout))):
+        is_paused = partial(Pod.ends_with, switches=switches)
+        if left := list(filter(is_paused, self._await_none(is_paused, timeout))):
             if self._only_paused and any(pod.is_plugin for pod in left):
                 store.save(self._host, replace(store.load(self._host, Pause), plugin=PLUGIN_STUCK))
             names = ", ".join(map(str, left))
@@ -215,7 +270,3 @@ class Kubernetes(Consumer):
 
 def _awaits_admission(pod: Pod) -> bool:
     return pod.wants_gpu and not (pod.admitted or pod.terminating or pod.finished)
-
-
-def _is_operand(pod: Pod) -> bool:
-    return pod.ends_with(SWITCHES)

@@ -1,11 +1,13 @@
 """Kubernetes while MIGD_KUBERNETES is absent: allocated devices are busy, and the API is never called."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from migd.consumers.kubernetes import kubelet
+from migd.consumers.kubernetes import kubelet, strategy
 from migd.consumers.protocol import Consumer, Finding, Level
 from migd.core.blockers import Impact, Inspection
+from migd.core.errors import ClusterOutage
 from migd.core.model import Gpu
 from migd.core.planner import Plan
 from migd.gpu.machine import Machine
@@ -18,7 +20,16 @@ class KubernetesGuard(Consumer):
     name = "kubernetes"
 
     def __init__(self, machine: Machine) -> None:
-        self._host = machine.host
+        self._machine, self._host = machine, machine.host
+
+    def vet(self, plan: Plan) -> None:
+        """The plugin would exit at its next start, whoever brings that about. Its offers alone show its strategy."""
+        if not kubelet.is_up(self._host):
+            return
+        with suppress(ClusterOutage):
+            offered = kubelet.find(self._host).offers()
+            known = strategy.of_plugin((), offered, plan.gpus)
+            strategy.require_accepted(known, plan, offered, self._machine.settings.mode_only)
 
     def advise(self, plan: Plan) -> Iterable[str]:
         return [f"{_RISK}; {_REMEDY}"] if kubelet.is_up(self._host) else []

@@ -1,5 +1,6 @@
 """migd's marks on the Node: the cordon and the pause. Each is on disk before it is made, and only those go back."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -37,11 +38,22 @@ class Pause(Record):
     PATHS = (f"{STATE}/kubernetes-pause.json", f"{RUNTIME}/kubernetes-pause.json")
     process: str = ""  # the run that needs the pause, until it has done with the GPUs
     labels: list[str] = field(default_factory=list)  # those to resume
-    restart_plugin: bool = False  # the pod of a plain device plugin is to be deleted
+    restart_plugin: bool = False  # the pod of a plain device plugin or DRA driver is to be deleted
+    deleted: list[str] = field(default_factory=list)  # the UIDs of those pods, once they are
+    dra_driver: str = ""  # PLUGIN_PAUSED or PLUGIN_OTHER if there was one, and then its pod is awaited
     plugin: str = ""  # one of the three above, or empty if there was none, and then no devices are awaited
     strategy: str = ""  # the plugin's, if it is known: none, single or mixed
     unoffered: list[str] = field(default_factory=list)  # devices that it left out, on GPUs that do not change
     resumed: float = 0.0  # when the wait for the devices began, on the wall clock
+
+
+@dataclass
+class Refusal(Record):
+    """The last goal that a run refused for the plugin's sake. The boot cannot ask, and must not apply it either."""
+
+    PATHS = (f"{STATE}/kubernetes-refusal.json", f"{RUNTIME}/kubernetes-refusal.json")
+    strategy: str = ""
+    goal: list[str] = field(default_factory=list)  # a line for each GPU
 
 
 def cordon(host: Host, api: "Api") -> bool:
@@ -53,7 +65,7 @@ def cordon(host: Host, api: "Api") -> bool:
         made = not node.cordoned
         if not made:
             return None
-        _journal(host, Cordon(owed=True))
+        journal(host, Cordon(owed=True))
         return {"metadata": {"annotations": {CORDON_MARK: "changing the MIG layout"}}, "spec": {"unschedulable": True}}
 
     api.edit_node(patch_for)
@@ -75,12 +87,13 @@ def uncordon(host: Host, api: "Api") -> None:
     store.save(host, Cordon())
 
 
-def pause_operands(host: Host, api: "Api", record: Pause) -> None:
-    """`record` has the labels that an earlier run left paused."""
+def pause_operands(host: Host, api: "Api", switches: Collection[str]) -> None:
+    """Adds to the stored Pause, which may have labels that an earlier run left paused."""
+    record = store.load(host, Pause)
 
     def patch_for(node: KubeNode) -> Json | None:
-        keys = to_pause(node.labels)
-        _journal(host, replace(record, labels=sorted({*record.labels, *keys})))
+        keys = to_pause(node.labels, switches)
+        journal(host, replace(record, labels=sorted({*record.labels, *keys})))
         return {"metadata": {"labels": dict.fromkeys(keys, PAUSED)}} if keys else None
 
     api.edit_node(patch_for)
@@ -94,6 +107,6 @@ def resume_operands(api: "Api", paused: list[str]) -> None:
     api.edit_node(patch_for)
 
 
-def _journal(host: Host, record: store.Record) -> None:
+def journal(host: Host, record: store.Record) -> None:
     if not store.save(host, record):
         raise MigdError(f"cannot write {host.path(record.PATHS[0])}, so nothing that migd did could be taken back")

@@ -7,19 +7,32 @@ from typing import Any, NamedTuple
 
 DEPLOY = "nvidia.com/gpu.deploy."
 PLUGIN_SWITCH = f"{DEPLOY}device-plugin"
-# Those that NVIDIA's MIG manager pauses, and the DRA driver, which also lists devices only at its start.
-_OPERANDS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm", "nvsm", "client", "dra-driver")
-SWITCHES = tuple(DEPLOY + name for name in _OPERANDS)
+DRA_SWITCH = f"{DEPLOY}dra-driver"
+# The operator's validator and monitors under DRA. Each holds a claim with admin access for all its life.
+CLAIMANT_SWITCHES = tuple(DEPLOY + name for name in ("dra-validator", "dcgm-dra", "dcgm-exporter-dra"))
+# Those that NVIDIA's MIG manager pauses.
+_OPERANDS = ("device-plugin", "gpu-feature-discovery", "dcgm-exporter", "dcgm", "nvsm", "client")
+FIRST_SWITCHES = (*(DEPLOY + name for name in _OPERANDS), *CLAIMANT_SWITCHES)
+# The DRA driver lists devices only at its start. It goes last, as no pod can end until it has released the pod's claim.
+SWITCHES = (*FIRST_SWITCHES, DRA_SWITCH)
 PAUSED = "paused-for-mig-change"
 
 _PLUGIN_LABELS = (("app", "nvidia-device-plugin-daemonset"), ("name", "nvidia-device-plugin-ds"))
 _CHART_LABEL = ("app.kubernetes.io/name", "nvidia-device-plugin")
+_DRA_CHART_LABEL = ("nvidia-dra-driver-gpu-component", "kubelet-plugin")
 _MIG_MANAGER_LABEL = ("app", "nvidia-mig-manager")
 
 Json = dict[str, Any]
 
 MANAGER = "migd"  # the name under which the API server records the fields that migd sets
 _MIRRORED_UID = "kubernetes.io/config.mirror"
+
+
+class Setback(NamedTuple):
+    """Why a pod is not ready, in words that stay the same while it crashes again and again."""
+
+    text: str
+    container: str = ""  # the one that has exited, whose log may say more
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,9 @@ class Pod:
     mounts_plugin_folder: bool = False
     mig_strategy: str = ""  # as its flags or its environment say
     container_ids: tuple[str, ...] = ()
+    container_names: tuple[str, ...] = ()
+    claims: tuple[str, ...] = ()  # the names of its ResourceClaims, whichever containers use them
+    setback: Setback | None = None  # None: all its containers are ready
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -60,6 +76,18 @@ class Pod:
         """A plugin that no label can pause, so that only deleting its pod restarts it."""
         return self.is_plugin and not self.ends_with(SWITCHES)
 
+    @property
+    def is_dra_driver(self) -> bool:
+        if self.ends_with([DRA_SWITCH]):
+            return True
+        # The chart may be installed for its compute domains alone. Its pod then has no container for GPUs.
+        return self.of_daemon_set and _DRA_CHART_LABEL in self.labels.items() and "gpus" in self.container_names
+
+    @property
+    def needs_deleting(self) -> bool:
+        """It lists the devices only at its start, and no label can pause it."""
+        return (self.is_plugin or self.is_dra_driver) and not self.ends_with(SWITCHES)
+
     def ends_with(self, switches: Collection[str]) -> bool:
         """Whether its DaemonSet takes it off the node once these labels are no longer `true`."""
         return self.of_daemon_set and any(self.selector.get(key) == "true" for key in switches)
@@ -70,9 +98,9 @@ def is_gpu_resource(name: str) -> bool:
     return name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
 
 
-def to_pause(labels: Mapping[str, str]) -> list[str]:
+def to_pause(labels: Mapping[str, str], switches: Iterable[str]) -> list[str]:
     """Only `true` is paused. Any other value is somebody else's decision, and an absent label stays absent."""
-    return [key for key in SWITCHES if labels.get(key) == "true"]
+    return [key for key in switches if labels.get(key) == "true"]
 
 
 def resumed(labels: Mapping[str, str], paused: Iterable[str]) -> dict[str, str]:
@@ -143,14 +171,46 @@ def parse_pod(data: Json) -> Pod:
         container_ids=tuple(
             status["containerID"].rpartition("/")[2] for status in started if status.get("containerID")
         ),
+        container_names=tuple(container["name"] for container in spec["containers"]),
+        claims=_claims(spec, status),
+        setback=_setback(started),
     )
+
+
+def _claims(spec: Json, status: Json) -> tuple[str, ...]:
+    """A claim that was made from a template, or for an extended resource, has its name in the status."""
+    entries = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
+    entries.append(status.get("extendedResourceClaimStatus", {}))
+    names = (entry.get("source", entry).get("resourceClaimName") for entry in entries)  # `source` is from before 1.31
+    return tuple(sorted(set(filter(None, names))))
+
+
+def _setback(statuses: Sequence[Json]) -> Setback | None:
+    """That of the first container that is not ready. Init containers come first, and are ready once they are done."""
+    if not statuses:
+        return Setback("has not started")
+    for status in statuses:
+        if status.get("ready"):
+            continue
+        name, state = status["name"], status.get("state", {})
+        if ended := state.get("terminated") or status.get("lastState", {}).get("terminated"):
+            return Setback(f"has a container, {name}, that exited with status {ended['exitCode']}", name)
+        reason = state.get("waiting", {}).get("reason")
+        return Setback(f"waits for its container {name}" + (f" ({reason})" if reason else ""))
+    return None
+
+
+def claim_drivers(claim: Json) -> set[str]:
+    """The drivers whose devices a ResourceClaim has been given."""
+    allocation = claim.get("status", {}).get("allocation", {})
+    return {result["driver"] for result in allocation.get("devices", {}).get("results", ())}
 
 
 def _mig_strategy(containers: Sequence[Json]) -> str:
     words = " ".join(
         word for container in containers for word in (*container.get("command", ()), *container.get("args", ()))
     )
-    if flag := re.search(r"--mig-strategy[= ](\w+)", words):
+    if flag := re.search(r"-mig-strategy[= ](\w+)", words):
         return flag[1]
     variables = {
         variable["name"]: variable.get("value", "") for container in containers for variable in container.get("env", ())

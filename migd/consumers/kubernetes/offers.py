@@ -37,10 +37,10 @@ def device_gap(offers: Offers, cards: Collection[OfferedGpu], strategy: str, exc
     whole = {card.uuid for card in cards if card.slices is None}
     if stale := has - gpus - slices:
         return f"kubelet still lists {_some(stale)}, which the GPUs no longer have"
-    if strategy in ("none", "") and has and has == gpus - set(excused):
-        return ""  # the strategy `none`, which is the plugin's default, offers each GPU whole whatever its mode
-    # `mixed` and `single` offer the same devices, and differ only in the names of the resources.
-    wanted = whole if strategy == "none" else whole | slices
+    # `none`, which is the plugin's default, offers each GPU whole whatever its mode. `mixed` and `single` offer the
+    # same devices, and differ only in the names of the resources.
+    offers_parents = not has & slices and (strategy == "none" or (not strategy and has & (gpus - whole)))
+    wanted = gpus if offers_parents else whole | slices
     if strategy in ("single", "mixed") and (partitioned := has & (gpus - whole)):
         return f"kubelet still lists {_some(partitioned)} as a whole GPU"
     if missing := wanted - has - set(excused):

@@ -1,4 +1,4 @@
-"""What kubelet says of devices, through its PodResourcesLister service and its checkpoint file.
+"""What kubelet says of devices, through its PodResourcesLister service and its checkpoint files.
 
 grpcio is compiled, so the packages cannot bundle it. Every field that migd needs is a string or a message, so a few
 lines replace the generated code. The numbers are those of k8s.io/kubelet/pkg/apis/podresources/v1/api.proto. Each
@@ -65,6 +65,21 @@ def parse_checkpoint(data: bytes) -> list[Grant]:
             for entry in json.loads(data)["Data"]["PodDeviceEntries"] or ()
         ]
     except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"unexpected content ({error!r})") from None
+
+
+def parse_dra_checkpoint(data: bytes) -> list[tuple[str, str]]:
+    """The UID of each pod whose claim kubelet has prepared, with the claim's driver."""
+    try:
+        saved = json.loads(data)
+        claims = json.loads(saved["Data"])["ClaimInfoStateList"] if "Data" in saved else saved.get("entries")  # 1.31
+        return [
+            (uid, driver)
+            for claim in claims or ()
+            for uid in claim["PodUIDs"] or ()
+            for driver in claim.get("DriverState") or [claim.get("DriverName", "")]
+        ]
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"unexpected content ({error!r})") from None
 
 

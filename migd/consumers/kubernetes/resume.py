@@ -1,4 +1,4 @@
-"""The end of a pause: resume the operands, restart a plain device plugin, and wait until the devices are offered.
+"""The end of a pause: resume the operands, restart a plain plugin or DRA driver, and await the devices.
 
 All that it needs is in the stored Pause, so any run can finish what another began, or left when it crashed.
 """
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from migd.consumers.kubernetes import kubelet, offers
 from migd.consumers.kubernetes.node import PLUGIN_OTHER, PLUGIN_PAUSED, PLUGIN_STUCK, Pause, resume_operands
-from migd.consumers.kubernetes.objects import PLUGIN_SWITCH, Pod
-from migd.consumers.kubernetes.offers import OfferedGpu
+from migd.consumers.kubernetes.objects import DRA_SWITCH, PLUGIN_SWITCH, Pod
+from migd.consumers.kubernetes.offers import OfferedGpu, Offers
 from migd.core.blockers import Impact
 from migd.core.errors import DevicesLate, MigdError, NotReady
 from migd.gpu.machine import Machine
@@ -50,11 +50,11 @@ class KubernetesResume:
             resume_operands(self._api(), record.labels)
             self._amend(record, replace(record, labels=[]))
         if (record := self._owed()) and record.restart_plugin:
-            for pod in self._api().pods():
-                if pod.is_plain_plugin and not pod.finished:
-                    self._machine.report(f"restarting the device plugin, pod {pod}")
-                    self._api().delete(pod)
-            self._amend(record, replace(record, restart_plugin=False))
+            old = [pod for pod in self._api().pods() if pod.needs_deleting and not pod.finished]
+            for pod in old:
+                self._machine.report(f"restarting {_role(pod)}, pod {pod}")
+                self._api().delete(pod)
+            self._amend(record, replace(record, restart_plugin=False, deleted=[pod.uid for pod in old]))
         if (record := self._owed()) and not record.resumed:
             self._amend(record, replace(record, resumed=time.time()))
 
@@ -62,24 +62,37 @@ class KubernetesResume:
         """Until the pause is over in full. The daemon and a command may both be here, and either may end it."""
         deadline = time.monotonic() + seconds
         while self.is_owed():
-            late: NotReady
+            is_last_look = time.monotonic() >= deadline
             try:
                 if not (why := self._end_if_ready()):
                     return
-                late, pause = DevicesLate(f"{_STAYS}: {why}"), POLL
             except MigdError as error:
-                late, pause = NotReady(f"{_STAYS}: {error}").caused_by(error.trouble), OUTAGE_POLL
-                deadline = deadline if outlast_outage else 0.0
-            if time.monotonic() >= deadline:
-                raise late
-            process.pause(pause)
+                if is_last_look or not outlast_outage:
+                    raise NotReady(f"{_STAYS}: {error}").caused_by(error.trouble) from None
+                process.pause(OUTAGE_POLL)
+                continue
+            if is_last_look:
+                raise DevicesLate(f"{_STAYS}: {'; '.join([*self._plugins_troubles(), why])}")
+            process.pause(POLL)
+
+    def _plugins_troubles(self) -> list[str]:
+        """What the plugin's pod says, which tells a person more than the UUIDs that are missing."""
+        if not store.load(self._host, Pause).plugin:
+            return []
+        try:
+            plugins = [pod for pod in self._api().pods() if pod.is_plugin]
+        except MigdError:
+            return []
+        if not plugins:
+            return ["the node has no pod of NVIDIA's device plugin"]
+        return [_trouble(self._host, pod) for pod in plugins if pod.setback and not pod.terminating]
 
     def _end_if_ready(self) -> str:
         """Gives the reason if it is not."""
         self.resume()
         if not (record := self._owed()):
             return ""
-        why = _devices_gap(self._host, self._api(), record)
+        why = _pods_gap(self._host, self._api(), record) or _devices_gap(self._host, self._api(), record)
         # A plugin may be gone for good. An administrator ends that wait by uncordoning the node by hand.
         if why and (self.patience_left() or self._api().node().cordoned):
             return why
@@ -100,37 +113,59 @@ def _is_another_runs(record: Pause) -> bool:
     return record.process != process.own_identity() and process.alive(record.process)
 
 
-def note_devices(host: Host, record: Pause, impact: Impact, pods: Sequence[Pod], strategy_label: str) -> Pause:
+def note_devices(record: Pause, impact: Impact, pods: Sequence[Pod], offered: Offers, strategy: str) -> Pause:
     """The record with all that will be gone once the plugin is. What a run that crashed has noted stays."""
-    plugins = [pod for pod in pods if pod.is_plugin]
-    listed = offers.listed(kubelet.find(host).offers())
+    record = replace(record, restart_plugin=record.restart_plugin or any(pod.needs_deleting for pod in pods))
+    if drivers := [pod for pod in pods if pod.is_dra_driver]:
+        record = replace(record, dra_driver=PLUGIN_OTHER if drivers[0].needs_deleting else PLUGIN_PAUSED)
+    plugins, listed = [pod for pod in pods if pod.is_plugin], offers.listed(offered)
     if not plugins and not listed:
         return record
 
     untouched = [gpu for gpu in impact.gpus if gpu.index not in impact.indexes]
     staying = {compute.uuid for gpu in untouched for instance in gpu.instances for compute in instance.computes}
-    staying |= {gpu.uuid for gpu in untouched if not gpu.mode}
-    strategies = {pod.mig_strategy for pod in plugins if pod.mig_strategy} or {strategy_label}
+    staying |= {gpu.uuid for gpu in untouched}
     all_pause = plugins and all(pod.ends_with([PLUGIN_SWITCH]) for pod in plugins)
     return replace(
         record,
         plugin=PLUGIN_PAUSED if all_pause else PLUGIN_OTHER,
-        restart_plugin=record.restart_plugin or any(pod.is_plain_plugin for pod in plugins),
-        strategy=min(strategies) if len(strategies) == 1 else "",
+        strategy=strategy,
         unoffered=sorted(staying - listed) if listed else [],
     )
+
+
+def _role(pod: Pod) -> str:
+    return "the DRA driver" if pod.is_dra_driver else "the device plugin"
+
+
+def _trouble(host: Host, pod: Pod) -> str:
+    assert pod.setback
+    said = kubelet.find(host).last_words(pod, pod.setback.container) if pod.setback.container else ""
+    return f"{_role(pod)}, pod {pod}, {pod.setback.text}" + (f', saying "{said}"' if said else "")
+
+
+def _pods_gap(host: Host, api: "Api", record: Pause) -> str:
+    """Why the pods that list the devices are not those that should. Empty once they are."""
+    if record.plugin != PLUGIN_OTHER and not record.dra_driver:
+        return ""
+    pods = api.pods()
+    # A deleted plugin serves until it ends, and after a change that failed its devices look right.
+    for pod in pods:
+        if pod.needs_deleting and (pod.terminating or pod.uid in record.deleted):
+            return f"{_role(pod)} from before the change, pod {pod}, has not ended"
+    if not record.dra_driver or (record.dra_driver == PLUGIN_PAUSED and api.node().labels.get(DRA_SWITCH) != "true"):
+        return ""
+    # Its devices show neither in kubelet's lists nor on the Node.
+    drivers = [pod for pod in pods if pod.is_dra_driver and not pod.terminating]
+    if not drivers:
+        return "the node has no new pod of NVIDIA's DRA driver"
+    return next((_trouble(host, pod) for pod in drivers if pod.setback), "")
 
 
 def _devices_gap(host: Host, api: "Api", record: Pause) -> str:
     """Why a pod that came now could fail for want of its device. Empty once none would."""
     if not record.plugin:
         return ""
-    if record.plugin == PLUGIN_OTHER:
-        # A deleted plugin serves until it ends, and after a change that failed its devices look right.
-        ending = [pod for pod in api.pods() if pod.is_plain_plugin and pod.terminating]
-        if ending:
-            return f"the old device plugin, pod {ending[0]}, has not ended"
-
     offered, node = kubelet.find(host).offers(), api.node()
     turned_off = record.plugin == PLUGIN_PAUSED and node.labels.get(PLUGIN_SWITCH) != "true"
     if record.plugin == PLUGIN_STUCK or (turned_off and not offers.listed(offered)):

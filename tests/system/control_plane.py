@@ -81,6 +81,7 @@ KUBELET = {
     "imageGCHighThresholdPercent": 100,
     "makeIPTablesUtilChains": False,
 }
+CONTROLLERS = "daemonset,serviceaccount,nodelifecycle,resource-claim-controller"
 AS_ADMIN = f"--kubeconfig={ETC}/admin.conf --leader-elect=false --secure-port=0"
 SERVICES = {
     "etcd": "--data-dir=/var/lib/etcd --listen-peer-urls=http://127.0.0.1:2380"
@@ -91,7 +92,7 @@ SERVICES = {
     " --service-account-issuer=tests --service-cluster-ip-range=10.96.0.0/24 --allow-privileged"
     " --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction"
     " --feature-gates=WatchList=false",  # which needs a later etcd
-    "kube-controller-manager": f"{AS_ADMIN} --controllers=daemonset,serviceaccount,nodelifecycle",
+    "kube-controller-manager": f"{AS_ADMIN} --controllers={CONTROLLERS}",
     "kube-scheduler": AS_ADMIN,
     "kubelet": f"--config={ETC}/kubelet.json --kubeconfig={ETC}/kubelet.conf"
     f" --node-ip={ADDRESS} --hostname-override={NODE}",

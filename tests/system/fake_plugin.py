@@ -1,7 +1,7 @@
 #!/usr/bin/python3
-"""Stands in for NVIDIA's device plugin, in a real pod below a real kubelet.
+"""Stands in for NVIDIA's device plugin, or with the argument `dra` for its DRA driver, below a real kubelet.
 
-Like that plugin it reads the GPUs once, keeps them open, and names its resources by MIG_STRATEGY.
+Like that plugin it reads the GPUs once and keeps them open. nvidia_plugin.py has its rules, with their source.
 """
 
 import os
@@ -9,28 +9,15 @@ import signal
 import sys
 import threading
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import fake_gpus
 import grpc
 
 FOLDER = "/var/lib/kubelet/device-plugins"
+DRA_DRIVER, DRA_SOCKET = "gpu.nvidia.com", "/var/lib/kubelet/plugins_registry/gpu.sock"
 HOLD = fake_gpus.ROOT / "hold-plugin"  # a test makes this file to keep a new plugin from offering anything
-
-
-def resources(node):
-    from migd.sim.rules import profile_of
-
-    found = defaultdict(list)
-    for card in node.read()["cards"]:
-        if not card["mode"]:
-            found["gpu"].append(card["uuid"])
-        for instance in card["instances"]:
-            mixed = f"mig-{profile_of(card, instance['profile']).name}"
-            name = mixed if os.environ["MIG_STRATEGY"] == "mixed" else "gpu"
-            found[name] += [each["uuid"] for each in instance["computes"]]
-    return found
+CRASH = fake_gpus.ROOT / "crash-plugin"  # and this one to have it exit
 
 
 def message(*fields):
@@ -59,16 +46,60 @@ def offer(name, uuids):
     return server
 
 
+def fields_of(data):
+    """The reverse of `message`, without the numbers."""
+    while data:
+        yield data[2 : 2 + data[1]]
+        data = data[2 + data[1] :]
+
+
+def prepare_claims():
+    """Each gets the device gpu-0, with nothing to put in its containers. The tests make the ResourceSlice."""
+
+    def answering(result):
+        def answer(request, context):
+            uids = [list(fields_of(claim))[1] for claim in fields_of(request)]
+            return message(*((1, message((1, uid), (2, result))) for uid in uids))
+
+        return grpc.unary_unary_rpc_method_handler(answer)
+
+    about = message((1, "DRAPlugin"), (2, DRA_DRIVER), (3, DRA_SOCKET), (4, "v1.DRAPlugin"))
+    registration = {
+        "GetInfo": grpc.unary_unary_rpc_method_handler(lambda *_: about),
+        "NotifyRegistrationStatus": grpc.unary_unary_rpc_method_handler(lambda *_: b""),
+    }
+    claims = {
+        "NodePrepareResources": answering(message((1, message((2, "pool"), (3, "gpu-0"))))),
+        "NodeUnprepareResources": answering(b""),
+    }
+    services = {"pluginregistration.Registration": registration, "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": claims}
+    server = grpc.server(ThreadPoolExecutor(), [grpc.method_handlers_generic_handler(*it) for it in services.items()])
+    server.add_insecure_port(f"unix://{DRA_SOCKET}")
+    server.start()
+    signal.signal(signal.SIGTERM, lambda *_: os.unlink(DRA_SOCKET) or os._exit(0))
+    server.wait_for_termination()
+
+
 def main():
+    if sys.argv[1:] == ["dra"]:
+        prepare_claims()
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     sys.path.insert(0, "/opt/fake")
+    import nvidia_plugin
+
     from migd.sim.node import Node
 
     while os.path.exists(HOLD):
         time.sleep(0.1)
     node = Node(fake_gpus.ROOT)
     fake_gpus.attach(node)
-    servers = [offer(name, uuids) for name, uuids in resources(node).items()]
+    try:
+        if os.path.exists(CRASH):
+            raise nvidia_plugin.PluginExits("failed to initialize NVML")
+        resources = nvidia_plugin.resources(node.read()["cards"], os.environ["MIG_STRATEGY"])
+    except nvidia_plugin.PluginExits as error:
+        sys.exit(nvidia_plugin.last_log_line(error))
+    servers = [offer(name.removeprefix("nvidia.com/"), uuids) for name, uuids in resources.items()]
     for server in servers:
         server.wait_for_termination()
     signal.pause()

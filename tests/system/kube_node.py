@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import control_plane
+import nvidia_plugin
 from control_plane import IMAGE, NODE
 from gpu_node import GpuNode, add_fake_gpus
 from harness import config, entry, eventually
+from kube_standin import DRA_DRIVER, DRA_SWITCH
 
 from migd.sim.rules import profile_of
 
@@ -21,6 +23,11 @@ LAYOUTS = {
     "large": {"3g.20gb": 1, "2g.10gb": 2},
 }
 PATIENCE = 120
+VERSIONS = {"DaemonSet": "apps/v1"} | dict.fromkeys(
+    ("DeviceClass", "ResourceSlice", "ResourceClaimTemplate"), "resource.k8s.io/v1"
+)
+CLAIM = {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "gpu"}]}
+USES_CLAIM = {"resources": {"claims": [{"name": "gpu"}]}}
 
 
 def container(name="main", profile=None, **more):
@@ -32,6 +39,13 @@ def pod_spec(**spec):
     return {"hostNetwork": True, "automountServiceAccountToken": False, "terminationGracePeriodSeconds": 5, **spec}
 
 
+def _from_the_host(*paths):
+    """The mounts and the volumes for these folders, and for the guest's programs."""
+    names = {f"v{number}": path for number, path in enumerate(("/usr", *paths))}
+    mounts = [{"name": name, "mountPath": path} for name, path in names.items()]
+    return mounts, [{"name": name, "hostPath": {"path": path}} for name, path in names.items()]
+
+
 class KubeNode(GpuNode):
     def kubectl(self, words):
         return self.sh(f"kubectl {words}")
@@ -40,7 +54,7 @@ class KubeNode(GpuNode):
         return json.loads(self.kubectl(f"get {what} -o json"))
 
     def create(self, kind, name, **body):
-        version = "apps/v1" if kind == "DaemonSet" else "v1"
+        version = VERSIONS.get(kind, "v1")
         self.write(
             "/root/new.json", json.dumps({"apiVersion": version, "kind": kind, "metadata": {"name": name}, **body})
         )
@@ -82,7 +96,7 @@ class KubeNode(GpuNode):
         return self.layout() == self.advertised() == LAYOUTS[name] and not self.cordoned()
 
     def add_pod(self, name, profile, **spec):
-        self.create("Pod", name, spec=pod_spec(containers=[container(profile=profile)], **spec))
+        self.create("Pod", name, spec=pod_spec(**{"containers": [container(profile=profile)], **spec}))
 
     def running(self, name):
         """The id of the pod's container while that runs, which a restart would change."""
@@ -103,14 +117,13 @@ class KubeNode(GpuNode):
 
     def add_plugin(self, plain=False, strategy="mixed"):
         """As the GPU Operator deploys it, or as the plain Helm chart does."""
-        paths = ["/usr", "/dev", "/opt/fake", "/var/lib/fake-gpus", "/var/lib/kubelet/device-plugins"]
+        mounts, volumes = _from_the_host("/dev", "/opt/fake", "/var/lib/fake-gpus", "/var/lib/kubelet/device-plugins")
         main = container(
             command=["/usr/local/bin/fake-plugin"],
             env=[{"name": "MIG_STRATEGY", "value": strategy}],
             securityContext={"privileged": True},
-            volumeMounts=[{"name": f"v{number}", "mountPath": path} for number, path in enumerate(paths)],
+            volumeMounts=mounts,
         )
-        volumes = [{"name": f"v{number}", "hostPath": {"path": path}} for number, path in enumerate(paths)]
         spec = {"containers": [main], "volumes": volumes, "hostPID": True}  # the simulator knows clients by PID
         if plain:
             self.add_daemon_set("plugin", {"app.kubernetes.io/name": "nvidia-device-plugin"}, **spec)
@@ -120,6 +133,22 @@ class KubeNode(GpuNode):
                 "plugin", {"app": "nvidia-device-plugin-daemonset"}, nodeSelector={SWITCH: "true"}, **spec
             )
         self.until(lambda: sum(self.advertised().values()) == self.slices())
+
+    def add_dra_driver(self):
+        """As the GPU Operator deploys it, with one device, for which CLAIM asks."""
+        mounts, volumes = _from_the_host("/var/lib/kubelet/plugins_registry")
+        main = container("gpus", command=["/usr/local/bin/fake-plugin", "dra"], volumeMounts=mounts)
+        self.label(f"{DRA_SWITCH}=true")
+        self.add_daemon_set(
+            "dra", {"app": "dra"}, containers=[main], volumes=volumes, nodeSelector={DRA_SWITCH: "true"}
+        )
+        self.until(lambda: self.sh("ls /var/lib/kubelet/plugins_registry"))
+        pool = {"name": "pool", "generation": 1, "resourceSliceCount": 1}
+        offered = {"driver": DRA_DRIVER, "nodeName": NODE, "pool": pool, "devices": [{"name": "gpu-0"}]}
+        self.create("DeviceClass", DRA_DRIVER, spec={})
+        self.create("ResourceSlice", NODE, spec=offered)
+        requests = [{"name": "gpu", "exactly": {"deviceClassName": DRA_DRIVER}}]
+        self.create("ResourceClaimTemplate", "gpu", spec={"spec": {"devices": {"requests": requests}}})
 
 
 @contextmanager
@@ -132,6 +161,7 @@ def kube_node(folder, deb, **kubelet_settings):
         node.boot()
         shutil.copy(deb, node.path("/root/migd.deb"))
         node.write("/usr/local/bin/fake-plugin", Path(__file__).with_name("fake_plugin.py").read_text(), 0o755)
+        shutil.copy(nvidia_plugin.__file__, node.path("/opt/fake"))
         node.write("/etc/migd/config.yaml", config(**{name: [entry("all", each)] for name, each in LAYOUTS.items()}))
         node.sh("dpkg -i /root/migd.deb; migd switch small")
         control_plane.start(node, **kubelet_settings)

@@ -1,22 +1,73 @@
 """The deb on a real API server, scheduler, kubelet and containerd. The GPU and the device plugin stand in."""
 
 import json
+import shlex
+import shutil
 
+import api_request
 import control_plane
 import pytest
 from control_plane import NODE
 from harness import config, entry
-from kube_node import LABEL, LAYOUTS, SWITCH, container, kube_node
+from kube_contract import Contract
+from kube_node import CLAIM, LABEL, LAYOUTS, SWITCH, USES_CLAIM, container, kube_node
 
 MANAGED, LABELLED = "MIGD_KUBERNETES=yes", f"MIGD_NODE_LABEL={LABEL}"
 HOLD_PLUGIN = "/var/lib/fake-gpus/hold-plugin"
+CRASH_PLUGIN = "/var/lib/fake-gpus/crash-plugin"
+SOON = {"nodeStatusUpdateFrequency": "2s", "nodeStatusReportFrequency": "5m"}
+DONE = ["sh", "-c", "exit"]
 
 
 @pytest.fixture
 def cluster(deb, tmp_path):
-    with kube_node(tmp_path / "guest", deb, nodeStatusUpdateFrequency="2s", nodeStatusReportFrequency="5m") as node:
+    with kube_node(tmp_path / "guest", deb, **SOON) as node:
         yield node
         print(node.ask("journalctl -o short-monotonic -u migd -n 80; kubectl get pods,events -A --request-timeout 3s"))
+
+
+class RealSite:
+    def __init__(self, node):
+        self._node, self.path, self.until, self.add_dra_driver = node, node.path, node.until, node.add_dra_driver
+        shutil.copy(api_request.__file__, node.path("/root"))
+
+    def request(self, method, path, body=None, kind="application/json", token=None):
+        question = json.dumps(["https://127.0.0.1:6443", method, path, body, kind, token, control_plane.ETC])
+        return json.loads(self._node.sh(f"python3 -S /root/api_request.py {shlex.quote(question)}"))
+
+    def cordon(self, on):
+        self._node.kubectl(f"{'cordon' if on else 'uncordon'} {NODE}")
+
+    def run_job(self, name, in_init=False):
+        first = [container("first", "3g.20gb", command=DONE)] if in_init else []
+        self._node.run_pod(name, None if in_init else "3g.20gb", initContainers=first)
+
+    def run_claimant(self, name, in_init):
+        run_claimant(self._node, name, in_init)
+
+    def remove(self, name):
+        self._node.kubectl(f"delete pod {name} --ignore-not-found")
+
+    def crash_plugin(self, on):
+        self._node.sh(f"{'touch' if on else 'rm'} {CRASH_PLUGIN}")
+
+
+class TestTheRealPrograms(Contract):
+    @pytest.fixture(scope="class")
+    def site(self, deb, tmp_path_factory):
+        with kube_node(tmp_path_factory.mktemp("contract") / "guest", deb, **SOON) as node:
+            node.add_plugin()
+            yield RealSite(node)
+
+
+def claiming(in_init):
+    if in_init:
+        return CLAIM | {"initContainers": [container("first", command=DONE, **USES_CLAIM)]}
+    return CLAIM | {"containers": [container(**USES_CLAIM)]}
+
+
+def run_claimant(cluster, name, in_init):
+    cluster.run_pod(name, None, **claiming(in_init))
 
 
 def switch_around(cluster, label, script):
@@ -101,8 +152,11 @@ def test_the_daemon_uncordons_after_a_kill_and_when_late_devices_come(cluster):
 def test_a_plain_plugin_is_restarted_and_is_named_where_it_blocks_a_reset(cluster):
     cluster.add_daemon_set("nvidia-device-plugin-daemonset", {"app.kubernetes.io/name": "nvidia-device-plugin"})
     (lookalike,) = cluster.until(cluster.pods)
+    cluster.sh("migd switch all-3g.20gb")
     cluster.add_plugin(plain=True, strategy="single")
     cluster.configure(MANAGED)
+    done = cluster.run("migd switch small")
+    assert done.returncode == 2 and "strategy single" in done.stderr
     cluster.sh("migd switch all-1g.5gb")
     assert cluster.advertised() == {"gpu": 7} and not cluster.cordoned() and lookalike in cluster.pods()
 
@@ -110,6 +164,31 @@ def test_a_plain_plugin_is_restarted_and_is_named_where_it_blocks_a_reset(cluste
     done = cluster.run("migd switch all-disabled")
     assert done.returncode == 3 and f"default/{plugin}" in done.stderr
     assert (cluster.slices(), cluster.cordoned(), cluster.pods()) == (7, False, {plugin, lookalike})
+
+
+def test_a_plugin_that_crashes_is_quoted(cluster):
+    cluster.add_plugin()
+    cluster.configure(MANAGED, "MIGD_UNIT_TIMEOUT=20")
+    cluster.write(CRASH_PLUGIN, "")
+    assert cluster.run("migd switch large").returncode == 1
+    cluster.until(lambda: "error starting plugins: failed to initialize NVML" in cluster.ask("migd status --json"))
+
+
+def test_under_dra_a_jobs_claim_holds_up_a_change_and_the_validators_does_not(cluster):
+    cluster.add_dra_driver()
+    run_claimant(cluster, "job", in_init=True)
+    for setting in ("", MANAGED):
+        done = cluster.run(f"{setting} migd switch large")
+        assert done.returncode == 3 and "default/job (a DRA claim)" in done.stderr
+    cluster.kubectl("delete pod job")
+
+    switch = SWITCH.replace("device-plugin", "dra-validator")
+    cluster.label(f"{switch}=true")
+    cluster.add_daemon_set("validator", {"app": "validator"}, nodeSelector={switch: "true"}, **claiming(in_init=True))
+    cluster.until(lambda: len(pods := cluster.pods()) == 2 and all(map(cluster.running, pods)))
+    labels, old = cluster.labels(), cluster.pods()
+    cluster.sh(f"{MANAGED} migd switch large")
+    assert (cluster.labels(), cluster.cordoned(), cluster.pods() & old) == (labels, False, set())
 
 
 def test_a_label_waits_for_a_rival_and_for_a_pod_and_the_node_tells_why(cluster):

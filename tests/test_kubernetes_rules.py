@@ -5,10 +5,12 @@ import json
 import pytest
 from kube_standin import SWITCH, pod, protobuf
 
-from migd.consumers.kubernetes import offers, podresources
+from migd.consumers.kubernetes import offers, podresources, strategy
 from migd.consumers.kubernetes.objects import layout_files, parse_pod
 from migd.consumers.kubernetes.offers import OfferedGpu
-from migd.core.errors import Trouble
+from migd.core.errors import Impossible, Trouble
+from migd.core.model import Gpu
+from migd.core.planner import Plan
 from migd.core.verdict import State, Verdict
 from migd.daemon.cluster import shown
 
@@ -21,7 +23,7 @@ MOUNTS = {"volumeMounts": [{"mountPath": "/var/lib/kubelet/device-plugins"}]}
 
 
 @pytest.mark.parametrize(
-    ("listed", "strategy", "excused", "why"),
+    ("listed", "known", "excused", "why"),
     [
         ([WHOLE, ONE, TWO], "mixed", [], ""),
         ([WHOLE, f"{ONE}::0", f"{ONE}::1", f"{TWO}::0"], "", [], ""),
@@ -37,8 +39,8 @@ MOUNTS = {"volumeMounts": [{"mountPath": "/var/lib/kubelet/device-plugins"}]}
         ([WHOLE, PARTED], "mixed", [], f"still lists {PARTED} as a whole GPU"),
     ],
 )
-def test_kubelet_must_list_the_present_devices_as_the_strategy_offers_them(listed, strategy, excused, why):
-    gap = offers.device_gap({"nvidia.com/gpu": frozenset(listed)}, CARDS, strategy, excused)
+def test_kubelet_must_list_the_present_devices_as_the_strategy_offers_them(listed, known, excused, why):
+    gap = offers.device_gap({"nvidia.com/gpu": frozenset(listed)}, CARDS, known, excused)
     assert why in gap and bool(why) == bool(gap)
 
 
@@ -71,6 +73,23 @@ def test_the_node_must_advertise_what_kubelet_lists(replicas, advertised, agrees
 )
 def test_only_nvidias_plugin_with_no_selector_may_be_deleted(made, plain):
     assert parse_pod(made).is_plain_plugin == plain
+
+
+def test_the_display_card_of_a_dgx_station_is_no_gpu_with_mig_off():
+    def vet(other):
+        plan = Plan((Gpu(0, "a", mode=True), Gpu(1, "b", other)), (), (), ())
+        strategy.require_accepted("single", plan, {}, mode_only=True)
+
+    vet("NVIDIA DGX Display")
+    with pytest.raises(Impossible, match="MIG off on GPU 1"):
+        vet("NVIDIA T4")
+
+
+def test_the_claims_of_a_kubelet_before_1_32_are_read_too():
+    claim = {"PodUIDs": {"uid": {}}, "DriverState": {"gpu.nvidia.com": {}}}
+    saved = json.dumps({"version": "v1", "entries": [claim], "checksum": 1})
+    assert podresources.parse_dra_checkpoint(saved) == [("uid", "gpu.nvidia.com")]
+    assert podresources.parse_dra_checkpoint('{"version": "v1", "checksum": 1}') == []
 
 
 def test_the_plugins_flag_outranks_its_environment():

@@ -52,12 +52,15 @@ class RealSite:
         self._node.sh(f"{'touch' if on else 'rm'} {CRASH_PLUGIN}")
 
 
+@pytest.fixture(scope="class")
+def site(deb, tmp_path_factory):
+    with kube_node(tmp_path_factory.mktemp("contract") / "guest", deb, **SOON) as node:
+        node.add_plugin()
+        yield RealSite(node)
+
+
 class TestTheRealPrograms(Contract):
-    @pytest.fixture(scope="class")
-    def site(self, deb, tmp_path_factory):
-        with kube_node(tmp_path_factory.mktemp("contract") / "guest", deb, **SOON) as node:
-            node.add_plugin()
-            yield RealSite(node)
+    pass
 
 
 def claiming(in_init):

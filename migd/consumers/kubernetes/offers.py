@@ -12,6 +12,8 @@ from migd.consumers.kubernetes.objects import is_gpu_resource
 
 Offers = Mapping[str, frozenset[str]]  # kubelet's ids of healthy devices, by resource
 
+SKIPPED_MODELS = ("DGX Display", "NVIDIA DGX Display")  # NVIDIA's plugin passes over the display card of a DGX Station
+
 _UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 

@@ -56,7 +56,7 @@ def require_accepted(strategy: str, plan: Plan, offered: Offers, mode_only: bool
     """With `mode_only` another program makes the slices, so that only the modes are known."""
     goal = goal_of(plan)
     if (serving := _serving(plan.gpus, offered)) and _objection(strategy, plan.gpus, mode_only):
-        # It would not have started with all of these in sight. Its pod may be given only some, or it skips a display.
+        # It would not have started with all of these in sight. So its pod is given only some of them.
         goal = [gpu for gpu in goal if gpu.index in serving]
     if objection := _objection(strategy, goal, mode_only):
         raise Impossible(
@@ -87,7 +87,7 @@ def _serving(gpus: Iterable[Gpu], offered: Offers) -> set[int]:
 
 
 def _objection(strategy: str, gpus: Sequence[Gpu], mode_only: bool) -> str:
-    gpus = [gpu for gpu in gpus if not gpu.lost]
+    gpus = [gpu for gpu in gpus if not gpu.lost and gpu.name not in offers.SKIPPED_MODELS]
     partitioned = [gpu for gpu in gpus if gpu.mode]
     if strategy == "single" and 0 < len(partitioned) < len(gpus):
         return f"needs MIG on for all GPUs or for none, not {_describe(gpus)}"

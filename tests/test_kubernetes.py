@@ -417,6 +417,7 @@ def test_only_the_look_after_the_cordon_is_a_fresh_list_of_pods(joined):
 def test_a_pod_that_the_servers_cache_lacks_is_still_seen_after_the_cordon(joined):
     bench, cluster = joined(MANAGED)
     cluster.claimant("late", listed=False)
+    cluster.add(pod("bystander"))
     cluster.uncached.add("late")
     done = bench.migd("switch", "all-1g.5gb")
     assert done.code == 3 and "ns/late" in done.said

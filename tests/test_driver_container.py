@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from migd.slices.cdi import MANAGEMENT_SPEC
+from migd.slices.toolkit import MANAGEMENT_SPEC
 from migd.system import programs
 from migd.system.host import Host
 

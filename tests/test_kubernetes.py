@@ -48,8 +48,8 @@ def joined(node, quick, monkeypatch):
     monkeypatch.setattr(following, "RECONNECT", (0.05,))
     made = []
 
-    def make(*settings, label="all-2g.10gb", gpus="a100-40gb", **how):
-        bench = Bench(Path(folder), gpus)
+    def make(*settings, label="all-2g.10gb", gpus=1, models="", **how):
+        bench = Bench(Path(folder), models or f"{gpus}xa100-40gb")
         bench.ok("switch", label)
         bench.select(label, *settings)
         bench.changes()
@@ -226,7 +226,7 @@ REFUSED = {
 )
 @pytest.mark.parametrize(("strategy", "entries", "why"), REFUSED.values(), ids=REFUSED)
 def test_a_layout_on_which_the_plugin_would_exit_is_refused_untouched(joined, settings, stated, strategy, entries, why):
-    bench, cluster = joined(*settings, gpus="2xa100-40gb", strategy=strategy, stated=stated)
+    bench, cluster = joined(*settings, gpus=2, strategy=strategy, stated=stated)
     done = bench.apply(*entries, env=IMPATIENT)
     assert done.code == 2
     assert f"strategy {strategy}" in done.said and why in done.said and "choose a layout" in done.said
@@ -244,13 +244,13 @@ def test_a_layout_on_which_the_plugin_would_exit_is_refused_untouched(joined, se
     ],
 )
 def test_a_layout_that_the_plugin_takes_is_not_refused(joined, strategy, entries):
-    bench, cluster = joined(MANAGED, gpus="2xa100-40gb", strategy=strategy)
+    bench, cluster = joined(MANAGED, gpus=2, strategy=strategy)
     assert bench.apply(*entries).code == 0
     assert cluster.serves()
 
 
 def test_one_profile_on_two_models_is_not_one_kind_of_slice(joined):
-    bench, _ = joined(MANAGED, gpus="a100-80gb,h100-80gb", label="all-disabled", strategy="single")
+    bench, _ = joined(MANAGED, models="a100-80gb,h100-80gb", label="all-disabled", strategy="single")
     assert "all slices alike" in bench.migd("switch", "all-1g.10gb", env=IMPATIENT).said
     assert not bench.changes()
 
@@ -273,7 +273,7 @@ def test_the_nodes_label_tells_the_strategy_only_while_there_is_a_plugin(joined)
 
 
 def test_a_gpu_that_the_plugin_does_not_see_has_no_say(joined, monkeypatch):
-    bench, cluster = joined(MANAGED, gpus="2xa100-40gb", plugin=None, strategy="single")
+    bench, cluster = joined(MANAGED, gpus=2, plugin=None, strategy="single")
     assert bench.apply(entry([1], None)).code == 0
     monkeypatch.setattr(cluster, "devices", lambda: nvidia_plugin.resources([bench.card(0)], "single"))
     cluster.plugin = "plain"
@@ -281,7 +281,7 @@ def test_a_gpu_that_the_plugin_does_not_see_has_no_say(joined, monkeypatch):
 
 
 def test_only_the_goal_of_a_roll_counts_and_not_its_steps(joined):
-    bench, cluster = joined(MANAGED, "MIGD_UNIT_TIMEOUT=0.3", gpus="2xa100-40gb", strategy="single")
+    bench, cluster = joined(MANAGED, "MIGD_UNIT_TIMEOUT=0.3", gpus=2, strategy="single")
     cluster.give("job", slice_at(bench, 0))
     run = bench.start("switch", "all-1g.5gb", "--rolling", "--wait", "60")
     eventually(lambda: bench.layout() == [THIRDS, SEVEN] and "waiting: " in run.text())
@@ -314,7 +314,7 @@ def test_the_boot_does_not_apply_what_was_refused_until_the_strategy_has_changed
 
 
 def test_a_working_plugin_is_not_restarted_beside_a_lost_gpu_even_an_ignored_one(joined):
-    bench, cluster = joined(MANAGED, "MIGD_IGNORE_GPUS=1", gpus="2xa100-40gb")
+    bench, cluster = joined(MANAGED, "MIGD_IGNORE_GPUS=1", gpus=2)
     bench.set(1, lost=True)
     done = bench.migd("switch", "all-1g.5gb", env=IMPATIENT)
     assert done.code == 2 and "while a GPU is lost (GPU 1)" in done.said

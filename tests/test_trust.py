@@ -9,7 +9,7 @@ from test_slurm import fake_slurmd
 
 from migd.consumers.slurm import slurmd
 from migd.gpu import holders
-from migd.system import procfs
+from migd.system import files, procfs
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root distrusts other users' files")
 NOBODY = 65534
@@ -69,6 +69,19 @@ def test_somebodys_link_or_pipe_among_the_layouts_is_refused_unread(node, plante
     assert result.code == 2
     assert "writable by users other than root" in result.said
     assert "hunter2" not in result.said
+
+
+@needs_root
+@pytest.mark.parametrize(("link", "target"), [("inner", "/etc"), ("inner/secret", "/etc/secret")])
+def test_a_link_that_is_swapped_in_after_the_look_is_not_followed(node, monkeypatch, link, target):
+    bench = node()
+    bench.write("/etc/secret", "hunter2")
+    folder = somebodys_folder(bench, "/home/ann")
+    (folder / link).parent.mkdir(exist_ok=True)
+    (folder / link).symlink_to(bench.host.path(target))
+    monkeypatch.setattr(files, "_refuse_unless_plain", lambda *_: None)
+    with pytest.raises(OSError):
+        files.content(folder / "inner/secret")
 
 
 @needs_root

@@ -10,6 +10,7 @@ import select
 import signal
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +26,7 @@ from migd.pool.scope import Caller
 from migd.slices.cdi import JOBS_KIND
 from migd.state import pool, store
 from migd.state.pool import Job, Line, Waiter
-from migd.system import log, process, procfs
+from migd.system import bus, log, process, procfs
 from migd.system.host import Host
 
 TICK = 0.5  # between looks at the jobs and the records, while there are any jobs or requests
@@ -274,10 +275,9 @@ def _pidfd(connection: socket.socket, pid: int) -> int:
 def serve(host: Host) -> None:
     if (os.environ.get("LISTEN_PID"), os.environ.get("LISTEN_FDS")) != (str(os.getpid()), "1"):
         raise BadInput("this is for migd-pool.socket to start; `migd switch all-pool` opens a pool")
-    # Once here, and not in every child: that is most of the time that a request takes.
-    import migd.gpu.nvml  # noqa: F401
-    from migd.system import bus
-
+    # Once here, since it would take each child longer than all the rest of a request. The bus needs no TLS, and asyncio
+    # does without, which saves a tenth of this process's memory.
+    sys.modules["ssl"] = None  # type: ignore[assignment]
     bus.import_library()
     listener = socket.socket(fileno=3)
     listener.set_inheritable(False)

@@ -943,3 +943,16 @@ def test_what_a_hook_prints_does_not_turn_failed_into_pending(joined):
     cluster.label({LABEL: "all-1g.5gb"})
     bench.daemon()
     eventually(lambda: cluster.labels.get(STATE) == "failed")
+
+
+@pytest.mark.parametrize("settings", [[MANAGED], []])
+@pytest.mark.parametrize("mode_stays", [True, False])
+def test_a_claim_does_not_keep_its_own_slice_from_coming_back(joined, settings, mode_stays):
+    bench, cluster = joined(*settings, plugin=None)
+    cluster.add_dra_driver()
+    cluster.claimant("job", listed=True)
+    bench.sim.load_driver()
+    bench.set(0, mode=mode_stays, pending=mode_stays)
+    bench.migd("apply", env=IMPATIENT)
+    assert bench.layout() == [THIRDS]
+    assert bench.migd("switch", "all-1g.5gb", env=IMPATIENT).code == 3

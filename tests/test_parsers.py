@@ -44,3 +44,7 @@ def test_a_huge_number_from_slurm_is_no_crash():
 def test_a_deeply_nested_checkpoint_is_refused():
     with pytest.raises(ValueError, match="unexpected content"):
         podresources.parse_checkpoint(b"[" * 100_000)
+
+
+def test_two_ranges_of_a_host_list_may_follow_each_other():
+    assert parse.is_listed("gpu0102", "gpu[01-02][01-04]") and not parse.is_listed("gpu0105", "gpu[01-02][01-04]")

@@ -12,6 +12,7 @@ from migd.core import blockers
 from migd.core.blockers import Allocation, Impact
 from migd.core.errors import ClusterOutage
 from migd.core.model import Holder
+from migd.state.node import has_begun, load_last_good
 from migd.system import log, procfs
 from migd.system.host import Host
 
@@ -21,7 +22,9 @@ _DRA_DRIVER = "gpu.nvidia.com"
 _OWN_MOUNT = re.compile(r"/pods/([0-9a-f-]+)/(?:etc-hosts /etc/hosts|containers/\S+ /dev/termination-log) ")
 
 
-def given_devices(host: Host, pods: Sequence[Pod], drivers_of: DriversOf | None) -> tuple[Allocation, ...]:
+def given_devices(
+    host: Host, impact: Impact, pods: Sequence[Pod], drivers_of: DriversOf | None
+) -> tuple[Allocation, ...]:
     """`drivers_of` asks the API, if migd may. Raises ClusterOutage if kubelet does not answer."""
     running = kubelet.find(host)
     names = running.pod_names() | {pod.uid: str(pod) for pod in pods}
@@ -30,6 +33,9 @@ def given_devices(host: Host, pods: Sequence[Pod], drivers_of: DriversOf | None)
     finished = {str(pod) for pod in pods if pod.finished}
     grants = [*listing.grants, *_of_init_containers(running, listing, names)]
     found = _allocations(grant for grant in grants if grant.pod not in finished)
+
+    if not _may_take_a_claimed_device(host, impact):
+        return found
 
     # kubelet lists no claim that only an init container uses, and before 1.34 none at all.
     no_jobs = finished | {str(pod) for pod in pods if pod.ends_with(CLAIMANT_SWITCHES)}
@@ -40,10 +46,10 @@ def given_devices(host: Host, pods: Sequence[Pod], drivers_of: DriversOf | None)
     return found + _claims(claimants | {str(pod) for pod in unseen if _may_claim_a_gpu(pod, drivers_of)})
 
 
-def given_devices_without_api(host: Host) -> tuple[Allocation, ...]:
+def given_devices_without_api(host: Host, impact: Impact) -> tuple[Allocation, ...]:
     """A site that has not asked for more may well stop kubelet for a change, so its checkpoints have to do then."""
     try:
-        return given_devices(host, (), None)
+        return given_devices(host, impact, (), None)
     except ClusterOutage:
         if os.geteuid() != 0 and not host.simulated:
             log.warning("only root can ask kubelet which devices its pods have")
@@ -51,7 +57,15 @@ def given_devices_without_api(host: Host) -> tuple[Allocation, ...]:
     stopped = kubelet.find(host)
     names = stopped.pod_names()
     grants = (_named(grant, names) for grant in stopped.checkpoint())
-    return _allocations(grants) + _claims(_prepared_claimants(stopped, names))
+    claimants = _prepared_claimants(stopped, names) if _may_take_a_claimed_device(host, impact) else ()
+    return _allocations(grants) + _claims(claimants)
+
+
+def _may_take_a_claimed_device(host: Host, impact: Impact) -> bool:
+    """After a boot or a reload of the driver, a pod waits for its slice, so migd must not wait for that pod."""
+    last = {} if has_begun(host) else load_last_good(host).devices
+    had_slices = {uuid for uuid, gpu in last.items() if gpu.enabled}  # from Hopper on, they come back with MIG off
+    return bool(set(impact.devices) - had_slices)
 
 
 def _may_claim_a_gpu(pod: Pod, drivers_of: DriversOf) -> bool:
@@ -65,7 +79,7 @@ def _prepared_claimants(running: Kubelet, names: Mapping[str, str]) -> set[str]:
 
 
 def _claims(claimants: Iterable[str]) -> tuple[Allocation, ...]:
-    """A claim names its device in the driver's own way, and not by UUID. So it holds up any change."""
+    """A claim names its device in the driver's own way, and not by UUID. So it holds up any change that takes one."""
     return tuple(Allocation(f"pod {pod} (a DRA claim)") for pod in sorted(claimants))
 
 

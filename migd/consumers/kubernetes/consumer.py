@@ -103,7 +103,7 @@ class Kubernetes(Consumer):
         pods = self._api.pods()
         live = [pod for pod in pods if not pod.finished]
         managers = tuple(Allocation(f"NVIDIA's MIG manager, pod {pod}") for pod in live if pod.is_mig_manager)
-        given = given_devices(self._host, pods, self._api.drivers_of_claim)
+        given = given_devices(self._host, impact, pods, self._api.drivers_of_claim)
         settled, by_process = processes(self._host, impact, live)
         return replace(
             found,

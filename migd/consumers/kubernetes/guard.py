@@ -39,7 +39,7 @@ class KubernetesGuard(Consumer):
             return found
         from migd.consumers.kubernetes.allocations import given_devices_without_api
 
-        return replace(found, allocations=found.allocations + given_devices_without_api(self._host))
+        return replace(found, allocations=found.allocations + given_devices_without_api(self._host, impact))
 
     def diagnose(self, gpus: Sequence[Gpu]) -> Iterable[Finding]:
         return [Finding(self.name, Level.WARN, _RISK, _REMEDY)] if kubelet.is_up(self._host) else []

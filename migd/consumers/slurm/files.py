@@ -85,9 +85,8 @@ def slurm_cores(host: Host, address: str, declared: Topology) -> str:
         socket_of[cpu] = kernel_text(folder / "physical_package_id")
         sockets.setdefault(socket_of[cpu], set()).add(kernel_text(folder / "thread_siblings_list"))
     size = declared.cores_per_socket
-    if [len(cores) for cores in sockets.values()] != [size] * declared.sockets or sysfs.numa_node(
-        host, address
-    ) is None:
+    is_as_declared = len(sockets) == declared.sockets and all(len(cores) == size for cores in sockets.values())
+    if not is_as_declared or sysfs.numa_node(host, address) is None:
         return ""
 
     near = {socket_of.get(cpu) for cpu in _numbers(kernel_text(sysfs.device_folder(host, address) / "local_cpulist"))}

@@ -153,8 +153,14 @@ def is_listed(name: str, hostlist: str) -> bool:
 
 def _matches(name: str, parts: Sequence[str]) -> bool:
     """`parts` has plain text and ranges in turn."""
-    found = re.fullmatch("([0-9]{1,18})".join(map(re.escape, parts[::2])), name)
-    return found is not None and all(map(_in_ranges, found.groups(), parts[1::2]))
+    ends = {0}  # of the starts of the name that the parts so far can make; two ranges may follow each other
+    for number, part in enumerate(parts):
+        if number % 2:
+            spans = [(start, end) for start in ends for end in range(start + 1, min(start + 18, len(name)) + 1)]
+            ends = {end for start, end in spans if name[start:end].isdecimal() and _in_ranges(name[start:end], part)}
+        else:
+            ends = {start + len(part) for start in ends if name.startswith(part, start)}
+    return len(name) in ends
 
 
 def _in_ranges(digits: str, ranges: str) -> bool:

@@ -243,3 +243,11 @@ def test_doctor_warns_of_dcgm_and_of_persistence_mode_beside_a_pool(server):
     server.unit("nvidia-dcgm.service")
     said = server.migd("doctor").said
     assert "nvidia-dcgm.service runs beside a pool" in said and "persistence mode is off" in said
+
+
+@pytest.mark.parametrize("how", ["lost", "ignored"])
+def test_a_pool_that_is_left_only_on_a_card_out_of_use_is_gone(server, how):
+    server.select("all-pool", f"MIGD_IGNORE_GPUS={server.card(0)['uuid']}" if how == "ignored" else "")
+    server.set(0, lost=how == "lost")
+    server.migd("switch", "all-1g.5gb")
+    server.ok("run", "5gb", "--", "true")

@@ -10,7 +10,7 @@ from migd.core import catalogue
 from migd.core.pool import Room
 from migd.core.settings import Settings
 from migd.pool import wire
-from migd.pool.line import Floor, Queue, Ticket
+from migd.pool.line import Floor, Obstacle, Queue, Ticket
 
 HOUR = 3600
 
@@ -39,8 +39,8 @@ class Pool:
         while chosen := self.queue.next_to_start(self.floor(), now):
             asker, (room, place) = chosen
             self.jobs.append(SimpleNamespace(uid=asker.uid, gpu=room.uuid, place=place, stuck=""))
+            self.queue.end_turn(asker)
             self.queue.tickets.remove(asker)
-            self.queue.send_to_the_back(asker.uid)
         return self.jobs[before:]
 
     def run(self, word, uid=1, now=0):
@@ -109,20 +109,41 @@ def test_a_user_at_their_bound_waits_and_has_nothing_held():
     assert [job.uid for job in pool.serve(9 * HOUR)] == [1]
 
 
-def test_a_closed_gpu_and_a_shunned_placement_are_passed_over():
+def test_a_closed_gpu_and_an_obstacle_are_passed_over():
     pool = Pool("2xa100-40gb")
     first, second = (room.uuid for room in pool.rooms)
     assert pool.floor(closed={first}).first_fit(ticket("5gb"))[0].uuid == second
-    assert pool.floor(shunned={(first, 0)}).first_fit(ticket("5gb"))[1].start == 1
+    assert pool.floor(obstacles=[Obstacle(first, 0b11, "", 0)]).first_fit(ticket("5gb"))[1].start == 2
+
+
+def test_a_users_earlier_request_keeps_its_place():
+    pool = Pool()
+    pool.run("5gb", uid=9)
+    assert not pool.run("40gb", uid=1) and not pool.run("40gb", uid=2)
+    assert pool.run("5gb", uid=1)
+    assert [waiter.uid for waiter in pool.queue.tickets] == [1, 2]
+
+
+def test_nothing_is_held_for_a_waiter_that_is_stopped():
+    pool = Pool()
+    assert pool.run("5gb") and not pool.run("40gb", uid=2) and not pool.run("5gb", uid=3, now=5 * HOUR)
+    pool.queue.tickets[0].is_stopped = True
+    assert [job.uid for job in pool.serve(5 * HOUR)] == [3]
+
+
+def test_another_model_gives_no_larger_size():
+    pool = Pool("a100-40gb,h100-80gb")
+    assert pool.run("7g.40gb") and not pool.run("5gb")
+    assert spot(pool.run("7g.79gb")) == ("7g.80gb", 0)
 
 
 @pytest.mark.parametrize(
     ("word", "limit", "status", "words"),
     [
-        ("41gb", 0, 3, "its largest size is 40gb"),
+        ("41gb", 0, 3, "4g.20gb, 7g.40gb"),
         ("1g.24gb", 0, 3, "even when it is empty"),
         ("40gb", 0, 3, "MIGD_POOL_USER_MEMORY"),
-        ("11gb", HOUR + 1, 2, "MIGD_POOL_MAX_TIME"),
+        ("11gb", HOUR + 1, 2, "at most 1h"),
     ],
 )
 def test_what_can_never_be_met_is_known_at_once(word, limit, status, words):

@@ -8,8 +8,9 @@ import sys
 import pytest
 from harness import eventually
 
-from migd.pool import service, wire
+from migd.pool import jobs, service, wire
 from migd.state import pool as records
+from migd.system import locks
 
 
 class Asker:
@@ -94,10 +95,12 @@ class Child:
 
 
 @pytest.fixture
-def desk(node, monkeypatch):
+def desk(node, monkeypatch, request):
     monkeypatch.setattr(service, "TICK", 0.05)
     monkeypatch.setattr(service, "RELEASE_AGAIN", 0.1)
-    bench = node()
+    monkeypatch.setattr(service, "OBSTACLE_TIME", 1)
+    monkeypatch.setattr(jobs, "LOCK_PATIENCE", 1)
+    bench = node(getattr(request, "param", "a100-40gb"))
     bench.ok("switch", "all-pool")
     desk = Desk(bench)
     desk.start()
@@ -111,7 +114,7 @@ def test_a_waiter_is_told_its_place_and_starts_when_there_is_room(desk):
     job = desk.job("40gb")
     assert desk.ask("5gb").outcome()["status"] == 3
     first = desk.ask("20gb", 600)
-    assert first.hears() == {"kind": wire.PLACE, "place": 1, "why": "it is full"}
+    assert first.hears() == {"kind": wire.PLACE, "place": 1, "why": "there is no room for that size"}
     second = desk.ask("10G", 600)
     assert second.hears()["place"] == 2
     eventually(lambda: desk.line() == ["20gb", "10G"])
@@ -151,7 +154,7 @@ def test_one_user_has_only_so_many_places(desk):
     desk.job("40gb")
     for _ in range(service.PLACES_PER_USER):
         assert desk.ask("5gb", 600).hears()["kind"] == wire.PLACE
-    assert desk.ask().hears()["kind"] == wire.CROWDED
+    assert desk.ask().hears() == {"kind": wire.CROWDED, "all_wait": True}
 
 
 def test_waiters_leave_when_the_pool_goes(desk):
@@ -209,3 +212,50 @@ def test_a_slice_in_use_is_tried_again_until_its_holder_goes(desk):
     assert desk.ask("5gb").outcome()["status"] == 3 and holder.poll() is None
     desk.bench.end(holder)
     eventually(lambda: desk.bench.layout() == [{}])
+
+
+@pytest.mark.parametrize("step", range(2))
+def test_a_crash_leaves_no_slice_to_a_caller_that_lives_on_and_asks_again(desk, step):
+    desk.bench.fault("hang", skip=step)
+    asker = desk.ask("40gb")
+    assert asker.hears()["kind"] == wire.TURN
+    asker.socket.send(wire.HERE)
+    eventually(desk.bench.struck)
+    desk.kill()
+    desk.start()
+    assert desk.ask("40gb").outcome()["kind"] == wire.GRANTED
+
+
+@pytest.mark.parametrize("desk", ["2xa100-40gb"], indirect=True)
+def test_a_failing_gpu_comes_last_and_costs_no_waiter_its_place(desk):
+    first, second = desk.job("40gb"), desk.job("40gb")
+    waiter = desk.ask("5gb", 600)
+    assert waiter.hears()["kind"] == wire.PLACE
+    desk.bench.fault("UNKNOWN", on="create-gi", times=99, gpu=0)
+    first.kill()
+    assert waiter.hears()["kind"] == wire.TURN
+    waiter.socket.send(wire.HERE)
+    assert "GPU 0 has failed" in waiter.hears()["why"]
+    assert desk.ask("5gb").outcome()["status"] == 1
+    second.kill()
+    assert waiter.outcome()["kind"] == desk.ask("5gb").outcome()["kind"] == wire.GRANTED
+
+
+def test_a_slice_that_was_made_by_hand_is_in_the_way_only_while_it_is_there(desk):
+    desk.bench.seed({0: "1g.5gb"})
+    waiter = desk.ask("40gb", 600)
+    assert waiter.hears()["kind"] == wire.TURN
+    waiter.socket.send(wire.HERE)
+    assert "did not make" in waiter.hears()["why"]
+    desk.bench.seed({})
+    assert waiter.outcome()["kind"] == wire.GRANTED
+
+
+def test_a_wait_runs_out_while_a_change_has_the_gpus(desk):
+    with locks.run_lock(desk.bench.host, 30):
+        patient = desk.ask("5gb", 600)
+        assert patient.hears()["kind"] == wire.TURN
+        hasty = desk.ask("5gb")
+        patient.socket.send(wire.HERE)
+        assert hasty.outcome()["status"] == 3
+    assert patient.outcome()["kind"] == wire.GRANTED

@@ -80,7 +80,7 @@ def test_a_link_that_is_swapped_in_after_the_look_is_not_followed(node, monkeypa
     (folder / link).parent.mkdir(exist_ok=True)
     (folder / link).symlink_to(bench.host.path(target))
     monkeypatch.setattr(files, "_refuse_unless_plain", lambda *_: None)
-    with pytest.raises(OSError):
+    with pytest.raises(OSError, match=r"symbolic links|Not a directory"):
         files.content(folder / "inner/secret")
 
 

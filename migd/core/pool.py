@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from migd.core.model import Gpu, Profile, bits
 from migd.core.placement import budget
-from migd.core.profiles import Name, parse_name
+from migd.core.profiles import Name
 from migd.core.sizes import named_gb
 
 
@@ -63,19 +63,16 @@ class Room:
     def suiting(self, wanted: float | Name) -> list[Place]:
         """For a size: the smallest profiles that have that much memory, and never larger ones."""
         if isinstance(wanted, Name):
-            large = [place for place in self.places if _is_a(place, wanted)]
+            large = [place for place in self.places if wanted.means(place.profile)]
         else:
             large = [place for place in self.places if place.profile.endswith("gb") and place.gb >= wanted]
         least = min((place.gb for place in large), default=0)
         return [place for place in large if place.gb == least and self.fits(place)]
 
 
-def _is_a(place: Place, wanted: Name) -> bool:
-    name = parse_name(place.profile)
-    return name is not None and wanted in (name, name._replace(gb=None))
-
-
 def choices(rooms: Sequence[Room], wanted: float | Name) -> list[tuple[Room, Place]]:
     """All that would do in a pool with no jobs. The first placement comes first, with the most compute that it has."""
     found = [(room, place) for room in rooms for place in room.suiting(wanted)]
-    return sorted(found, key=lambda pair: (pair[1].gb, pair[0].index, pair[1].start, -pair[1].needs[0]))
+    least = min((place.gb for _, place in found), default=0)  # models differ in their sizes
+    found = [(room, place) for room, place in found if place.gb == least]
+    return sorted(found, key=lambda pair: (pair[0].index, pair[1].start, -pair[1].needs[0]))

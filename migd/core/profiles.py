@@ -34,6 +34,13 @@ class Name(NamedTuple):
         size = "" if self.gb is None else f".{self.gb}gb"
         return f"{compute}{self.slices}g{size}{self.suffix}"
 
+    def means(self, profile: str) -> bool:
+        """Whether a slice of this profile is what somebody asks for by this name."""
+        offered = parse_name(profile)
+        if not offered or offered._replace(gb=None) != self._replace(gb=None):
+            return False
+        return self.gb is None or abs((offered.gb or 0) - self.gb) <= SIZE_TOLERANCE * (offered.gb or 0)
+
 
 def parse_name(text: str) -> Name | None:
     """As migd, nvidia-smi or a scheduler writes it. Kubernetes allows no `+`, and has a dot in its place."""

@@ -46,6 +46,11 @@ def boolean(text: str) -> bool:
     return text.lower() in ("yes", "true", "t", "on", "1")
 
 
+def spell_seconds(time: float) -> str:
+    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("m", 60)) if not time % pair[1]), ("s", 1))
+    return f"{time / length:g}{unit}"
+
+
 def seconds(text: str) -> float:
     match = _DURATION.fullmatch(text.lower())
     if not match:

@@ -94,10 +94,10 @@ class Driver:
     def set_mode(self, gpu: Gpu, enabled: bool) -> None:
         log.debug(f"{gpu}: activation status {self._call('set_mode', gpu, enabled)}")
 
-    def take(self, gpu: Gpu, *steps: Step) -> None:
+    def take(self, gpu: Gpu, *steps: Step, is_patient: bool = True) -> None:
         """In one exchange with the worker. If one fails, the error's `taken` says how many came before it."""
         log.debug("\n".join(f"{gpu}: {step}" for step in steps))
-        taken, error = self._call("take", gpu, steps)
+        taken, error = self._call("take", gpu, steps, is_patient)
         if error:
             if error.code == "UNINITIALIZED":
                 self._drop()

@@ -14,6 +14,8 @@ from migd.system import files
 from migd.system.host import Host
 
 ACCESS = "/proc/driver/nvidia/capabilities"
+# Everybody may read the probe, so it must be no capability. The driver has 8192, of which 0 manages the NVLink fabric.
+PROBE_MINOR = 2**20 - 1
 
 Grants = Mapping[str, str]  # the driver's access file for each device file
 
@@ -37,7 +39,7 @@ def minor_of(device_file: str) -> int:
 def give(host: Host, grants: Grants, uid: int) -> None:
     """Afterwards only that user and root can open them. That is read back."""
     try:
-        _make(host, pool.PROBE, 0, 0o444)
+        _make(host, pool.PROBE, PROBE_MINOR, 0o444)
         for name, access in grants.items():
             # Or any user's CUDA program would have nvidia-modprobe give the file back to everybody.
             _let_the_driver_modify(host, access, False)

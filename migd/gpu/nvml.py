@@ -84,6 +84,7 @@ class Nvml:
         record: list[DriverCall] | None = None,
         attach: bool = True,
     ) -> None:
+        self._backoff: tuple[float, ...] = BACKOFF
         self._announce, self._record = announce, record
         self._facts: dict[str, _CardFacts] = {}
         # Cards of one model answer alike, so each model is asked about once.
@@ -155,8 +156,15 @@ class Nvml:
         self._instance_handles.clear()
         return _CODES.get(self._call("DeviceSetMigMode", self._look_up(gpu), int(enabled)), "UNKNOWN")
 
-    def take(self, gpu: Gpu, steps: list[Step]) -> tuple[int, DriverError | None]:
+    def take(self, gpu: Gpu, steps: list[Step], is_patient: bool) -> tuple[int, DriverError | None]:
         """Gives how many were taken, and why the next was not."""
+        self._backoff = BACKOFF if is_patient else ()
+        try:
+            return self._take_all(gpu, steps)
+        finally:
+            self._backoff = BACKOFF
+
+    def _take_all(self, gpu: Gpu, steps: list[Step]) -> tuple[int, DriverError | None]:
         for done, step in enumerate(steps):
             try:
                 self._take(gpu, step)
@@ -231,7 +239,7 @@ class Nvml:
 
     def _call(self, name: str, *args: Any, skip: tuple[str, ...] = (), **options: Any) -> Any:
         """One call, with retries. Gives None for the errors in `skip`."""
-        for attempt, delay in enumerate((*BACKOFF, None)):
+        for attempt, delay in enumerate((*self._backoff, None)):
             self._announce(name)
             began = time.monotonic()
             code, result = _invoke(name, *args, **options)

@@ -12,13 +12,17 @@ from typing import Any
 from migd.core.errors import Busy, MigdError
 from migd.pool import wire
 from migd.state import pool
+from migd.state.node import run_in_progress
 from migd.system import log, process, procfs
 from migd.system.host import Host
 
 GRACE = 120.0  # beyond the user's own patience, for the requests before it and for the driver
-RETRY = 0.3  # while the service is being restarted, or this user has all of their places
-MOST_RESTARTS = 5
+RETRY = 0.5
+MOST_SILENCES = 8
+CROWDED_RETRY = 2.0
 KEEPER_POLL = 1.0
+_CROWDED = "you have as many requests in the pool's line as one user may"
+_NO_ANSWER = "the pool does not answer; tell your administrator, for whom `migd doctor` says why"
 
 
 def request(host: Host, word: str, patience: float, limit: float) -> dict[str, str]:
@@ -38,35 +42,42 @@ def request(host: Host, word: str, patience: float, limit: float) -> dict[str, s
 
 
 def _await_grant(host: Host, word: str, patience: float, limit: float) -> dict[str, Any]:
-    deadline, restarts, own_group = time.monotonic() + patience, 0, procfs.cgroup(host, "self")
+    deadline, own_group = time.monotonic() + patience, procfs.cgroup(host, "self")
+    silences, has_told = 0, False
     while True:
         left = max(deadline - time.monotonic(), 0)
         answer = _converse(host, wire.encode_ask(word, math.ceil(left), math.ceil(limit)), deadline + GRACE)
-        if answer.get("kind") == wire.GRANTED:
+        kind = answer.get("kind")
+        if kind == wire.GRANTED:
             return answer
-        if answer.get("kind") == wire.REFUSED:
+        if kind == wire.REFUSED:
             error = MigdError(answer["text"])
             error.exit_code = answer["status"]
             raise error
         if not pool.exists(host):
             raise Busy([], "this node no longer has a pool")
-        if answer and time.monotonic() > deadline + GRACE / 4:
-            raise Busy([], "you have as many requests in the pool's line as one user may")
-        restarts += not answer
-        if restarts > MOST_RESTARTS or procfs.cgroup(host, "self") != own_group:  # or it has been moved already
-            raise MigdError("the pool's service ended before it had answered; see `journalctl -u migd-pool`")
-        time.sleep(RETRY)
+        if kind == wire.CROWDED:
+            # Unless they all wait for room, this user's other requests are about to be served.
+            if time.monotonic() > deadline + (0 if answer["all_wait"] else GRACE):
+                raise Busy([], _CROWDED)
+            if answer["all_wait"] and not has_told:
+                log.info(f"waiting: {_CROWDED}")
+                has_told = True
+        # A run opens the socket only at its end, and a restart of the service drops every connection.
+        silences = 0 if answer or run_in_progress(host) else silences + 1
+        if silences > MOST_SILENCES or procfs.cgroup(host, "self") != own_group:  # or it has been moved already
+            raise MigdError(_NO_ANSWER)
+        process.pause(CROWDED_RETRY if kind == wire.CROWDED else RETRY)
 
 
 def _converse(host: Host, ask: bytes, deadline: float) -> dict[str, Any]:
-    """Gives the last answer, or nothing if the service went away."""
+    """Gives the last answer, which settles nothing if the service went away."""
+    last: dict[str, Any] = {}
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         try:
             connection.connect(str(host.path(pool.SOCKET)))
-        except OSError as error:
-            if not pool.exists(host):
-                return {}
-            raise MigdError(f"the pool does not answer ({error.strerror}); `migd doctor` says why") from None
+        except OSError:
+            return last
         with suppress(OSError):  # a refusal may have come first
             connection.send(ask)
         while True:
@@ -74,13 +85,16 @@ def _converse(host: Host, ask: bytes, deadline: float) -> dict[str, Any]:
             try:
                 data = connection.recv(4096)
             except TimeoutError:
-                raise MigdError("the pool's service does not answer; see `journalctl -u migd-pool`") from None
+                raise MigdError(_NO_ANSWER) from None
             except ConnectionResetError:
                 continue  # it closed with our packet unread, and its own last one follows
-            answer = wire.parse_answer(data) if data else {}
-            if answer.get("kind") == wire.PLACE:
-                log.info(f"waiting: number {answer['place']} in the pool's line, since {answer['why']}")
-            elif answer.get("kind") == wire.TURN:
+            if not data:
+                return last
+            answer = wire.parse_answer(data)
+            if answer["kind"] == wire.PLACE:
+                log.info(f"waiting: number {answer['place']} in the pool's line; {answer['why']}")
+                last = answer
+            elif answer["kind"] == wire.TURN:
                 with suppress(OSError):
                     connection.send(wire.HERE)
             else:
@@ -103,12 +117,16 @@ def _start_keeper(host: Host) -> int:
     It keeps the login alive, or logind would delete the job's files in /dev/shm, and it passes that unit's SIGTERM on.
     """
     reading, writing = os.pipe()
+    # systemd signals a service's main process wherever that is, and a second SIGTERM could cut its last work short.
+    told_anyway = {os.getpid()} if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else set()
 
     def keep() -> None:
         group = os.read(reading, 4096).decode()
         while group and procfs.members(host, group):
-            if signal.sigtimedwait([signal.SIGTERM], KEEPER_POLL):
-                for pid in procfs.members(host, group):
+            sent = signal.sigtimedwait([signal.SIGTERM], KEEPER_POLL)
+            # In `ps` it looks like a waiter, so a user who cancels those by name must not end a job by that.
+            if sent and (sent.si_pid == 1 or procfs.command(host, sent.si_pid) == "systemd"):
+                for pid in set(procfs.members(host, group)) - told_anyway:
                     with suppress(OSError):
                         os.kill(pid, signal.SIGTERM)
 

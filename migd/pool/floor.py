@@ -1,12 +1,12 @@
 """How the pool stands, for a loop that asks twice a second. A file is read again only once it has changed."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from migd.core.settings import Settings
 from migd.pool import jobs
-from migd.pool.line import Floor
+from migd.pool.line import Floor, Obstacle
 from migd.run.inputs import Inputs, conf_paths
 from migd.state import pool, store
 from migd.state.node import DaemonInfo, present_driver_load
@@ -23,14 +23,14 @@ class Watcher:
         self._known: dict[str, tuple[object, Any]] = {}
         self._settings: Settings | None = None
 
-    def floor(self, shunned: Collection[tuple[str, int]]) -> Floor:
+    def floor(self, obstacles: Sequence[Obstacle]) -> Floor:
         host, load = self._host, present_driver_load(self._host)
         paths = [host.path(record.PATHS[0]) for record in (pool.Rooms, pool.Pools)]
         rooms = self._fresh(
             "rooms", paths, load, lambda: [room for room in pool.rooms(host) if room.uuid in pool.gpus_of(host)]
         )
         running = [job for job in self.jobs() if job.driver == load]
-        return Floor(rooms, running, self.settings(), jobs.closed_gpus(host), shunned)
+        return Floor(rooms, running, self.settings(), jobs.closed_gpus(host), obstacles)
 
     def jobs(self) -> list[Job]:
         """Also those of an earlier load of the driver, whose device files are still to be removed."""

@@ -14,6 +14,7 @@ from migd.core.settings import Settings
 from migd.gpu import grants, holders, inventory
 from migd.gpu.driver import Driver
 from migd.pool import scope
+from migd.pool.line import WHOLE_GPU
 from migd.pool.scope import Caller
 from migd.run.metrics import write_metrics_again
 from migd.slices import cdi
@@ -36,11 +37,15 @@ class Changing(MigdError):
 
 
 class Outdated(MigdError):
-    """The GPU is not as the records had it. They are right now, so another choice can be made."""
+    """The records have changed since the choice was made, so another can be made."""
 
 
-class HeldOpen(MigdError):
-    """Another user has this placement's device files open from before, and could use the new slice through them."""
+class InTheWay(MigdError):
+    """Something that the records do not show keeps these memory slices from being used."""
+
+    def __init__(self, why: str, mask: int) -> None:
+        super().__init__(why)
+        self.mask = mask
 
 
 def closed_gpus(host: Host) -> set[str]:
@@ -57,7 +62,7 @@ def has_ended(host: Host, job: Job) -> bool:
 def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Place, limit: int) -> Job:
     """In a simulation nothing is confined, and no device file is given."""
     with ExitStack() as stack:
-        came_from, systemd = "", None
+        came_from, systemd, identity = "", None, process.identity(caller.pid)
         if not host.simulated:
             systemd = stack.enter_context(closing(Systemd(SystemBus([caller.pidfd]))))
             came_from = procfs.cgroup(host, caller.pid)
@@ -73,7 +78,7 @@ def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Pla
             place=place,
             uid=caller.uid,
             user=user,
-            process=process.identity(caller.pid),
+            process="",
             came_from=came_from,
             scope=scope.group_for(came_from, name) if systemd else "",
             since=now,
@@ -84,6 +89,8 @@ def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Pla
             job, gpu = _make(host, driver, gpu, job)
             if systemd:
                 _confine(host, settings, systemd, caller, job, gpu, limit)
+            job = replace(job, process=identity)
+            pool.save_job(host, job)
         except MigdError:
             # The caller is refused and runs nothing. Whatever cannot be destroyed now is tried again.
             errors_of(lambda: _release(host, driver, replace(_stored(host, job), process="", scope="")))
@@ -123,17 +130,16 @@ def _at_work(host: Host, settings: Settings) -> Iterator[Driver]:
 
 def _require_room(host: Host, driver: Driver, room: Room, place: Place) -> Gpu:
     """The choice was made with no lock and no driver, so it is checked with both."""
-    rooms = pool.rooms(host)
-    if room not in rooms or room.uuid in closed_gpus(host) or room.uuid not in pool.gpus_of(host):
+    jobs = [job.place for job in pool.jobs(host) if job.gpu == room.uuid]
+    is_open = room in pool.rooms(host) and room.uuid in set(pool.gpus_of(host)) - closed_gpus(host)
+    if not is_open or not room.fits(place, jobs):
         raise Outdated("the pool has changed")
     gpu = _read(driver, room)
-    if (now := Room.of(gpu)) != room:
-        if gpu.lost:
-            log.warning(f"{gpu} is no longer used: {gpu.lost}")
-        pool.save_rooms(host, [now if other == room else other for other in rooms])
-    jobs = [job.place for job in pool.jobs(host) if job.gpu == room.uuid]
-    if place not in now.places or not now.fits(place, jobs):
-        raise Outdated("the placement is taken")
+    if place not in (now := Room.of(gpu)).places:
+        raise InTheWay(f"GPU {room.index} cannot be used: {gpu.lost or 'its MIG mode has changed'}", WHOLE_GPU)
+    if not now.fits(place, jobs):
+        mask = sum(other.mask for other in now.fixed if other.mask & place.mask)
+        raise InTheWay(f"GPU {room.index} has a slice that migd did not make", mask or place.mask)
     return gpu
 
 
@@ -170,7 +176,7 @@ def _confine(host: Host, settings: Settings, systemd: Systemd, caller: Caller, j
     instance = job.slice.gpu_instance if job.slice else None
     for holder in holders.find(host, [gpu]):
         if holder.instance == instance and procfs.uid(host, holder.pid or 0) not in ("", "0", str(caller.uid)):
-            raise HeldOpen(holder.describe())
+            raise InTheWay(f"an earlier slice's files are still open: {holder.describe()}", job.place.mask)
     scope.move_in(host, systemd, caller, job, gpu, limit)
 
 
@@ -201,7 +207,11 @@ def _destroy(host: Host, driver: Driver, job: Job) -> None:
         # A listed process would only have the driver refuse for seconds, with the lock held.
         if any(using.instance == instance.id for using in gpu.processes):
             raise DriverError("it is in use", "IN_USE")
-        driver.take(gpu, *(Step("destroy", instance, compute) for compute in (*instance.computes, None)))
+        driver.take(
+            gpu,
+            *(Step("destroy", instance, compute) for compute in (*instance.computes, None)),
+            is_patient=not job.stuck,
+        )
     except DriverError as error:
         everyone = holders.find(host, [gpu]) if error.code == "IN_USE" else []
         suspects = [holder for holder in everyone if holder.instance == instance.id] or everyone

@@ -16,13 +16,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from migd.core import sizes
-from migd.core.errors import BadInput, Busy, MigdError
+from migd.core.errors import BadInput, Busy, DriverError, DriverHung, MigdError
+from migd.core.pool import Room
 from migd.pool import jobs, scope, wire
 from migd.pool.floor import Watcher
-from migd.pool.line import Choice, Floor, Queue, Ticket
+from migd.pool.line import WHOLE_GPU, Choice, Floor, Obstacle, Queue, Ticket
 from migd.pool.scope import Caller
+from migd.run.metrics import write_metrics_again
 from migd.slices.cdi import JOBS_KIND
 from migd.state import pool, store
 from migd.state.pool import Job, Line, Waiter
@@ -33,8 +36,10 @@ TICK = 0.5  # between looks at the jobs and the records, while there are any job
 ANSWER_TIME = 2.0  # for a request to be sent, and for a waiter to say that it is there
 PLACES_PER_USER = 16
 MOST_CONNECTIONS = 2000
+MOST_AT_ONCE = 200
 RELEASE_AGAIN = 5.0  # while the driver says that a slice is in use
-SHUN_TIME = 30.0  # for a placement whose files somebody has open
+OBSTACLE_TIME = 10.0  # before room that could not be used is tried again
+FAILURE_TIME = 60.0  # for which a GPU on which the driver has failed comes last
 _SO_PEERPIDFD = 77  # from Linux 6.5 on
 
 
@@ -45,7 +50,7 @@ class Client:
     deadline: float  # for its request, and then for its wait
     ticket: Ticket | None = None
     since: float = field(default_factory=time.time)
-    told_place: int = 0
+    told: tuple[int, str] | None = None  # its place, and why it has to wait
 
 
 @dataclass
@@ -58,6 +63,15 @@ class Errand:
     choice: Choice | None = None
 
 
+class Failure(NamedTuple):
+    """A child's error, as it comes through the pipe."""
+
+    kind: type[MigdError]
+    text: str
+    status: int
+    mask: int = 0
+
+
 class Service:
     def __init__(self, host: Host, listener: socket.socket) -> None:
         self._host, self._listener, self._watcher = host, listener, Watcher(host)
@@ -67,7 +81,7 @@ class Service:
         self._called: Client | None = None  # it has been told that its turn has come
         self._call_ends = 0.0
         self._release_due: dict[str, float] = {}  # by job
-        self._shunned: dict[tuple[str, int], float] = {}
+        self._obstacles: list[Obstacle] = []
         self._shown: Line | None = None
 
     def run(self) -> None:
@@ -86,7 +100,7 @@ class Service:
                 if descriptor == wake:
                     os.read(wake, 64)
                 elif descriptor == self._listener.fileno():
-                    self._accept()
+                    self._accept_all()
                 elif self._errand and descriptor == self._errand.pipe:
                     self._hear_child(self._errand)
                 elif descriptor in self._clients:
@@ -96,14 +110,14 @@ class Service:
     def _step(self) -> bool:
         """Do what is due. Says whether nothing will be until somebody connects."""
         now = time.monotonic()
-        self._shunned = {spot: until for spot, until in self._shunned.items() if until > now}
+        self._obstacles = [obstacle for obstacle in self._obstacles if obstacle.until > now]
         for client in [client for client in self._clients.values() if not client.ticket and now > client.deadline]:
             self._drop(client)
         if self._called and now > self._call_ends:
             self._pass_over(self._called)
         is_at_work = self._errand or self._called or process.stopping()
         if not is_at_work and not self._release(now) and self._queue.tickets:
-            self._serve(self._watcher.floor(self._shunned), now)
+            self._serve(self._watcher.floor(self._obstacles), now)
         self._show_the_line()
         return not (self._clients or self._errand or self._watcher.jobs())
 
@@ -119,6 +133,7 @@ class Service:
     def _serve(self, floor: Floor, now: float) -> None:
         is_gone = not floor.rooms and not pool.exists(self._host)
         for client, ticket in self._waiting():
+            ticket.is_stopped = procfs.is_stopped(self._host, client.caller.pid)
             if error := Busy([], "this node no longer has a pool") if is_gone else floor.never(ticket.ask):
                 self._refuse(client, error)
         if chosen := self._queue.next_to_start(floor, now):
@@ -126,32 +141,38 @@ class Service:
             self._call_ends = now + ANSWER_TIME
             self._send(self._called, wire.TURN)
             return
+        self._put_off(floor.why_not, now)
+
+    def _put_off(self, why_not: Callable[[Ticket], str], now: float) -> None:
+        """Nobody can start just now."""
         for client, ticket in self._waiting():
             if now >= client.deadline:
-                self._refuse(client, Busy([], f"the pool cannot give {ticket.ask.word} now: {floor.why_not(ticket)}"))
+                self._refuse(client, Busy([], f"the pool cannot give {ticket.ask.word} now: {why_not(ticket)}"))
         for place, (client, ticket) in enumerate(self._waiting(), 1):
-            if place != client.told_place and not ticket.is_absent:
-                client.told_place = place
-                self._send(client, wire.PLACE, place=place, why=floor.why_not(ticket))
+            if not (ticket.is_absent or ticket.is_stopped) and (news := (place, why_not(ticket))) != client.told:
+                client.told = news
+                self._send(client, wire.PLACE, place=place, why=news[1])
 
     def _waiting(self) -> list[tuple[Client, Ticket]]:
         by_ticket = {client.ticket: client for client in self._clients.values()}
         return [(by_ticket[ticket], ticket) for ticket in self._queue.tickets]
 
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:
-            return
+    def _accept_all(self) -> None:
+        """Up to a bound, so that a stream of connections does not keep the loop from those that it has."""
+        with suppress(OSError):
+            for _ in range(MOST_AT_ONCE):
+                self._accept(self._listener.accept()[0])
+
+    def _accept(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        places = sum(client.caller.uid == uid for client in self._clients.values())
+        places = [client for client in self._clients.values() if client.caller.uid == uid]
         with suppress(OSError):
-            if places < PLACES_PER_USER and len(self._clients) < MOST_CONNECTIONS:
+            if len(places) < PLACES_PER_USER and len(self._clients) < MOST_CONNECTIONS:
                 caller = Caller(uid, pid, _pidfd(connection, pid))
                 self._clients[connection.fileno()] = Client(connection, caller, time.monotonic() + ANSWER_TIME)
                 return
-            connection.send(wire.encode_answer(wire.CROWDED))
+            connection.send(wire.encode_answer(wire.CROWDED, all_wait=all(client.told for client in places)))
         connection.close()
 
     def _hear(self, client: Client) -> None:
@@ -175,14 +196,14 @@ class Service:
             self._drop(client)  # it has left, or talks nonsense
 
     def _pass_over(self, client: Client) -> None:
-        """As for one that Ctrl-Z has stopped. Its user's other requests are likely to be stopped too."""
+        """Its user's other requests are likely not to answer either."""
         self._called = None
         if client.ticket:
             client.ticket.is_absent = True
-            self._queue.send_to_the_back(client.caller.uid)
+            self._queue.end_turn(client.ticket)
 
     def _start(self, client: Client, ticket: Ticket) -> None:
-        floor = self._watcher.floor(self._shunned)
+        floor = self._watcher.floor(self._obstacles)
         chosen = self._queue.next_to_start(floor, time.monotonic())
         if chosen and chosen[0] is ticket:
             limit = ticket.ask.limit or math.ceil(floor.settings.pool_max_time)
@@ -201,9 +222,9 @@ class Service:
                 connection.close()
             with process.uninterrupted(), open(writing, "wb") as pipe:
                 try:
-                    answer: Job | tuple[type[MigdError], str, int] | None = work()
+                    answer: Job | Failure | None = work()
                 except MigdError as error:
-                    answer = type(error), str(error), error.exit_code
+                    answer = Failure(type(error), str(error), error.exit_code, getattr(error, "mask", 0))
                 pipe.write(pickle.dumps(answer))
 
         self._errand = Errand(process.fork(child), reading, client, choice)
@@ -215,20 +236,34 @@ class Service:
         os.close(errand.pipe)
         os.waitpid(errand.pid, 0)
         self._errand = None
-        answer = pickle.loads(data) if data else (MigdError, "the pool's service failed; see its log", 1)
-        client, now = errand.client, time.monotonic()
-        if not client or not errand.choice:
+        answer = pickle.loads(data) if data else Failure(MigdError, "the pool's service failed", 1)
+        now = time.monotonic()
+        if not errand.client or not errand.choice:
             self._release_due = {name: min(when, now + RELEASE_AGAIN) for name, when in self._release_due.items()}
             if answer:
-                log.warning(f"cannot destroy the slices of jobs that have ended: {answer[1]}")
+                log.warning(f"cannot destroy the slices of jobs that have ended: {answer.text}")
         elif isinstance(answer, Job):
-            self._grant(client, answer)
-        elif answer[0] is jobs.HeldOpen:
-            log.info(f"passing over a placement: {answer[1]}")
-            self._shunned[errand.choice[0].uuid, errand.choice[1].start] = now + SHUN_TIME
-        elif answer[0] is not jobs.Outdated and (answer[0] is not jobs.Changing or now >= client.deadline):
-            self._send(client, wire.REFUSED, text=answer[1], status=answer[2])
-            self._drop(client)
+            self._grant(errand.client, answer)
+        else:
+            self._hear_failure(errand.client, errand.choice[0], answer, now)
+
+    def _hear_failure(self, client: Client, room: Room, failure: Failure, now: float) -> None:
+        if failure.kind is jobs.Outdated:
+            return
+        if failure.kind is jobs.Changing:
+            self._put_off(lambda _: failure.text, now)
+            return
+        log.warning(f"no slice for PID {client.caller.pid} on GPU {room.index}: {failure.text}")
+        if failure.kind is jobs.InTheWay:
+            self._obstacles.append(Obstacle(room.uuid, failure.mask, failure.text, now + OBSTACLE_TIME))
+            return
+        if issubclass(failure.kind, DriverError | DriverHung):
+            why = f"GPU {room.index} has failed: {failure.text}"
+            self._obstacles.append(Obstacle(room.uuid, WHOLE_GPU, why, now + FAILURE_TIME, is_doubtful=True))
+            if client.told:
+                return  # one failing GPU must not cost everybody who has waited their place
+        self._send(client, wire.REFUSED, text=failure.text, status=failure.status)
+        self._drop(client)
 
     def _grant(self, client: Client, job: Job) -> None:
         wanted = client.ticket.ask.wanted if client.ticket else None
@@ -236,8 +271,9 @@ class Service:
         device = f"{JOBS_KIND}={job.name}" if self._watcher.settings().cdi else ""
         uuid = job.slice.uuid if job.slice else ""
         self._send(client, wire.GRANTED, uuid=uuid, device=device, scope=job.scope, files=[*job.grants], note=note)
+        if client.ticket:
+            self._queue.end_turn(client.ticket)
         self._drop(client)
-        self._queue.send_to_the_back(job.uid)
 
     def _refuse(self, client: Client, error: MigdError) -> None:
         self._send(client, wire.REFUSED, text=str(error), status=error.exit_code)
@@ -257,11 +293,12 @@ class Service:
             self._called = None
 
     def _show_the_line(self) -> None:
-        told = [(client, ticket) for client, ticket in self._waiting() if client.told_place]
+        told = [(client, ticket) for client, ticket in self._waiting() if client.told]
         waiters = [Waiter(ticket.uid, ticket.ask.word, client.since) for client, ticket in told]
         line = Line(waiters, process.own_identity()) if waiters else Line()
         if line != self._shown and store.save(self._host, line):
             self._shown = line
+            write_metrics_again(self._host, self._watcher.settings())
 
 
 def _pidfd(connection: socket.socket, pid: int) -> int:

@@ -1,10 +1,11 @@
 """What a run and `doctor` have to do with the pool. Its jobs are served apart from them, in migd/pool."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from migd.consumers.protocol import Finding, Level
 from migd.core.errors import MigdError
 from migd.core.model import Gpu, name_gpus
+from migd.core.planner import Target
 from migd.gpu.machine import Machine
 from migd.state import pool, store
 from migd.system import log, process
@@ -14,11 +15,13 @@ PATIENCE = 10.0  # for the socket, which is ordered after nothing that could wai
 _DCGM = ("nvidia-dcgm.service", "dcgm.service", "cuda-dcgm.service")
 
 
-def open_or_close(machine: Machine, is_whole: bool) -> None:
-    """Only a node with a pool has a socket that listens. `is_whole`: the run has made all that it was to make."""
+def open_or_close(machine: Machine, gpus: Sequence[Gpu], targets: Collection[Target]) -> None:
+    """Only a node with a pool has a socket that listens."""
     host, systemd = machine.host, machine.systemd
-    if is_whole and not pool.gpus_of(host):
-        store.save(host, pool.Pools())  # of an earlier load of the driver, and it has not been opened again
+    if targets and not any(target.pool for target in targets) and not any(map(pool.is_usable, gpus)):
+        store.save(
+            host, pool.Pools()
+        )  # what is left is of an earlier load of the driver, or on a card that is out of use
     if not systemd or host.simulated:
         return
     if not pool.exists(host):
@@ -39,7 +42,7 @@ def open_or_close(machine: Machine, is_whole: bool) -> None:
 
 
 def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    pools = [gpu for gpu in gpus if gpu.is_pool and not gpu.lost and not gpu.ignored]
+    pools = list(filter(pool.is_usable, gpus))
     if not pools:
         return
     try:

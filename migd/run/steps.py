@@ -356,7 +356,7 @@ def publish(run: Run) -> None:
     if run.machine.settings.cdi:
         toolkit.tend_nvidias_spec(run.machine, news)
     errors = errors_of(partial(run.consumers.names.announce, news))
-    errors += errors_of(partial(pool.open_or_close, run.machine, news.whole))
+    errors += errors_of(partial(pool.open_or_close, run.machine, run.gpus, (run.own.targets or {}).values()))
     errors += run.consumers.publish(news)
     if not errors:
         run.journal.unpublished.clear()

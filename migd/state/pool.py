@@ -14,7 +14,7 @@ from migd.system import process
 from migd.system.host import Host
 
 SOCKET = "/run/migd-pool.socket"
-PROBE = "/dev/nvidia-caps/migd-probe"  # no capability has its minor, and every job's filter bars it
+PROBE = "/dev/nvidia-caps/migd-probe"  # it grants nothing, and every job's filter bars it
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Job:
     place: Place
     uid: int
     user: str
-    process: str  # the command's
+    process: str  # the command's, once that is confined; a crash before then leaves a job that has ended
     came_from: str  # the cgroup of the caller's unit
     scope: str  # the job's own cgroup; empty in a simulation
     since: float
@@ -102,6 +102,10 @@ def set_pool(host: Host, uuid: str, is_pool: bool) -> None:
     uuids = sorted({*gpus_of(host), uuid} if is_pool else set(gpus_of(host)) - {uuid})
     if not store.save(host, Pools(uuids, present_driver_load(host)) if uuids else Pools()):
         raise MigdError(f"cannot write {host.path(Pools.PATHS[0])}")
+
+
+def is_usable(gpu: Gpu) -> bool:
+    return gpu.is_pool and not gpu.lost and not gpu.ignored
 
 
 def rooms(host: Host) -> list[Room]:

@@ -43,10 +43,8 @@ def hosts_own(host: Host, *commands: str) -> list[int]:
 
 def is_hosts_own(host: Host, pid: int) -> bool:
     """Whether a process is root's, on the host itself or in the driver's container. Only then is its name believed."""
-    status = text(host, pid, "status")
     trusted_users = (0, os.geteuid())
-    owner = re.search(r"(?m)^Uid:\s*(\d+)", status)
-    if not owner or int(owner[1]) not in trusted_users or _starter(host, pid) not in trusted_users:
+    if not (owner := uid(host, pid)) or int(owner) not in trusted_users or _starter(host, pid) not in trusted_users:
         return False
     try:
         its_root = os.stat(host.path(f"/proc/{pid}/root"))
@@ -57,7 +55,7 @@ def is_hosts_own(host: Host, pid: int) -> bool:
     with suppress(OSError):
         if host.driver_root and os.path.samestat(its_root, os.stat(host.path(host.driver_root))):
             return True
-    has_own_pids = re.search(r"(?m)^NSpid:\t\d+\t", status)
+    has_own_pids = re.search(r"(?m)^NSpid:\t\d+\t", text(host, pid, "status"))
     return os.path.samestat(its_root, os.stat(host.root)) and not has_own_pids and not is_in_a_pod(host, pid)
 
 
@@ -78,6 +76,10 @@ def is_in_a_pod(host: Host, pid: int) -> bool:
 def uid(host: Host, pid: int) -> str:
     found = re.search(r"(?m)^Uid:\s*(\d+)", text(host, pid, "status"))
     return found[1] if found else ""
+
+
+def is_stopped(host: Host, pid: int) -> bool:
+    return text(host, pid, "stat").rpartition(")")[2].split()[:1] == ["T"]
 
 
 def started(host: Host, pid: int) -> float | None:

@@ -150,3 +150,29 @@ def test_the_hardware_test_tries_what_a_pool_relies_on(server):
     server.sh("systemctl daemon-reload")
     assert verdicts(reset) == ["contradicted", "contradicted"]
     assert not server.files_of("nobody")
+
+
+def test_only_the_end_of_its_unit_is_passed_on_to_a_job_and_only_once(server):
+    job = server.job("ann", "5gb")
+    server.sh("pkill -u ann -f 'migd run'")  # as to cancel waiters
+    counter = "import signal, time\nsignal.signal(15, lambda *_: print('term', flush=True))\nprint(flush=True)"
+    server.write("/run/jobs/count.py", f"{counter}\nsignal.pause()\ntime.sleep(3)")
+    start = "systemd-run -q -p User=ben -p StandardOutput=append:/run/jobs/heard"
+    server.sh(f"{start} -u main migd run 5gb -- python3 /run/jobs/count.py")
+    server.sh(f"{start} -u child sh -c 'migd run 5gb -- python3 /run/jobs/count.py; true'")
+    eventually(lambda: server.ask("wc -l </run/jobs/heard") == "2")
+    server.sh("systemctl stop main child")
+    server.comes_to(1)
+    assert server.sh("cat /run/jobs/heard").split() == ["term", "term"] and job.lives()
+
+
+def test_a_waiter_from_before_the_pool_gets_its_slice(server):
+    server.sh("migd switch all-enabled")
+    waiter = server.request("ann", "--wait 5gb")
+    eventually(lambda: "waiting" in waiter.read("said"))
+    server.sh("""fake-gpus set '{"faults": [{"on": "change", "skip": 0, "times": 1, "do": "slow", "seconds": 3}]}'""")
+    layout = [entry([0], {}) | {"pool": True}, entry([1], {"7g.40gb": 1}) | {"names": {"chat": "7g.40gb"}}]
+    server.write("/etc/migd/config.yaml", config(lab=layout))
+    server.sh("migd switch lab")
+    waiter.started()
+    assert server.sh("stat -c %Lr /dev/nvidia-caps/migd-probe") == "1048575"  # far from any capability of the driver's

@@ -200,22 +200,40 @@ def test_a_driver_file_that_never_answers_does_not_hang_the_run(node, monkeypatc
     assert (bench.apply(entry([1], SEVEN)).code, bench.layout()) == (0, [None, SEVEN])
 
 
-def with_a_screen(node):
-    bench = node("rtx-pro-6000,a100-40gb")
+def with_a_screen(node, gpus="rtx-pro-6000,a100-40gb"):
+    bench = node(gpus)
     bench.sim.alter(0, display_mode=True)
     return bench
 
 
-@pytest.mark.parametrize("asked", ["all-enabled", "all-balanced", "all-1g.24gb.gfx", "all", [0]], ids=str)
-def test_asking_for_mig_in_display_mode_fails_and_names_the_selector(node, asked):
+@pytest.mark.parametrize("asked", ["all-enabled", "all-balanced", "all-pool", "all"])
+def test_a_card_in_display_mode_is_passed_over_where_another_can_be_meant(node, asked):
     bench = with_a_screen(node)
+    result = bench.migd("apply", "-c", asked) if "-" in asked else bench.apply(entry(asked, {"1g": 1}))
+    assert result.code == 0
+    assert "display" not in result.said
+    assert {gpu for _, gpu in bench.changes()} == {1}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked"),
+    [
+        ("rtx-pro-6000", "all-balanced"),
+        ("rtx-pro-6000,t4", "all"),
+        ("rtx-pro-6000,a100-40gb", "all-1g.24gb.gfx"),
+        ("rtx-pro-6000,a100-40gb", [0]),
+    ],
+    ids=str,
+)
+def test_asking_for_mig_in_display_mode_fails_and_names_the_selector(node, gpus, asked):
+    bench = with_a_screen(node, gpus)
     result = bench.migd("apply", "-c", asked) if "-" in asked else bench.apply(entry(asked, {"1g": 1}))
     assert (result.code, bench.changes(), "display mode selector" in result.said) == (2, [], True)
 
 
 def test_a_card_in_display_mode_is_no_obstacle_to_what_does_not_ask_it_for_mig(node):
     bench = with_a_screen(node)
-    assert "display mode" in bench.ok("apply", "-c", "all-1g.5gb").said
+    bench.ok("apply", "-c", "all-1g.5gb")
     assert bench.layout() == [None, SEVEN]
     assert "display" not in bench.ok("apply", "-c", "all-disabled").said
     assert (bench.apply(entry("all", None)).code, bench.apply(entry([0], None)).code) == (0, 0)

@@ -433,10 +433,19 @@ def test_exported_pins_give_another_node_the_same_placements(node):
     assert (copy.placements(), copy.layout()) == (source.placements(), source.layout())
 
 
-def test_export_says_that_it_leaves_names_out(lab):
-    result = lab.ok("export")
-    assert "names" not in yaml.safe_load(result.out)["mig-configs"]["current"][0]
-    assert "chat, training are left out" in result.err
+@pytest.mark.parametrize("flags", [[], ["--pins"], ["-o", "json"]], ids=str)
+def test_applying_an_export_keeps_every_name_on_its_slice(lab, flags):
+    bind_chat(lab)
+    before = published(lab)
+    lab.ok("apply", "-f", "-", stdin=lab.ok("export", *flags).out)
+    assert published(lab) == before
+    assert lab.unit_log() == []
+
+
+def test_an_export_with_no_names_has_only_the_keys_of_mig_parted(lab):
+    lab.ok("switch", "plain")
+    (exported,) = yaml.safe_load(lab.ok("export").out)["mig-configs"]["current"]
+    assert exported.keys() == {"devices", "mig-enabled", "mig-devices"}
 
 
 def test_export_has_short_types_for_slurm_only(lab):

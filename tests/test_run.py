@@ -11,6 +11,7 @@ from contextlib import suppress
 import pytest
 from harness import BALANCED, SEVEN, entry, eventually
 
+from migd.gpu import glance
 from migd.slices import leases, pick
 from migd.system import files
 
@@ -68,7 +69,7 @@ def test_a_size_is_the_least_that_will_do(lab, size, start):
     [
         (["chta", "--", "true"], 2, "did you mean 'chat'"),
         (["../lock", "--", "true"], 2, "no slice is called"),
-        (["40gb", "--", "true"], 3, "no unnamed slice of at least 40gb"),
+        (["40gb", "--", "true"], 3, "slice of at least 40gb: this node has none"),
         (["chat"], 2, "needs a command"),
         (["chat", "true"], 2, "needs a command"),
         (["chat", "--", "no-such-program"], 127, "cannot run"),
@@ -146,10 +147,15 @@ def test_wait_takes_the_slice_once_it_is_free_or_gives_up(lab):
     assert waiter.wait()[:2] == (0, f"{slices(lab)[start]['uuid']}\n")
 
 
-def test_it_needs_no_driver_and_no_config(lab):
+@pytest.mark.parametrize("fault", ["hang", "crash", "UNKNOWN"])
+def test_with_no_answer_from_the_driver_and_no_config_the_stored_list_decides(lab, monkeypatch, fault):
+    monkeypatch.setattr(glance, "TIMEOUT", 0.2)
     lab.write("/etc/migd.conf", "nonsense")
-    lab.fault("hang", on="init")
-    assert (is_free(lab, "chat"), lab.struck()) == (True, False)
+    lab.fault(fault, on="init", times=99)
+    result = lab.ok("run", "chat", "--", *SAY)
+    assert result.out.startswith("MIG-")
+    assert "going by what migd last stored" in result.err
+    assert not lab.attached()
 
 
 def test_a_lease_blocks_a_change_and_shows_in_the_status(lab):

@@ -137,7 +137,8 @@ class Picker:
     def _refusal(self, wanted: Wanted, withheld: Withheld) -> Busy:
         """One message, however many slices there are."""
         if len(wanted.lots) < wanted.number:
-            lack = "it has no slice yet" if wanted.what == self._word else "this node has no such thing"
+            there = f"only {len(wanted.lots)}" if wanted.lots else "none"
+            lack = "it has no slice now" if wanted.what == self._word else f"this node has {there}"
             return Busy([], f"cannot lease {wanted.what}: {lack}; `migd status` shows what there is")
         holders: list[Holder] = []
         others: dict[str, list[int]] = {}
@@ -152,7 +153,8 @@ class Picker:
             shares = ", ".join(f"{owner} has {count}" for owner, count in owners[:MOST_HOLDERS_NAMED])
             reasons = [f"of the {len(holders)} that are taken, {shares}"]
         reasons += [f"{name_gpus(indexes)} {why}" for why, indexes in others.items()]
-        return Busy([], f"cannot lease {wanted.what}: {'; '.join(reasons) or 'it was taken just now; try again'}")
+        why = "; ".join(reasons) or "it was taken just now, or is locked without a lease; try again"
+        return Busy([], f"cannot lease {wanted.what}: {why}")
 
     def _holder(self, article: Article) -> Holder | None:
         from migd.gpu import holders

@@ -6,7 +6,7 @@ from migd.cli import output
 from migd.cli.context import Context
 from migd.core import blockers, capacity
 from migd.core.errors import Busy, printable
-from migd.core.model import Holder, Instance, devices, losses, name_gpus, summarise
+from migd.core.model import Holder, Instance, describe_holders, devices, losses, name_gpus, summarise
 from migd.core.planner import Change
 from migd.core.profiles import parse_name
 from migd.core.seen import SeenHolder
@@ -29,6 +29,7 @@ _COLOURS = {
     "job": "",
     "await": "yellow",
 }
+_JOB_WORDS = {"job": "pool job", "await": "job must end"}
 
 
 def plan(context: Context) -> int:
@@ -67,7 +68,7 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
     if context.options.json:
         output.emit(context.host, data)
     else:
-        _show(data)
+        _show(data, describe_holders(found.blockers))
     if exit_code and found.blockers:
         return Busy.exit_code
     return int(bool(found.plan.lost or (exit_code and data["changes"])))
@@ -85,14 +86,15 @@ def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, th
 
     def drawn(instance: Instance, action: str, named: NamedSlices) -> dict[str, Any]:
         steps = [step for step in change.steps if step.instance.place == instance.place]
+        is_new = action == "create" and any(not step.compute for step in steps)  # its place may be busy as yet
         return {
             "profile": instance.profile.name,
             "start": instance.start,
             "size": instance.profile.size,
             "devices": devices([instance]),
             "action": "keep" if not steps else "modify" if all(step.compute for step in steps) else action,
-            "busy": instance.place in users,
-            "users": users.get(instance.place, []),
+            "busy": instance.place in users and not is_new,
+            "users": [] if is_new else users.get(instance.place, []),
             "names": sorted(name for name, spot in named.items() if spot in spots_of(gpu, [instance])),
         }
 
@@ -116,18 +118,23 @@ def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, th
     }
 
 
-def _show(data: dict[str, Any]) -> None:
+def _differs(gpu: dict[str, Any]) -> bool:
+    before, after = ([instance["names"] for instance in gpu[side]["instances"]] for side in ("before", "after"))
+    return bool(gpu["changes"] or before != after)
+
+
+def _show(data: dict[str, Any], in_the_way: list[str]) -> None:
     groups: dict[str, list[dict[str, Any]]] = {}
     # The GPUs that stay as they are would bury those that change.
-    folded = [gpu["index"] for gpu in data["gpus"] if data["changes"] and not gpu["changes"]]
+    folded = [gpu["index"] for gpu in data["gpus"] if data["changes"] and not _differs(gpu)]
     for gpu in [gpu for gpu in data["gpus"] if gpu["index"] not in folded]:
         groups.setdefault(repr({**gpu, "index": 0, "address": ""}), []).append(gpu)
     for equal in groups.values():
         gpu = equal[0]
-        unchanged = "" if gpu["changes"] else " (no change)"
+        unchanged = "" if gpu["changes"] else " (only names change)" if _differs(gpu) else " (no change)"
         output.say(f"{name_gpus(gpu['index'] for gpu in equal)}: {gpu['name']}{unchanged}", colour="bold")
         _draw("now", gpu["before"], gpu["memory_slices"])
-        if gpu["changes"]:
+        if _differs(gpu):
             _draw("after", gpu["after"], gpu["memory_slices"])
         print()
 
@@ -151,7 +158,7 @@ def _show(data: dict[str, Any]) -> None:
     for head, text in lines.items():
         if text:
             output.say(text, f"{head}: ")
-    for text in (*(blocker.text for blocker in data["blockers"]), *data["lost"]):
+    for text in (*in_the_way, *data["lost"]):
         output.say(text, "In the way: ", "red")
 
     for text in data["advice"]:
@@ -181,7 +188,7 @@ def _draw(title: str, side: dict[str, Any], slices: int | None) -> None:
         word, room = "busy" if instance["busy"] else instance["action"], end - start - 1
         colour = "red" if instance["busy"] and instance["action"] == "destroy" else _COLOURS[word]
         if instance["busy"] and room > 13:
-            word = f"busy, {instance['action']}"
+            word = _JOB_WORDS.get(instance["action"], f"busy, {instance['action']}")
         who = [user.removeprefix("container ").removeprefix("service ") for user in instance["users"]]
         cells.append(
             (room, colour, [_fitted(instance["profile"], room), _cut(instance["names"], room), word, _cut(who, room)])

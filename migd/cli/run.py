@@ -1,7 +1,6 @@
 """`migd run`. It imports little, since its time is added to the command's."""
 
 import os
-import re
 import signal
 import time
 from argparse import Namespace
@@ -10,12 +9,12 @@ from pathlib import Path
 
 from migd.core import sizes
 from migd.core.errors import BadInput, quote
-from migd.core.slices import GPU_INDEX
 from migd.slices import cdi
 from migd.slices.pick import Picker, Wanted
 from migd.state import names as stored_names
-from migd.state import pool
-from migd.system import files, log
+from migd.state import needs, pool, store
+from migd.state.node import Cards, is_same_driver
+from migd.system import files, log, sysfs
 from migd.system.host import Host
 
 POOL_WAIT = 86400.0
@@ -58,16 +57,19 @@ def _from_the_pool(host: Host, word: str, patience: float, limit: float) -> dict
 
 
 def _is_coming(host: Host, name: str, has_other_meaning: bool) -> bool:
-    """Whether the selection gives this name, or the last good layout did if the selection cannot be read."""
-    layout = None
-    if not has_other_meaning:  # reading the site's files would double the time of every `migd run 2g`
-        from migd.run.inputs import Inputs
+    """Whether a name that has no slice now is to get one: again, from a change that waits, or from the selection."""
+    known = [*stored_names.named_slices(host, stored_names.CurrentNames)]
+    known += [] if is_same_driver(host) else stored_names.named_slices(host, stored_names.LastGoodNames)
+    if name in known or any(name in need.names for need in needs.living(host)):
+        return True
+    if has_other_meaning:
+        return False  # reading the site's files would double the time of every `migd run 10gb`
+    from migd.run.inputs import Inputs
 
-        layout = Inputs(host).selection.layout
-    given = [named.name for entry in (layout and layout.entries) or () for named in entry.slice_names]
-    if not layout:
-        given = [*stored_names.named_slices(host, stored_names.LastGoodNames)]
-    return any(re.fullmatch(re.escape(pattern).replace(GPU_INDEX, "[0-9]+"), name) for pattern in given)
+    layout = Inputs(host).selection.layout
+    given = [named for entry in (layout and layout.entries) or () for named in entry.slice_names]
+    indexes = range(max(len(sysfs.gpus(host)), len(store.load(host, Cards).uuids), 1))
+    return any(named.on_gpu(index).name == name for named in given for index in indexes)
 
 
 def _become(program: list[str], variables: dict[str, str]) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
-from migd.core.model import summarise
+from migd.core.labels import DISPLAY_MODE
+from migd.core.model import name_gpus, summarise
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
@@ -82,7 +83,10 @@ def _show(found: Status) -> None:
 
 def _show_gpus(host: Host, found: Status, largest: int | None) -> None:
     """An administrator gets every slice with its UUID, and a user what is free and who has the rest."""
-    if any((article.slice or article.gpu).users is None for article in stock.articles(found.gpus)):
+    screens = [gpu.index for gpu in found.gpus if gpu.display_mode]
+    if screens and all(gpu.mig is None for gpu in found.gpus) and DISPLAY_MODE not in found.verdict.reason:
+        output.say(f"{name_gpus(screens)} {DISPLAY_MODE}", "Note:     ")
+    if any(article.users is None for article in stock.articles(found.gpus)):
         output.say("the GPUs are as migd last saw them, and who uses them without a lease is unknown", "Note:     ")
     if largest is not None:
         output.say(f"the largest size that is free is {largest}gb" if largest else "full", "Pool:     ")
@@ -97,29 +101,41 @@ def _show_gpus(host: Host, found: Status, largest: int | None) -> None:
 def _show_to_a_user(host: Host, gpus: Sequence[SeenGpu], has_pool: bool) -> None:
     # Where there is a pool, a size means the pool, and an unnamed fixed slice is to be had only by its UUID.
     articles = [article for article in stock.free(host, gpus) if not (has_pool and article.slice)]
-    free = Counter(article.slice.profile if article.slice else "whole GPU" for article in articles)
+    free = Counter(map(_kind, articles))
     if free or not has_pool:
         output.say(summarise(free) if free else "no unnamed slice or whole GPU", "Free:     ")
-    rows: list[tuple[object, ...]] = []
-    for gpu in gpus:
-        if gpu.lost or gpu.ignored:
-            rows.append((gpu.index, "whole GPU", "-", "-", "-", "lost" if gpu.lost else "ignored"))
-        elif not gpu.mig and gpu.users:
-            rows.append((gpu.index, "whole GPU", "-", _since(gpu.users), "-", _owners(gpu)))
-        else:
-            # One row for all that one person has of one kind on this GPU.
-            alike: dict[tuple[str, str, str, str], list[SeenSlice]] = {}
-            for slice_ in filter(lambda slice_: slice_.name or slice_.users, gpu.devices.values()):
-                key = slice_.profile, slice_.name or "-", _owners(slice_), _until(slice_.users or ())
-                alike.setdefault(key, []).append(slice_)
-            for (profile, name, owners, until), same in alike.items():
-                users = [user for slice_ in same for user in slice_.users or ()]
-                count = f"{len(same)} x " if len(same) > 1 else ""
-                who = "free" if same[0].users == [] else owners
-                rows.append((gpu.index, count + profile, name, _since(users), until, who))
+    rows = _who_has_what(gpus)
+    rows += [(gpu.index, "whole GPU", "-", "-", "-", "lost" if gpu.lost else "ignored") for gpu in _unusable(gpus)]
     if rows:
+        columns = zip(("GPU", "slice", "name", "since", "until", "user"), *rows, strict=True)
         print()
-        output.table([("GPU", "slice", "name", "since", "until", "user"), *rows])
+        output.table([*zip(*(column for column in columns if set(column[1:]) != {"-"}), strict=True)])
+
+
+def _unusable(gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
+    return [gpu for gpu in gpus if gpu.lost or gpu.ignored]
+
+
+def _who_has_what(gpus: Sequence[SeenGpu]) -> list[tuple[object, ...]]:
+    """A row for each name and each job in a pool, and one for all else that a person has of one kind."""
+    alike: dict[tuple[bool, str, str, str, str], list[stock.Article]] = {}
+    for article in stock.articles(gpus):
+        if article.name or article.users:
+            who = "free" if article.users == [] else _owners(article.slice or article.gpu)
+            job = article.uuid if article.gpu.pool else ""
+            alike.setdefault((not article.name, article.name or "-", who, _kind(article), job), []).append(article)
+    rows: list[tuple[object, ...]] = []
+    for (_, name, who, kind, _), same in sorted(alike.items(), key=lambda item: item[0][:3]):
+        users = [user for article in same for user in article.users or ()]
+        where = name_gpus(article.gpu.index for article in same).partition(" ")[2].replace(" ", "")
+        rows.append(
+            (where, f"{len(same)} x {kind}" if len(same) > 1 else kind, name, _since(users), _until(users), who)
+        )
+    return rows
+
+
+def _kind(article: stock.Article) -> str:
+    return article.slice.profile if article.slice else "whole GPU"
 
 
 def _show_line(line: Sequence[Mapping[str, Any]]) -> None:
@@ -139,13 +155,8 @@ def _since(users: Sequence[SeenHolder]) -> str:
 
 
 def _show_gpu(gpu: SeenGpu) -> None:
-    mode = (
-        "lost"
-        if gpu.lost
-        else {None: "display mode, so no MIG" if gpu.display_mode else "no MIG", True: "MIG on", False: "MIG off"}[
-            gpu.mig
-        ]
-    )
+    modes = {None: "display mode, so no MIG" if gpu.display_mode else "no MIG", True: "MIG on", False: "MIG off"}
+    mode = "lost" if gpu.lost else modes[gpu.mig]
     facts = [gpu.name, gpu.address, *([] if gpu.numa_node is None else [f"NUMA {gpu.numa_node}"]), mode]
     if gpu.pool:
         facts.append("pool")
@@ -154,6 +165,7 @@ def _show_gpu(gpu: SeenGpu) -> None:
     if gpu.mig != gpu.mig_pending:
         facts.append(f"{'on' if gpu.mig_pending else 'off'} after a reset")
     output.say(f"GPU {gpu.index}: {', '.join(facts)}", colour="bold")
+    is_too_wide = False
     if gpu.slices:
         rows = [
             (slice_.profile, output.gib(slice_.memory_mib), slice_.uuid or "(no compute instance)", _owners(slice_))
@@ -163,10 +175,12 @@ def _show_gpu(gpu: SeenGpu) -> None:
         if any(slice_.name for slice_ in gpu.slices):
             column = ["name", *(slice_.name or "-" for slice_ in gpu.slices)]
             table = [(name, *row) for name, row in zip(column, table, strict=True)]
-        output.table(table, "  ")
+        is_too_wide = sum(2 + max(map(len, column)) for column in zip(*table, strict=True)) > output.WIDTH
+        output.table([row[:-1] for row in table] if is_too_wide else table, "  ")
     for slice_ in gpu.slices:
         for user in slice_.users or ():
-            who = f"PID {user.pid} ({user.command})" if user.pid else "a process that is out of sight"
+            details = f"{user.command}, {user.owner}" if is_too_wide and user.owner else user.command
+            who = f"PID {user.pid} ({details})" if user.pid else "a process that is out of sight"
             verb = "leases" if slice_.lease and slice_.lease.pid == user.pid else "uses"
             times = [f"since {_since([user])}" if user.since else "", f"until {_until([user])}" if user.until else ""]
             output.say(" ".join(filter(None, [who, verb, slice_.place, *times])), "  ")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from typing import TypeVar
 
-from migd.core.model import Holder
+from migd.core.model import Holder, describe_holders
 
 MOST_PROBLEMS_SHOWN = 50
 E = TypeVar("E", bound="MigdError")
@@ -46,7 +46,7 @@ class Busy(MigdError):
     def __init__(self, holders: Sequence[Holder], refusal: str = "") -> None:
         """`refusal` is what the driver said, where migd had not foreseen that these were in the way."""
         lines = [refusal] if refusal else []
-        super().__init__("\n".join(lines + [holder.describe() for holder in holders]))
+        super().__init__("\n".join(lines + describe_holders(holders)))
         self.holders = tuple(holders)
 
 

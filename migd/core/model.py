@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+MOST_JOBS_NAMED = 8  # one on each GPU of a usual node
+MOST_OWNERS_NAMED = 4
+
 
 def bits(start: int, size: int) -> int:
     """A placement as a mask with one bit per slice."""
@@ -153,6 +156,25 @@ class Holder(NamedTuple):
     def describe(self) -> str:
         where = "the node" if self.gpu is None else f"GPU {self.gpu}"
         return f"{where}{self.device and f' {self.device}'} is in use by {self.who}"
+
+
+def by_owner(holders: Iterable[Holder]) -> str:
+    """Such as `alice has 9, bob has 4, and 6 others have 7`."""
+    owners = Counter(holder.alias or holder.user or "somebody" for holder in holders).most_common()
+    named = owners if len(owners) <= MOST_OWNERS_NAMED + 1 else owners[:MOST_OWNERS_NAMED]
+    rest = [count for _, count in owners[len(named) :]]
+    others = f", and {len(rest)} others have {sum(rest)}" if rest else ""
+    return ", ".join(f"{owner} has {count}" for owner, count in named) + others
+
+
+def describe_holders(holders: Sequence[Holder]) -> list[str]:
+    """A line for each, but only one for all the jobs of a full node."""
+    jobs = [holder for holder in holders if holder.job and holder.pid and holder.gpu is not None]
+    if len(jobs) <= MOST_JOBS_NAMED:
+        return [holder.describe() for holder in holders]
+    where = name_gpus(job.gpu or 0 for job in jobs)
+    folded = f"{len(jobs)} jobs use {where}: {by_owner(jobs)}; `migd status` lists them"
+    return [folded, *(holder.describe() for holder in holders if holder not in jobs)]
 
 
 def losses(gpus: Iterable[Gpu]) -> list[str]:

@@ -156,14 +156,22 @@ def assign_spots(
     return given
 
 
-def as_called_now(named: NamedSlices, slices: Collection[Spot]) -> dict[str, Spot]:
+def without_size(text: str) -> str:
     """A new driver may give the same profile another size in its name, as NVIDIA has done on the GB300."""
+    return re.sub(r"\.[0-9]+gb", "", text)
+
+
+def as_called_now(named: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, Spot]:
+    """Where the driver no longer knows a spot's profile, the slice of the same shape at that place is meant."""
 
     def shape(spot: Spot) -> Spot:
-        return spot._replace(profile=re.sub(r"\.[0-9]+gb", "", spot.profile))
+        return spot._replace(profile=without_size(spot.profile))
 
-    by_shape = {shape(spot): spot for spot in slices}
-    return {name: by_shape.get(shape(spot), spot) for name, spot in named.items()}
+    def is_known(spot: Spot) -> bool:
+        return any(spot.profile.endswith(known.name) for gpu in gpus if gpu.uuid == spot.gpu for known in gpu.profiles)
+
+    by_shape = {shape(spot): spot for gpu in gpus for spot in spots_of(gpu)}
+    return {name: spot if is_known(spot) else by_shape.get(shape(spot), spot) for name, spot in named.items()}
 
 
 class Renaming(NamedTuple):
@@ -176,12 +184,14 @@ class Renaming(NamedTuple):
     def describe(self, gpus: Sequence[Gpu]) -> str:
         if not self.after:
             return f"the name {self.name} goes"
-        index = next(gpu.index for gpu in gpus if gpu.uuid == self.after.gpu)
-        where = f"GPU {index}, {self.after.profile} at slice {self.after.start}"
+        card = next((f"GPU {gpu.index}" for gpu in gpus if gpu.uuid == self.after.gpu), self.after.gpu)
+        where = f"{card}, {self.after.profile} at slice {self.after.start}"
         return f"the name {self.name} {'moves' if self.before else 'comes'} to {where}"
 
 
-def renamings(before: NamedSlices, after: NamedSlices) -> list[Renaming]:
+def renamings(before: NamedSlices, after: NamedSlices, gpus: Sequence[Gpu]) -> list[Renaming]:
+    """`gpus` are as they are afterwards."""
+    before = as_called_now(before, gpus)
     found = [Renaming(name, before.get(name), after.get(name)) for name in sorted({*before, *after})]
     return [renaming for renaming in found if renaming.before != renaming.after]
 

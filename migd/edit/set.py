@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from migd.core.entries import Device, is_device, parse_devices, spell_device
 from migd.core.errors import BadInput, Impossible, quote, refuse
-from migd.core.labels import Layout
+from migd.core.labels import DISPLAY_MODE, Layout
 from migd.core.model import Gpu, losses
 from migd.core.profiles import (
     Name,
@@ -157,7 +157,8 @@ def _meant(gpus: Sequence[Gpu], wish: Wish) -> list[tuple[Gpu, Device]]:
     if wish.devices is None:
         found: list[tuple[Gpu, Device]]
         found = [(gpu, by_index(gpu)) for gpu in gpus if gpu.mode is not None and not gpu.ignored]
-        problems = [] if found else ["no GPU here has MIG"]
+        screens = [f"{gpu} {DISPLAY_MODE}" for gpu in gpus if gpu.display_mode]
+        problems = [] if found else screens or ["no GPU here has MIG"]
     else:
         found, problems = [], []
         for device in wish.devices:

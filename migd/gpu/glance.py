@@ -19,6 +19,7 @@ class Glance:
         self._worker: Worker | None = None
         self._answers: dict[str, Processes | None] = {}
         self._has_failed = False
+        self.lost: dict[str, str] = {}  # why, by address
 
     def __enter__(self) -> "Glance":
         return self
@@ -43,6 +44,7 @@ class Glance:
             answer: Processes = self._worker.call("glance", address)
         except (MigdError, OSError) as error:
             if isinstance(error, DriverError) and error.code in _GONE:
+                self.lost[address] = str(error)
                 return {}
             log.warning(f"cannot see what runs on the GPUs, so going by what migd last stored: {error}")
             self._has_failed = True

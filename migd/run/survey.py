@@ -29,6 +29,7 @@ class Survey:
     linked: bool = False  # the GPUs that need a reset can only be reset together
     inspection: Inspection = field(default_factory=Inspection)
     blockers: tuple[Holder, ...] = ()
+    still_serving: frozenset[str] = frozenset()  # in a roll, named slices that stay until their successors can be made
 
 
 class Surveyor:
@@ -79,7 +80,10 @@ class Surveyor:
         if impact.devices != survey.impact.devices:
             inspection = self._consumers.inspect(impact)  # their answers were about devices that now stay
         in_the_way = tuple(blockers.find(impact, inspection))
-        return replace(survey, plan=plan, impact=impact, inspection=inspection, blockers=in_the_way)
+        survey = replace(survey, plan=plan, impact=impact, inspection=inspection, blockers=in_the_way)
+        if self._goal.rolling:
+            return replace(survey, still_serving=self._consumers.names.still_serving(plan, _held_back(survey)))
+        return survey
 
     def free_part(self, whole: Survey) -> Survey:
         """What may change now. That is all or nothing, unless the goal rolls. Raises Busy if it is nothing."""
@@ -115,7 +119,9 @@ def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = 
     if whole.impact:
         changes = tuple(change for change in whole.impact.changes if change.gpu.index not in done)
         left = replace(whole.impact, changes=changes, resets=tuple(set(whole.impact.resets) - set(done)))
-        needs.declare(host, owner, [left.gpus[index].uuid for index in left.indexes], left.devices)
+        gpus = [left.gpus[index].uuid for index in left.indexes]
+        names = [named.name for target in whole.selected.targets.values() for named in target.names or ()]
+        needs.declare(host, owner, gpus, set(left.devices) - whole.still_serving, names)
 
 
 def batches(survey: Survey) -> list[Batch]:

@@ -122,6 +122,10 @@ def is_leased(host: Host, uuid: str) -> bool:
     return _is_held(path(host, uuid))
 
 
+def can_be_had(host: Host, uuid: str) -> bool:
+    return path(host, uuid).exists() and not is_leased(host, uuid)
+
+
 def _is_held(file: Path) -> bool:
     descriptor = _open(file)
     if descriptor is None:

@@ -67,17 +67,13 @@ class Names(Consumer):
             else:
                 yield f"the name {name} will go, and its UUID with it; services bound to it will stop"
 
-        yield from self._on_jobs(plan.gpus, self._planned_renamings(plan))
-
-    def _planned_renamings(self, plan: Plan) -> list[Renaming]:
-        targets = {change.gpu.index: change.target for change in plan.selected}
-        return renamings(self._named, self._planned(plan.gpus, plan.changes, targets)[0])
+        yield from self._on_jobs(plan.gpus, renamings(self._named, *self._planned(plan.gpus, plan.changes, targets)))
 
     def preview(self, plan: Plan) -> tuple[list[str], NamedSlices, tuple[Stop, ...]]:
         """What a plan does to the names, where they are afterwards, and the units that stop for that."""
         targets = {change.gpu.index: change.target for change in plan.selected}
-        after, _ = self._planned(plan.gpus, plan.changes, targets)
-        found = renamings(self._named, after)
+        after, gpus = self._planned(plan.gpus, plan.changes, targets)
+        found = renamings(self._named, after, gpus)
         stops = self._units.going_down([slice_unit(renaming.name) for renaming in found if renaming.before])
         return [renaming.describe(plan.gpus) for renaming in found], after, stops
 
@@ -92,15 +88,19 @@ class Names(Consumer):
             found |= waiting
         return found
 
+    def still_serving(self, plan: Plan, held: Collection[int]) -> frozenset[str]:
+        """The named slices of the GPUs that wait only for a name's sake. They are of no use unless they can be had."""
+        return frozenset(uuids_by_name(self._named, [plan.gpus[index] for index in self.awaiting(plan, held)]).values())
+
     def _on_jobs(self, gpus: Sequence[Gpu], found: Sequence[Renaming]) -> Iterator[str]:
         """A warning for each name that lands on somebody's job, since no slice of its kind is free."""
         landing = {renaming.after: renaming.name for renaming in found if renaming.after}
         jobs = [*leases.find(self._host, gpus), *holders.jobs(self._host, gpus)] if landing else []
-        for job in blockers.once_each(jobs):
-            gpu = gpus[job.gpu or 0]
-            uuids = [c.uuid for i in gpu.instances for c in i.computes if (i.id, c.id) == (job.instance, job.compute)]
+        for gpu in gpus:
+            ids = {c.uuid: (gpu.index, i.id, c.id) for i in gpu.instances for c in i.computes}
             for spot, uuid in spots_of(gpu).items():
-                if uuid in uuids and spot in landing:
+                there = [job for job in jobs if spot in landing and (job.gpu, job.instance, job.compute) == ids[uuid]]
+                for job in blockers.once_each(there):
                     yield f"the name {landing[spot]} gets a slice that is not free: {job.describe()}"
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
@@ -177,7 +177,7 @@ class Names(Consumer):
             raise
         finally:
             # After a boot every name comes anew, which is no change.
-            self._note(gpus, renamings(self._named or (self._last_good if news.first else {}), named))
+            self._note(gpus, renamings(self._named or (self._last_good if news.first else {}), named, gpus))
             self._arrived = {
                 name for name, _ in uuids_by_name(named, gpus).items() - stored_names.uuids(self._host).items()
             }
@@ -207,9 +207,9 @@ class Names(Consumer):
         if self._has_last_good_layout(gpu):
             # A name that has gone to another card since then stays there, and so do the services on it.
             elsewhere = self._named.keys() - names_on_gpu(self._named, gpu).keys()
-            earlier = as_called_now(names_on_gpu(self._last_good, gpu), spots_of(gpu))
+            earlier = as_called_now(names_on_gpu(self._last_good, gpu), [gpu])
             return self._assign(gpu, [Claim(name, earlier[name].profile) for name in earlier if name not in elsewhere])
-        here = names_on_gpu(self._named, gpu)
+        here = as_called_now(names_on_gpu(self._named, gpu), [gpu])
         given = self._assign(gpu, [Claim(name, spot.profile) for name, spot in here.items()])
         return {name: spot for name, spot in here.items() if spot not in given.values()} | given
 
@@ -222,7 +222,8 @@ class Names(Consumer):
         slices = spots_of(gpu)
         existing = {spot: uuid for spot, uuid in slices.items() if uuid}  # one that is only planned has no UUID
         in_use = [spot for spot, uuid in existing.items() if uuid in busy or leases.is_leased(self._host, uuid)]
-        return assign_spots(claims, slices, self._named, as_called_now(self._last_good, slices), in_use)
+        now, earlier = as_called_now(self._named, [gpu]), as_called_now(self._last_good, [gpu])
+        return assign_spots(claims, slices, now, earlier, in_use)
 
     def _has_last_good_layout(self, gpu: Gpu) -> bool:
         def places(layout: saved.SavedGpu) -> set[tuple[int, int, frozenset[int | None]]]:

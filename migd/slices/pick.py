@@ -1,24 +1,25 @@
 """Finding a slice or whole GPUs for `migd run`. migd's records say what there is, and the driver what runs on it."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from migd.core import sizes
 from migd.core.errors import BadInput, Busy, nearest, quote
-from migd.core.model import Holder, name_gpus
+from migd.core.model import Holder, by_owner, name_gpus
 from migd.core.profiles import Name, parse_name
 from migd.gpu.glance import Glance
 from migd.slices import leases, stock
 from migd.slices.stock import Article, Withheld
+from migd.state.node import present_driver_load
 from migd.system import log, process
 from migd.system.host import Host
 
 POLL = 0.2
 GLANCE_AGAIN = 30.0  # while the processes that the driver listed live on; each glance opens the GPU
 CHANGE_GRACE = 5.0  # most changes are over by then, and one that only found a busy GPU takes a moment
+END_GRACE, END_POLL = 1.0, 0.02  # a lease outlives its command by a moment, and a script's next line may be as quick
 MOST_HOLDERS_NAMED = 3
 
 Lot = tuple[Article, ...]  # the first is given to the job, and the others are kept from everybody else
@@ -70,7 +71,7 @@ class Picker:
         self._host, self._word, self._is_coming = host, word, is_coming
         self._jobs: dict[str, list[int]] = {}  # by UUID, what the driver last listed
         self._gone: set[str] = set()  # on a lost card, or destroyed behind migd's back
-        self._glanced = 0.0
+        self._glanced, self._load = 0.0, ""
 
     def wanted(self) -> Wanted:
         return meaning(self._word, stock.articles(stock.stored_gpus(self._host)), self._is_coming)
@@ -85,23 +86,27 @@ class Picker:
             is_changing = any(lot[0].gpu.uuid in withheld.closed for lot in wanted.lots)
             left = began + max(patience, CHANGE_GRACE if is_changing else 0) - time.monotonic()
             if left <= 0:
-                raise self._refusal(wanted, withheld)
+                refusal, is_passing = self._refusal(wanted, withheld)
+                if left < -END_GRACE or not is_passing:
+                    raise Busy([], refusal)
             if patience and not told:
-                log.info(f"waiting: {self._refusal(wanted, withheld)}")
+                log.info(f"waiting: {self._refusal(wanted, withheld)[0]}")
                 told = True
-            time.sleep(min(POLL, left))
+            time.sleep(min(POLL, max(left, END_POLL)))
         return []
 
     def _try(self, wanted: Wanted) -> list[Article]:
         host, withheld = self._host, Withheld.now(self._host)
-        if time.monotonic() - self._glanced > GLANCE_AGAIN:
-            self._jobs, self._gone, self._glanced = {}, set(), time.monotonic()
+        load = present_driver_load(host)  # UUIDs repeat, so what went with one load may be back with the next
+        if time.monotonic() - self._glanced > GLANCE_AGAIN or load != self._load:
+            self._jobs, self._gone, self._glanced, self._load = {}, set(), time.monotonic(), load
+        likely = [lot for lot in wanted.lots if all(self._may_be_free(article, withheld) for article in lot)]
+        if len(likely) < wanted.number:
+            return []  # with no glance, or a waiter for two GPUs would keep opening the one that is free
         taken: list[Article] = []
         locks: list[int] = []
         with Glance(host) as glance, ExitStack() as held:
-            for lot in wanted.lots:
-                if any(withheld.has(article) or leases.is_leased(host, article.uuid) for article in lot):
-                    continue
+            for lot in likely:
                 if not self._is_idle(lot, glance):
                     continue
                 with ExitStack() as trying:
@@ -118,10 +123,13 @@ class Picker:
                     return taken
         return []
 
+    def _may_be_free(self, article: Article, withheld: Withheld) -> bool:
+        """As far as can be told without the driver."""
+        if withheld.has(article) or article.uuid in self._gone or not leases.can_be_had(self._host, article.uuid):
+            return False
+        return not any(map(process.exists, self._jobs.get(article.uuid, ())))
+
     def _is_idle(self, lot: Lot, glance: Glance) -> bool:
-        for article in lot:
-            if article.uuid in self._gone or any(map(process.exists, self._jobs.get(article.uuid, ()))):
-                return False
         if (running := glance.at(lot[0].gpu.address)) is None:
             return True
         self._jobs |= running
@@ -134,12 +142,12 @@ class Picker:
             return False
         return (lot[0].uuid, lot[0].place) in [(other[0].uuid, other[0].place) for other in self.wanted().lots]
 
-    def _refusal(self, wanted: Wanted, withheld: Withheld) -> Busy:
-        """One message, however many slices there are."""
+    def _refusal(self, wanted: Wanted, withheld: Withheld) -> tuple[str, bool]:
+        """One message, however many slices there are, and whether its cause may be gone in a moment."""
         if len(wanted.lots) < wanted.number:
             there = f"only {len(wanted.lots)}" if wanted.lots else "none"
             lack = "it has no slice now" if wanted.what == self._word else f"this node has {there}"
-            return Busy([], f"cannot lease {wanted.what}: {lack}; `migd status` shows what there is")
+            return f"cannot lease {wanted.what}: {lack}; `migd status` shows what there is", False
         holders: list[Holder] = []
         others: dict[str, list[int]] = {}
         for article in {article.uuid: article for lot in wanted.lots for article in lot}.values():
@@ -149,12 +157,12 @@ class Picker:
                 others.setdefault(why, []).append(article.gpu.index)
         reasons = [holder.describe() for holder in holders]
         if len(holders) > MOST_HOLDERS_NAMED:
-            owners = Counter(holder.alias or holder.user or "somebody" for holder in holders).most_common()
-            shares = ", ".join(f"{owner} has {count}" for owner, count in owners[:MOST_HOLDERS_NAMED])
-            reasons = [f"of the {len(holders)} that are taken, {shares}"]
-        reasons += [f"{name_gpus(indexes)} {why}" for why, indexes in others.items()]
+            reasons = [f"of the {len(holders)} that are taken, {by_owner(holders)}"]
+        for why, indexes in others.items():
+            reasons.append(f"{name_gpus(indexes)} {'are' if len(set(indexes)) > 1 else 'is'} {why}")
         why = "; ".join(reasons) or "it was taken just now, or is locked without a lease; try again"
-        return Busy([], f"cannot lease {wanted.what}: {why}")
+        has_ended = any(holder.pid and not process.exists(holder.pid) for holder in holders)
+        return f"cannot lease {wanted.what}: {why}", has_ended or not reasons
 
     def _holder(self, article: Article) -> Holder | None:
         from migd.gpu import holders
@@ -166,11 +174,11 @@ class Picker:
 
     def _hindrance(self, article: Article, withheld: Withheld) -> str:
         if article.gpu.uuid in withheld.closed:
-            return "is being changed"
+            return "being changed"
         if article.uuid in withheld.needed:
-            return "is kept for a change that waits"
+            return "kept for a change that waits"
         if article.uuid in self._gone:
-            return "is lost, or no longer has the slices that migd made"
+            return "lost, or no longer as migd last saw"
         if not leases.path(self._host, article.uuid).exists():
-            return "has slices that migd has not offered yet; `systemctl reload migd` does that"
+            return "not on offer yet; `systemctl reload migd` mends that"
         return ""

@@ -33,6 +33,10 @@ class Article(NamedTuple):
         return self.slice.place if self.slice else ""
 
     @property
+    def users(self) -> list[SeenHolder] | None:
+        return (self.slice or self.gpu).users
+
+    @property
     def sharing(self) -> list["Article"]:
         """Itself, and the other compute instances that have the same memory."""
         if not self.slice:
@@ -139,7 +143,10 @@ def with_present_users(host: Host, gpus: Sequence[SeenGpu], may_ask: bool) -> li
                 return None
             return [SeenHolder.of(holders.job_of(host, gpu.index, pid, place)) for pid in running[uuid]]
 
-        slices = [replace(slice_, users=users(slice_.uuid, slice_.place)) for slice_ in gpu.slices]
+        if gpu.address in glance.lost:
+            return replace(gpu, lost=glance.lost[gpu.address], mig=None, mig_pending=None, users=None, slices=[])
+        there = [slice_ for slice_ in gpu.slices if running is None or slice_.uuid in (None, *running)]
+        slices = [replace(slice_, users=users(slice_.uuid, slice_.place)) for slice_ in there]
         return replace(gpu, users=[] if gpu.mig and running else users(gpu.uuid, ""), slices=slices)
 
     with Glance(host) as glance:
@@ -149,8 +156,4 @@ def with_present_users(host: Host, gpus: Sequence[SeenGpu], may_ask: bool) -> li
 def free(host: Host, gpus: Sequence[SeenGpu]) -> list[Article]:
     """Of GPUs that have their leases and users: what anybody may take. One whose users are unknown counts."""
     withheld = Withheld.now(host)
-    return [
-        article
-        for article in articles(gpus)
-        if not article.name and not withheld.has(article) and not (article.slice or article.gpu).users
-    ]
+    return [article for article in articles(gpus) if not (article.name or withheld.has(article) or article.users)]

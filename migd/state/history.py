@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from migd.core.model import Gpu, Instance
 from migd.core.saved import Saved
-from migd.core.slices import Spot, spots_of
+from migd.core.slices import Spot, spots_of, without_size
 from migd.state import names as stored_names
 from migd.state import store
 from migd.state.store import RUNTIME, STATE, RunRecord
@@ -155,8 +155,8 @@ def names_now(host: Host) -> dict[str, str]:
 
 def names_on(gpu: Gpu, stored: dict[str, str], layout: Sequence[Instance]) -> dict[str, str]:
     """Those of the stored names that were on this layout, as a label gives them."""
-    pins = {_where(spot): f"{spot.profile}@{spot.start}" for spot in spots_of(gpu, layout)}
-    return {name: pins[where] for name, where in stored.items() if where in pins}
+    pins = {without_size(_where(spot)): f"{spot.profile}@{spot.start}" for spot in spots_of(gpu, layout)}
+    return {name: pins[without_size(where)] for name, where in stored.items() if without_size(where) in pins}
 
 
 def _where(spot: Spot) -> str:

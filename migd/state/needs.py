@@ -13,6 +13,7 @@ class Need:
     process: str
     gpus: list[str]  # the UUIDs of those that it will change
     devices: list[str]  # and of the slices and whole GPUs that will go
+    names: list[str] = field(default_factory=list)  # those that it will give, for which `migd run` may wait
 
 
 @dataclass
@@ -25,9 +26,11 @@ def living(host: Host) -> list[Need]:
     return [need for need in store.load(host, Needs).needs if process.alive(need.process)]
 
 
-def declare(host: Host, owner: str, gpus: Iterable[str] = (), devices: Iterable[str] = ()) -> None:
+def declare(
+    host: Host, owner: str, gpus: Iterable[str] = (), devices: Iterable[str] = (), names: Iterable[str] = ()
+) -> None:
     """In place of this process's earlier need. With no GPUs, that is withdrawn."""
-    need = Need(owner, sorted(gpus), sorted(devices))
+    need = Need(owner, sorted(gpus), sorted(devices), sorted(names))
     own = [need] if need.gpus else []
     if own != [other for other in store.load(host, Needs).needs if other.process == owner]:
         with locks.needs_lock(host):

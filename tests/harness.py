@@ -117,16 +117,22 @@ class Run:
             os.kill(self.pid, number)
         return self.wait()
 
+    def children(self):
+        """The living processes of its session."""
+        found = []
+        for pid in process.pids():
+            with suppress(OSError):
+                if os.getsid(pid) == self.pid and process.identity(pid):
+                    found.append(pid)
+        return found
+
     def end_children(self):
         """A pass outlives a daemon that is killed, and would go on writing to the test's folder."""
 
         def end_any():
-            left = []
-            for pid in process.pids():
+            for pid in (left := self.children()):
                 with suppress(OSError):
-                    if os.getsid(pid) == self.pid and process.identity(pid):
-                        os.kill(pid, signal.SIGKILL)
-                        left.append(pid)
+                    os.kill(pid, signal.SIGKILL)
             return left
 
         eventually(lambda: not end_any())

@@ -14,6 +14,8 @@ LABELS = {
     "lab": [entry([0], {"3g.20gb": 1, "1g.5gb": 3}) | {"names": {"chat": "1g.5gb", "training": "3g.20gb"}}],
     "small": [entry([0], {"1g.5gb": 7}) | {"names": {"chat": "1g.5gb"}}],
     "large": [entry([0], {"3g.20gb": 2}) | {"names": {"chat": "3g.20gb"}}],
+    "spare": [entry([1], {"7g.80gb": 1}) | {"names": {"chat": "7g.80gb"}}],
+    "slip": [entry([0], {"3g.20gb": 1, "1g.5gb": 3}) | {"names": {"caht": "1g.5gb", "training": "3g.20gb"}}],
 }
 # A user namespace lets crun bind the device nodes, which a guest may not create. It shares the guest's /proc.
 PODMAN = "podman run --rm --network=none --uidmap=0:0:65536 --ulimit=host --cgroups=disabled -v /proc:/proc"
@@ -23,9 +25,9 @@ STUDENTS = [f"student{number}" for number in range(12)]
 
 @pytest.fixture
 def lab(deb, tmp_path):
-    """One A100 with `lab` in place. Each slice that is made has a new UUID, so that a stale one shows."""
+    """An A100 with `lab` in place, and a spare H100. Each new slice has a new UUID, so that a stale one shows."""
     guest = GpuNode(tmp_path / "guest", "podman")
-    add_fake_gpus(guest.path("/"), "a100-40gb", quirks=["fresh-uuids"])
+    add_fake_gpus(guest.path("/"), "a100-40gb,h100-80gb", quirks=["fresh-uuids"])
     try:
         guest.boot()
         shutil.copy(deb, guest.path("/root/migd.deb"))
@@ -47,16 +49,17 @@ def named(guest, name):
     return next(each for each in slices(guest) if each["name"] == name)
 
 
-def add_chat(guest):
+def add_chat(guest, more="", start="/usr/bin/chat"):
     """A bound service, which has a job on its slice. It logs the UUID at each start, and the slices at each stop."""
-    find_start = "[s['start'] for s in json.load(sys.stdin)['gpus'][0]['slices'] if s['name'] == 'chat']"
+    place = "[n for g in json.load(sys.stdin)['gpus'] for s in g['slices'] "
+    place += "if s['name'] == 'chat' for n in (g['index'], s['start'])]"
     script = f"""#!/bin/sh
         echo $CUDA_VISIBLE_DEVICES >>/run/given
-        exec fake-gpus hold 0 $(python3 -c "import json, sys; print(*{find_start})" </run/migd/gpus.json)
+        exec fake-gpus hold $(python3 -c "import json, sys; print(*{place})" </run/migd/gpus.json)
     """
     guest.write("/usr/bin/chat", script, 0o755)
     at_stop = "ExecStopPost=/bin/sh -c 'fake-gpus count >>/run/stops'"
-    guest.unit("chat", f"Type=notify\nNotifyAccess=all\n{ENVIRONMENT}\nExecStart=/usr/bin/chat\n{at_stop}", BOUND)
+    guest.unit("chat", f"Type=notify\nNotifyAccess=all\n{ENVIRONMENT}\nExecStart={start}\n{at_stop}\n{more}", BOUND)
 
 
 def given(guest):
@@ -95,6 +98,54 @@ def test_a_bound_service_starts_at_boot_or_as_soon_as_its_name_comes(lab):
     assert given(lab) == [named(lab, "chat")["uuid"]]
 
 
+@pytest.mark.parametrize("crashes", [False, True], ids=["hangs", "crashes"])
+def test_a_bound_service_follows_its_name_off_a_dead_card(lab, crashes):
+    add_chat(lab)
+    dead, spare = lab.sim()["cards"]
+    lab.set_cards([dead | {"lost": True}, spare])
+    if crashes:
+        lab.sh("systemctl kill -s KILL chat")
+        eventually(lambda: lab.show("chat", "ActiveState") == "failed")
+    lab.sh("migd switch spare")
+    (new,) = json.loads(lab.ask("migd status --json"))["gpus"][1]["slices"]
+    assert given(lab)[1:] == [new["uuid"]]
+    assert new["users"][0]["unit"] == "chat.service"
+
+
+def test_a_mistyped_name_shows_in_the_plan_the_status_and_the_doctor(lab):
+    add_chat(lab)
+    assert "chat.service" in json.loads(lab.ask("migd plan slip --json"))["stop_units"]
+    lab.sh("migd switch slip")
+    for _ in ("as it was stopped", "as it never started"):
+        for command in ("migd status", as_user(65534, "migd status"), "migd doctor"):
+            assert "chat.service is bound to the name chat" in lab.ask(command)
+        lab.reboot()
+
+
+def test_the_node_is_well_once_a_slow_service_is_up(lab):
+    add_chat(lab, "ExecStartPost=/bin/sh -c 'while test -e /run/loading; do sleep 0.1; done'")
+    lab.sh("touch /run/loading")
+    lab.select("large", "MIGD_UNIT_TIMEOUT=2")
+    lab.says("chat.service did not start")
+    lab.sh("rm /run/loading")
+    eventually(lambda: lab.run("migd status").returncode == 0)
+    lab.says("large: in place")
+    assert len(given(lab)) == 2
+
+
+def test_a_bound_service_may_start_its_container_from_a_script(lab):
+    """A scope stands in for the container, which an engine puts outside the service in just that way."""
+    scope = f"libpod-{'c' * 64}.scope"
+    lab.write("/usr/bin/start-chat", f"#!/bin/sh\nsystemd-run --scope --unit={scope} chat\n", 0o755)
+    add_chat(lab, f"Type=simple\nExecStop=/usr/bin/systemctl stop {scope}", start="/usr/bin/start-chat")
+    assert eventually(lambda: named(lab, "chat")["users"])[0]["owner"] == f"container {'c' * 12}"
+    findings = json.loads(lab.ask("migd doctor --json"))["findings"]
+    assert [each["level"] for each in findings if each["check"] == "holders"] == ["ok"]
+    lab.sh("migd switch large")
+    eventually(lambda: named(lab, "chat")["users"])
+    assert given(lab)[1:] == [named(lab, "chat")["uuid"]]
+
+
 def write_nvidias_spec(guest, library):
     """By a rename, as nvidia-ctk does."""
     edits = {
@@ -110,17 +161,17 @@ def write_nvidias_spec(guest, library):
 
 def make_device_files_real(guest):
     """CDI takes only real device nodes, and the simulator makes plain files."""
-    guest.sh("for file in /dev/nvidia0 /dev/nvidia-caps/*; do test -c $file || mount --bind /dev/null $file; done")
+    guest.sh("for file in /dev/nvidia1 /dev/nvidia-caps/*; do test -c $file || mount --bind /dev/null $file; done")
 
 
 def test_podman_takes_a_slice_by_name(lab):
     def seen_inside(name, library):
         make_device_files_real(lab)
-        script = f"echo /dev/nvidia0* /dev/nvidia-caps/* $NVIDIA_VISIBLE_DEVICES; /busybox cat {library}"
+        script = f"echo /dev/nvidia[01]* /dev/nvidia-caps/* $NVIDIA_VISIBLE_DEVICES; /busybox cat {library}"
         return lab.sh(f"{PODMAN} --device migd.local/slice={name} {BOX} sh -c '{script}'").split()
 
     def expected(name):
-        return ["/dev/nvidia0", *sorted(named(lab, name)["files"]), "void", "library"]
+        return ["/dev/nvidia1", *sorted(named(lab, name)["files"]), "void", "library"]
 
     lab.write("/etc/containers/storage.conf", '[storage]\ndriver="vfs"\nrunroot="/run/c"\ngraphroot="/var/lib/c"\n')
     lab.write("/etc/containers/containers.conf", "[containers]\ndefault_sysctls=[]\n")  # a guest may set none
@@ -168,8 +219,8 @@ def test_a_class_starts_at_once_and_each_slice_goes_to_one_student(lab, backgrou
     winners = {user: (words[0], int(words[1])) for user, words in first_words.items() if words[0].startswith("MIG-")}
     assert sorted(uuid for uuid, _ in winners.values()) == sorted(s["uuid"] for s in slices(lab) if not s["name"])
     for user in jobs.keys() - winners.keys():
-        refusal = jobs[user].communicate()[0]
-        assert jobs[user].returncode == 3 and all(f"user {winner}" in refusal for winner in winners), refusal
+        assert (jobs[user].communicate()[0], jobs[user].returncode) == ("", 3)
+        assert "of the 6 that are taken, student" in " ".join(first_words[user])
 
     shown = json.loads(lab.ask(as_user(STUDENTS[0], "migd status --json")))["gpus"][0]["slices"]
     assert {s["lease"]["user"]: (s["uuid"], s["lease"]["pid"]) for s in shown if s["lease"]} == winners
@@ -187,6 +238,28 @@ def test_a_class_starts_at_once_and_each_slice_goes_to_one_student(lab, backgrou
     lab.says("large: in place")
 
 
+def test_a_user_sees_who_has_what_also_where_proc_hides_other_users(lab, background):
+    def owners():
+        status = json.loads(lab.ask(as_user("bob", "migd status --json")))
+        assert status["daemon"]
+        users = [user for each in status["gpus"][0]["slices"] for user in each["users"]]
+        return sorted(user["owner"] for user in users)
+
+    lab.sh("useradd alice; useradd bob")
+    lab.sh("systemd-run --unit=model -p DynamicUser=yes migd run training -- sleep infinity")
+    assert background(as_user("alice", "migd run 5gb -- sh -c 'echo; exec sleep infinity'")).stdout.readline() == "\n"
+    eventually(lambda: owners() == ["alice", "service model"])
+    (unleased,) = [each["start"] for each in slices(lab) if not each["name"] and not each["lease"]]
+    lab.holder("skipper", f"0 {unleased}")
+
+    lab.sh("mount -o remount,hidepid=2 /proc")
+    assert len(owners()) == 3 and "alice" in owners()
+    assert "no unnamed slice or whole GPU" not in lab.ask(as_user("bob", "migd status"))  # the spare GPU is free
+    refused = lab.run(as_user("bob", "migd run 5gb -- true"))
+    assert (refused.returncode, "alice" in refused.stderr) == (3, True)
+    assert lab.sh(as_user("bob", "migd run gpu -- printenv CUDA_VISIBLE_DEVICES")) == lab.sim()["cards"][1]["uuid"]
+
+
 def test_a_user_can_plant_nothing_and_no_lock_of_theirs_holds_migd_up(lab):
     lab.sh("useradd mallory; echo precious >/root/precious")
     folders = "/run/migd /run/migd/leases /run/migd/names /run/cdi /var/lib/migd"
@@ -194,7 +267,7 @@ def test_a_user_can_plant_nothing_and_no_lock_of_theirs_holds_migd_up(lab):
     for folder in folders.split():
         for plant in (f"ln -s /root/precious {folder}/chat.env.new", f"mkfifo {folder}/MIG-new"):
             assert "Permission denied" in lab.run(as_user("mallory", plant)).stderr
-    lease = lab.sh("ls /run/migd/leases/* | head -n 1")
+    lease = lab.sh("ls /run/migd/leases/MIG-* | head -n 1")
     for plant in (f"ln -sf /root/precious {lease}", f"chmod 666 {lease}", f"truncate -s 1 {lease}"):
         assert lab.run(as_user("mallory", plant)).returncode
 

@@ -60,10 +60,13 @@ def test_an_edit_that_renames_is_in_the_history_and_a_boot_renames_nothing(lab):
     assert history(lab)[-1]["names"] == []
 
 
-def test_undo_goes_back_past_a_mere_renaming_and_says_so(lab):
+@pytest.mark.parametrize("reboots", [False, True])
+def test_undo_goes_back_past_a_mere_renaming_and_says_so(lab, reboots):
     lab.ok("switch", "small")
     lab.labels(**LABELS | {"small": [named(SEVEN, caht="1g.5gb")]})
     lab.ok("switch", "small")
+    if reboots:
+        lab.boot().stop()
     assert "only renamed" in lab.ok("undo").err
     assert lab.layout() == [MIXED]
     assert "only renamed" not in lab.ok("undo").err
@@ -111,6 +114,15 @@ def test_a_service_follows_its_name_off_a_dead_card(node, card, service):
     assert published(bench) == {"chat": new["uuid"]}
     assert f"start {CHAT}" in bench.unit_log()
     assert bench.active(CHAT)
+
+
+def test_adopting_the_present_layout_keeps_its_names(node):
+    bench = node()
+    assert bench.apply(*LABELS["lab"]).code == 0
+    before = places(bench)
+    bench.ok("import", "--write")
+    bench.boot()
+    assert places(bench) == before
 
 
 def test_a_roll_keeps_a_name_until_its_new_slice_can_be_made(node):

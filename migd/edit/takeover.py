@@ -18,6 +18,7 @@ from migd.formats import config, export
 from migd.formats import hooks as hooks_format
 from migd.formats.hooks import Hook, Hooks
 from migd.run import inputs
+from migd.state import names as stored_names
 from migd.state.journal import Journal
 from migd.system import files, log, trust
 from migd.system.host import Host
@@ -85,7 +86,7 @@ def prepare(host: Host, observe: Observe) -> Takeover:
 
     if label is None:
         label, path = LIVE_LABEL, host.path(f"{settings.CONFIG_FOLDER}/{LIVE_LABEL}.yaml")
-        new[path] = _present_layout(observe())
+        new[path] = _present_layout(host, observe())
         _parse(layouts | {path: new[path]})  # another file may have a label of that name
     if taken := [str(path) for path, data in new.items() if path.exists() and files.read(path) != data]:
         raise BadInput(f"not overwriting {', '.join(taken)}; move that away and import again")
@@ -178,11 +179,12 @@ def _label_in_place(label: str, mode_only: bool, layouts: Files, observe: Observ
     return None
 
 
-def _present_layout(gpus: Sequence[Gpu]) -> bytes:
+def _present_layout(host: Host, gpus: Sequence[Gpu]) -> bytes:
     """A config of the GPUs as they are. It pins the placements, since MIG UUIDs depend on them."""
     if all(gpu.mode is None or gpu.lost for gpu in gpus):
         raise BadInput("there is no layout to adopt, as migd can reach no GPU with MIG here")
-    data = export.render(export.document({LIVE_LABEL: export.current(gpus, pins=True)})).encode()
+    named = stored_names.named_slices(host, stored_names.CurrentNames)
+    data = export.render(export.document({LIVE_LABEL: export.current(gpus, pins=True, named=named)})).encode()
     notes = export.inexpressible(gpus, pins=True)
     layout = labels.find(LIVE_LABEL, config.parse([(LIVE_LABEL, data)]))
     if plan_node(gpus, layout.select(gpus)).changes:

@@ -39,7 +39,7 @@ def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Propo
     else:
         raise MigdError(f"there is no change to undo, or none could be stored in {host.path(STATE)}")
 
-    last = history.recorded_changes(host)[0][-1:]
+    last = [line for line in history.recorded_changes(host)[0] if line.cause not in history.RESTORING_CAUSES][-1:]
     if not is_unfollowed and record.devices and last and not last[0].gpus:
         log.warning(f"going back past the last change, to {last[0].label}, which only renamed slices")
     base, selected = _earlier_label(inputs, label, gpus)

@@ -27,6 +27,7 @@ from migd.system import systemd
 from migd.system.host import Host
 
 INTERRUPTED = "interrupted"
+RESTORING_CAUSES = ("boot", "driver load", "repair", "recovery")  # these only bring back what somebody chose
 
 
 def draft(host: Host, goal: Goal, now: Plan, whole: Plan, owed: Saved) -> None:

@@ -112,6 +112,17 @@ def test_a_bound_service_follows_its_name_off_a_dead_card(lab, crashes):
     assert new["users"][0]["unit"] == "chat.service"
 
 
+def test_a_service_that_is_slow_to_die_on_a_dead_card_follows_its_name_once_it_has(lab):
+    add_chat(lab, "ExecStop=/bin/sh -c 'until test -e /run/dead; do sleep 0.1; done'")
+    lab.settle("lab", "MIGD_UNIT_TIMEOUT=2")
+    dead, spare = lab.sim()["cards"]
+    lab.set_cards([dead | {"lost": True}, spare])
+    assert "chat.service did not stop" in lab.run("migd switch spare").stderr
+    lab.sh("touch /run/dead")
+    eventually(lambda: len(given(lab)) == 2 and lab.run("migd status").returncode == 0)
+    assert lab.ask("cat /run/migd/names/chat.env").endswith(given(lab)[1])
+
+
 def test_a_mistyped_name_shows_in_the_plan_the_status_and_the_doctor(lab):
     add_chat(lab)
     assert "chat.service" in json.loads(lab.ask("migd plan slip --json"))["stop_units"]

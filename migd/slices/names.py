@@ -249,6 +249,8 @@ class Names(Consumer):
         jobs = Impact(tuple(gpus), (), (), tuple(holders.jobs(self._host, gpus)))
         if in_the_way := blockers.find(jobs, Inspection(stops=stops, leases=tuple(leases.find(self._host, gpus)))):
             raise Busy(in_the_way, "a name cannot move, since more would stop than the services that are bound to it")
+        # A name on a lost card has no file, and without its EnvironmentFile= a service cannot run its ExecStop=.
+        stored_names.publish_blanks(self._host, stale)
         self._units.stop(stops)
 
     def announce(self, news: News) -> None:

@@ -1,6 +1,6 @@
 """Where migd keeps the slices' names: its own records, and the files that services read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from migd.core.errors import MigdError
@@ -78,6 +78,15 @@ def save(host: Host, kind: type[_StoredNames], named: NamedSlices, uuid_of: Mapp
 
 def published(host: Host) -> list[str]:
     return [path.stem for path in host.path(FOLDER).glob("*.env")]
+
+
+def publish_blanks(host: Host, names: Iterable[str]) -> None:
+    """Give each of these names that has no file one that offers no device, until the next `publish`."""
+    try:
+        for name in set(names) - set(published(host)):
+            files.write(host.path(FOLDER) / f"{name}.env", b"CUDA_VISIBLE_DEVICES=\n", durable=False)
+    except OSError as error:
+        raise MigdError(f"cannot write the names in {host.path(FOLDER)}: {error.strerror}") from None
 
 
 def publish(host: Host, uuid_of: Mapping[str, str]) -> None:

@@ -217,6 +217,7 @@ def test_no_lease_begins_on_a_gpu_that_is_being_changed(lab):
 @pytest.mark.parametrize("meanwhile", ["named", "file replaced"])
 def test_a_choice_that_is_stale_by_the_time_of_the_lock_is_dropped(lab, monkeypatch, meanwhile):
     gate, take = lab.gate(), leases._take
+    monkeypatch.setattr(pick, "END_GRACE", 0)  # or a second try would rightly take the new file
 
     def slow_take(descriptor):
         subprocess.run(["/bin/sh", "-c", gate.script], check=True)

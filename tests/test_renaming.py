@@ -72,6 +72,23 @@ def test_undo_goes_back_past_a_mere_renaming_and_says_so(lab, reboots):
     assert "only renamed" not in lab.ok("undo").err
 
 
+def test_undo_gives_a_name_back_to_the_gpu_that_had_it_in_the_middle_of_a_roll(node):
+    bench = node("2xa100-40gb")
+    bench.labels(
+        first=[named(SEVEN, [0], chat="1g.5gb"), entry([1], SEVEN)],
+        second=[entry([0], WHOLE), named(SEVEN, [1], chat="1g.5gb")],
+        third=[entry([0], MIXED), entry([1], SEVEN)],
+    )
+    bench.ok("switch", "first")
+    before, job = published(bench), bench.job(0, 3)
+    assert bench.migd("switch", "second", "--rolling").code == 3
+    bench.end(job)
+    bench.ok("switch", "third")
+    bench.ok("undo")
+    assert bench.layout() == [SEVEN, SEVEN]
+    assert published(bench) == before
+
+
 @pytest.mark.parametrize("when", ["while it ran", "before the boot"])
 def test_status_and_doctor_name_a_service_whose_name_is_gone(lab, when):
     if when == "while it ran":

@@ -445,7 +445,9 @@ class Server:
             assert (plan.code == 3) == (result.code == 3), "plan foresees a refusal"
             if result.code == 0:
                 assert plan.code == result.json["changed"], "plan foresees a change"
-                assert plan.json["renamings"] == result.json["renamings"]
+                # Of equal slices, the run may choose one that the service has left since the plan.
+                foreseen, done = ([text.partition(" at ")[0] for text in r.json["renamings"]] for r in (plan, result))
+                assert foreseen == done
             if result.json["renamings"]:
                 assert result.json["renamings"] in [json.loads(line)["names"] for line in self.bench.lines(HISTORY)]
             if result.code == 3 and not flags:

@@ -5,7 +5,7 @@ They have the same format as the administrator's. Nothing here writes a file.
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from migd.core.labels import Layout
 from migd.core.model import Gpu, Instance, devices
 from migd.core.planner import plan_node
 from migd.core.settings import OWN_LABELS
+from migd.core.slices import GPU_INDEX
 from migd.formats import config, export
 from migd.run.goal import Proposal
 from migd.run.inputs import NUMBERED_LABEL, Inputs
@@ -102,6 +103,10 @@ def compose(
     if base and all(index in shares and shares[index].body == share.body for index, share in changed.items()):
         return Proposal(base)
 
+    # In the middle of a roll, a name may have been on another GPU than its label says.
+    taken = {name for share in changed.values() for name in share.body.get("names", ())}
+    shares = {index: _without_names(share, taken, gpus[index]) for index, share in shares.items()}
+
     path, settings = inputs.host.path(OWN_LABELS), inputs.daemon_settings
     kept = _own_labels(inputs)
     label = _next_label(base, verb, kept, inputs.labels(settings))
@@ -113,6 +118,13 @@ def compose(
     entries = config.parse([(str(path), data)])[label]
     _require_fit(label, entries, gpus)
     return Proposal(Layout(label, entries), own_labels=data)
+
+
+def _without_names(share: Share, taken: Collection[str], gpu: Gpu) -> Share:
+    body = dict(share.body)
+    given = body.pop("names", {})
+    names = {name: kind for name, kind in given.items() if name.replace(GPU_INDEX, str(gpu.layout_index)) not in taken}
+    return share if names == given else Share(share.device, body | ({"names": names} if names else {}))
 
 
 def _own_labels(inputs: Inputs) -> dict[str, tuple[Entry, ...]]:

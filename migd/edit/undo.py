@@ -40,7 +40,9 @@ def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Propo
         raise MigdError(f"there is no change to undo, or none could be stored in {host.path(STATE)}")
 
     last = [line for line in history.recorded_changes(host)[0] if line.cause not in history.RESTORING_CAUSES][-1:]
-    if not is_unfollowed and record.devices and last and not last[0].gpus:
+    # A roll that has changed nothing yet has no line, so the last one may be of an earlier selection.
+    is_current = any(line.label == selection.label or line.cause in ("apply", "restore") for line in last)
+    if not is_unfollowed and record.devices and is_current and not last[0].gpus:
         log.warning(f"going back past the last change, to {last[0].label}, which only renamed slices")
     base, selected = _earlier_label(inputs, label, gpus)
     if not base:

@@ -7,6 +7,7 @@ import pytest
 from harness import BALANCED, BALANCED_AT, SEVEN, eventually
 
 from migd.consumers.units import Units
+from migd.daemon import schedule
 from migd.gpu import holders
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -197,6 +198,160 @@ def test_the_daemon_gives_units_back_when_it_is_stopped_in_a_change(bench):
     eventually(lambda: "STOPPING=1" in daemon.heard)
     gate.open()
     assert (daemon.wait().code, bench.layout(), bench.unit_log()) == (0, [SEVEN], BOUNCE)
+
+
+def in_a_change(bench, action, start=None):
+    """Act while the units are stopped, and give the run."""
+    gate = bench.gate_in_driver()
+    run = start() if start else bench.start("switch", "all-1g")
+    gate.reached()
+    action()
+    gate.open()
+    return run
+
+
+def mask(bench):
+    bench.unit(DCGM, state="inactive", load="masked")
+
+
+def test_a_refused_start_stays_owed_until_it_succeeds(bench):
+    assert in_a_change(bench, lambda: mask(bench)).wait().code == 1
+    for _ in range(2):
+        daemon = bench.daemon().ready()
+        daemon.says(f"cannot start {DCGM}")
+        daemon.stop()
+        assert f"cannot start {DCGM}" in bench.migd("status").said
+    assert bench.migd("status").code == 1
+    daemon = bench.daemon().ready()
+    bench.unit(DCGM, state="inactive")
+    daemon.says("in place")
+    assert bench.active(DCGM)
+
+
+def test_a_reload_lets_go_of_a_unit_that_cannot_be_started(bench):
+    in_a_change(bench, lambda: mask(bench)).wait()
+    daemon = bench.daemon().ready()
+    os.kill(daemon.pid, signal.SIGHUP)
+    daemon.says("in place")
+    bench.unit(DCGM, state="inactive")
+    bench.ok("switch", "all-2g")
+    assert not bench.active(DCGM)
+
+
+def test_a_reload_does_not_let_go_of_a_unit_that_it_has_stopped_itself(bench):
+    bench.select("all-balanced")
+    daemon = bench.daemon().ready()
+    bench.seed({0: "7g.40gb"})
+    in_a_change(bench, lambda: mask(bench), lambda: os.kill(daemon.pid, signal.SIGHUP))
+    daemon.says(f"cannot start {DCGM}")
+    bench.unit(DCGM, state="inactive")
+    eventually(lambda: bench.active(DCGM))
+
+
+def test_a_unit_that_failed_to_start_is_named_until_somebody_has_started_it(bench):
+    bench.unit(DCGM, fault="start")
+    bench.select("all-1g")
+    daemon = bench.daemon().ready()
+    daemon.says("did not start again")
+    bench.unit(DCGM)
+    daemon.says("in place")
+
+
+def test_status_names_the_units_that_a_killed_run_left_down_with_no_daemon(bench):
+    bench.select("all-balanced")
+    bench.kill_at(1, "switch", "all-1g")
+    assert f"has stopped {DCGM}" in bench.migd("status").said
+
+
+@pytest.mark.parametrize("mishap", ["a killed pass", "a bus outage"])
+def test_units_do_not_wait_for_the_next_try_of_the_change(bench, monkeypatch, mishap):
+    monkeypatch.setattr(schedule, "STEEP_BACKOFF", (3600,))
+    gate = bench.gate()
+    bench.hooks(pre_apply_config=gate.script + ("; kill -9 $PPID" if mishap == "a killed pass" else ""))
+    bench.select("all-1g")
+    daemon = bench.daemon()
+    gate.reached()
+    bench.set_systemd(away=mishap == "a bus outage")
+    gate.open()
+    daemon.says("failed")
+    bench.set_systemd(away=False)
+    eventually(lambda: bench.active(DCGM))
+    assert bench.layout() == [BALANCED]
+
+
+def begin_a_conflicting_job(bench):
+    bench.unit("profiler.service", Conflicts=DCGM)
+
+
+def test_a_start_waits_for_a_unit_that_conflicts_with_it(bench):
+    assert in_a_change(bench, lambda: begin_a_conflicting_job(bench)).wait().code == 1
+    daemon = bench.daemon().ready()
+    daemon.says("conflicts with profiler.service")
+    assert not bench.active(DCGM)
+    bench.unit("profiler.service", state="inactive", Conflicts=DCGM)
+    eventually(lambda: bench.active(DCGM))
+
+
+def isolate(bench):
+    bench.unit("multi-user.target", state="inactive")
+
+
+def test_nothing_is_started_after_an_isolate_but_what_the_new_target_wants(bench):
+    bench.unit("multi-user.target")
+    bench.unit("nvsm.service")
+    bench.unit("maintenance.target", Wants="nvsm.service")
+    assert in_a_change(bench, lambda: isolate(bench)).wait().code == 0
+    assert not bench.active(DCGM)
+    assert bench.active("nvsm.service")
+
+
+def test_an_isolate_that_comes_while_a_start_is_owed_is_not_undone_either(bench):
+    bench.unit("multi-user.target")
+    in_a_change(bench, lambda: begin_a_conflicting_job(bench)).wait()
+    isolate(bench)
+    bench.unit("profiler.service", state="inactive", Conflicts=DCGM)
+    bench.ok("apply")
+    assert not bench.active(DCGM)
+
+
+def test_a_boot_that_is_under_way_is_no_isolate(bench):
+    bench.unit("multi-user.target")
+    bench.select("all-balanced")
+    bench.kill_at(1, "switch", "all-1g")
+    bench.unit("multi-user.target", state="inactive", job="start")
+    bench.boot()
+    assert bench.active(DCGM)
+
+
+def test_nothing_is_started_in_a_shutdown(bench):
+    assert in_a_change(bench, lambda: bench.set_systemd(system="stopping")).wait().code == 0
+    assert not bench.active(DCGM)
+
+
+def test_a_start_does_not_cancel_the_stop_of_a_unit_that_it_requires(bench):
+    bench.unit(DCGM, Requires="base.service")
+    bench.unit("base.service")
+    result = in_a_change(bench, lambda: bench.unit("base.service", state="deactivating", job="stop")).wait()
+    assert "base.service, which is being stopped" in result.said
+    assert not bench.active("base.service")
+
+
+def test_a_unit_that_comes_straight_back_fails_the_run_and_keeps_no_other_down(bench):
+    bench.unit(DCGM, fault="upheld")
+    bench.unit("nvsm.service")
+    result = change(bench)
+    assert result.code == 1
+    assert "started again at once" in result.said
+    assert bench.active("nvsm.service")
+    assert bench.changes() == []
+
+
+@pytest.mark.parametrize("kind", ["timer", "socket", "path"])
+def test_an_idle_units_trigger_is_down_for_the_change_and_the_unit_stays_idle(bench, kind):
+    bench.unit(DCGM, state="inactive")
+    bench.unit(f"nvidia-dcgm.{kind}", Triggers=DCGM)
+    assert change(bench).code == 0
+    assert bench.unit_log() == [f"stop nvidia-dcgm.{kind}", f"start nvidia-dcgm.{kind}"]
 
 
 def with_an_open_file(bench, path, mountinfo):

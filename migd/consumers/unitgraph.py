@@ -165,16 +165,18 @@ def with_requirements(systemd: Systemd, unit: Unit, coming: Collection[str]) -> 
 
 
 def main_targets(systemd: Systemd) -> list[str]:
-    """Those that are up and staying so. One that goes is the sign of `systemctl isolate`."""
+    """Those that are up, or that a boot is on its way to. One that goes is the sign of `systemctl isolate`."""
     targets = systemd.units(["default.target", "multi-user.target", "graphical.target"])
-    return [target.name for target in targets if target.running and target.job != "stop"]
+    return [target.name for target in targets if _is_meant_to_run(target)]
 
 
 def outlives_isolate(systemd: Systemd, unit: Unit) -> bool:
-    return bool(systemd.get(unit, "IgnoreOnIsolate")) or any(
-        (other.running and other.job != "stop") or other.job == "start"
-        for other in systemd.related(unit, "WantedBy", "RequiredBy")
-    )
+    wanting = systemd.related(unit, "WantedBy", "RequiredBy")
+    return bool(systemd.get(unit, "IgnoreOnIsolate")) or any(map(_is_meant_to_run, wanting))
+
+
+def _is_meant_to_run(unit: Unit) -> bool:
+    return (unit.running and unit.job != "stop") or unit.job == "start"
 
 
 def ordering_cycle(systemd: Systemd, start: Unit) -> list[str]:

@@ -34,6 +34,7 @@ class Units(Consumer):
         self.stopped: list[str] = []
         self._starting: list[str] = []
         self._stop_deadline: float | None = None
+        self._newly_refused: list[str] = []
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         """It comes last, since the other consumers may ask for units too."""
@@ -98,6 +99,11 @@ class Units(Consumer):
         journal.owe_units(lacking)
         for error in errors:
             log.warning(str(error))
+
+    def let_go(self) -> None:
+        """On a reload, of the units that were down before it and could not be started even now."""
+        down = store.load(self._machine.host, Down)
+        store.save(self._machine.host, down.without(set(down.names) - set(self._newly_refused)))
 
     def confirm(self) -> None:
         systemd = self._machine.systemd
@@ -166,10 +172,10 @@ class Units(Consumer):
         down = still_down(host, systemd)
         refused: dict[str, str] = {}
         put_off: dict[str, str] = {}
-        owed = [*journal.start, *down.refused]
+        owed, targets = [*journal.start, *down.refused], journal.targets if journal.start else down.targets
         # A start in a shutdown would hold that up, and the next boot starts what is enabled.
         if systemd and (owed or journal.restart) and systemd.system_state() != "stopping":
-            to_start = self._to_start(systemd, owed)
+            to_start = self._to_start(systemd, owed, targets)
             running = [unit for unit in systemd.units(journal.restart) if unit.running and unit.job != "stop"]
             to_restart = [unit for unit in running if unit not in to_start]
             put_off = self._unsafe_to_restart(to_restart)
@@ -184,27 +190,28 @@ class Units(Consumer):
                     refused[unit.name] = str(error)
             if self._starting:
                 self._machine.report(f"starting {', '.join(self._starting)}")
-        store.save(host, Down(refused, [name for name in down.late if name not in self._starting]))
+        store.save(host, Down(refused, down.late, targets).without(self._starting))
         journal.start, journal.restart = [], list(put_off)
         newly = Down({name: why for name, why in refused.items() if name not in down.refused})
+        self._newly_refused = newly.names
         if put_off:
             lines = [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
             raise MigdError("\n".join(filter(None, [*lines, _describe(newly)])))
         if newly.refused:
             raise UnitsDown(_describe(newly))
 
-    def _to_start(self, systemd: Systemd, owed: Sequence[str]) -> list[Unit]:
+    def _to_start(self, systemd: Systemd, owed: Sequence[str], targets: Sequence[str]) -> list[Unit]:
         # A socket cannot be started while its service is still stopping, as after Ctrl-C.
         deadline = self._stop_deadline or time.monotonic() + self._machine.settings.unit_timeout
         with process.uninterrupted():
             if any(name.endswith(".socket") for name in owed):
                 _await_stops(systemd, owed, deadline - time.monotonic())
         units = unitgraph.in_start_order(systemd, owed)
-        if self.journal.targets and not set(self.journal.targets) <= set(unitgraph.main_targets(systemd)):
-            left = [unit for unit in units if not unitgraph.outlives_isolate(systemd, unit)]
+        isolated = not set(targets) <= set(unitgraph.main_targets(systemd))
+        left = [unit for unit in units if isolated and not unitgraph.outlives_isolate(systemd, unit)]
+        if left:
             log.info(f"systemd has gone to another target, so not starting {', '.join(unit.name for unit in left)}")
-            return [unit for unit in units if unit not in left]
-        return units
+        return [unit for unit in units if unit not in left]
 
     def _unsafe_to_restart(self, units: Sequence[Unit]) -> dict[str, str]:
         """With the reason. A restart may be owed long after the survey, so the jobs are read again."""
@@ -235,17 +242,13 @@ class Units(Consumer):
 def still_down(host: Host, systemd: Systemd | None) -> Down:
     """The record, less the units that run by now."""
     down = store.load(host, Down)
-    if not systemd or down == Down():
-        return down
-    up = [unit.name for unit in systemd.units([*down.refused, *down.late]) if unit.state == "active"]
-    return Down(
-        {name: why for name, why in down.refused.items() if name not in up},
-        [name for name in down.late if name not in up],
+    return (
+        down.without([unit.name for unit in systemd.units(down.names) if unit.state == "active"]) if systemd else down
     )
 
 
 def trouble(down: Down) -> UnitsDown | None:
-    return None if down == Down() else UnitsDown(_describe(down))
+    return UnitsDown(_describe(down)) if down.names else None
 
 
 def are_owed(host: Host) -> bool:

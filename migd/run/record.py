@@ -139,7 +139,7 @@ def record_layout(host: Host, outcome: Outcome) -> None:
         elif outcome.touched:
             applied = replace(applied, targets={})
         if outcome.reached or outcome.touched:
-            record_cards(host, goal.selection, outcome.gpus, write_off=goal.kind.saves_label)
+            record_cards(host, goal.selection, outcome.gpus, write_off=goal.kind.saves_label and bool(outcome.gpus))
             _record_last_good(host, outcome)
     elif goal.kind.is_a_choice:
         if changed:
@@ -241,9 +241,7 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     """At the end of a run, under the lock."""
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
     history.keep_line(host, outcome)
-    if goal.request.reload:
-        store.save(host, Down())  # the administrator lets go of what could not be started even now
-    elif goal.kind.is_a_choice and outcome.reached:
+    if goal.kind.is_a_choice and outcome.reached:
         store.save(host, replace(store.load(host, Down), late=[]))
     _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
     if goal.request.kind.is_daemons:
@@ -254,6 +252,7 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
             store.save(host, Roll())  # likewise
         if not selection.label and not selection.problem:
             store.save(host, replace(load_last_good(host), selected=False))  # so that no boot falls back to it
+            store.save(host, replace(store.load(host, Applied), targets={}))  # and the next selection is a new wish
 
     if _speaks_for_the_selection(outcome):
         return record_verdict(machine, selection, facts_after_a_run(host, outcome))

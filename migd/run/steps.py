@@ -22,7 +22,7 @@ from migd.core.verdict import Verdict
 from migd.gpu.machine import Machine
 from migd.run import change, drain, history, pool, record
 from migd.run.consumers import Consumers
-from migd.run.goal import Goal, Request, fall_back, read_inputs, resolve
+from migd.run.goal import Goal, Kind, Request, fall_back, read_inputs, resolve
 from migd.run.outcome import Ending, GpuResult, Outcome
 from migd.run.reboot import reboot_once
 from migd.run.survey import Survey, Surveyor, batches, declare_need, require_no_job_in_units, still_busy
@@ -40,14 +40,18 @@ class Report:
     rebooting: bool = False
 
 
-def carry_out(machine: Machine, request: Request, settled: Callable[[Report], bool] | None = None) -> Report:
+def carry_out(
+    machine: Machine, request: Request, settled: Callable[[Report], bool] | None = None, only_debts: bool = False
+) -> Report:
     """Raises only if it could not begin. Any later error is in the outcome.
 
-    `settled` hears the report as soon as consumers may start, and answers whether they are free to.
+    `settled` hears the report as soon as consumers may start, and answers whether they are free to. With
+    `only_debts` it finishes what an earlier run left, and applies no layout.
     """
     # 1. Take the lock, and work out the goal.
     with machine.locked(looking=request.kind.is_daemons):
-        run = Run(machine, work_out_goal(machine, request))
+        goal = work_out_goal(machine, request)
+        run = Run(machine, replace(goal, kind=Kind.RECOVERY, layout=None, exact=None) if only_debts else goal)
         try:
             begin(run)
             for part in parts(run):
@@ -366,6 +370,8 @@ def publish(run: Run) -> None:
 def give_back(run: Run) -> None:
     if run.has_work:
         run.errors += run.consumers.give_back()
+    if run.goal.request.reload:
+        run.consumers.units.let_go()
 
 
 def end(run: Run) -> Outcome:

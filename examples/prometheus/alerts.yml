@@ -42,6 +42,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has lost a GPU; see `migd doctor`."
+      - alert: MigGpusUnreadable
+        expr: migd_failed_looks > 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The driver on {{ $labels.instance }} does not answer migd; see `systemctl status migd`."
       - alert: MigDaemonDead
         expr: changes(migd_heartbeat_timestamp_seconds[4m]) == 0
         for: 3m

@@ -1,4 +1,4 @@
-"""The part of a pass that needs no run."""
+"""The part of a pass that leaves the GPUs as they are."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ from migd.run.record import (
     verdict_stamp,
 )
 from migd.run.status import facts_after_a_run, facts_at_a_look, facts_of_the_node, plan_of
-from migd.run.steps import Report
+from migd.run.steps import Report, carry_out
 from migd.slices import leases
 from migd.state import store
 from migd.state.journal import Journal
@@ -36,13 +36,13 @@ from migd.system.host import Host
 
 
 class Looker:
-    """Each method gives None if one is called for after all."""
+    """Each method gives None if a run for the selection is called for after all."""
 
     def __init__(self, machine: Machine, goal: Goal) -> None:
         self._machine, self._host, self._goal, self._selection = machine, machine.host, goal, goal.selection
         self._since = verdict_stamp(machine.host)
 
-    def take(self, occasion: Occasion) -> Report | None:
+    def take(self, occasion: Occasion, is_asked: bool) -> Report | None:
         if occasion is Occasion.STOP:
             return self._stop()
         if occasion is Occasion.DRIVER_GONE or (occasion is Occasion.UNDRAIN and _driver_has_gone(self._host)):
@@ -57,7 +57,7 @@ class Looker:
             report = self._still_busy()
         elif occasion in (Occasion.DRIFT, Occasion.CATCH_UP):
             report = self._check_for_drift(repair=repairs and occasion is Occasion.DRIFT)
-        return report or (None if repairs else self._spare_drift())
+        return report or (None if repairs or is_asked else self._spare_drift())
 
     def after_units(self) -> Verdict | None:
         """The verdict anew, if the units are all that it may have to tell of."""
@@ -68,8 +68,25 @@ class Looker:
 
     def _spare_drift(self) -> Report | None:
         """Only an edit that changes this node's layout is a wish to have the GPUs put right."""
-        host, applied = self._host, store.load(self._host, Applied)
-        if applied.targets == {} or not is_same_driver(host) or Journal(host).gpus or self._goal.request.reload:
+        host, request, gpus = self._host, self._goal.request, self._merely_drifted()
+        if gpus and not Journal(host).empty and not run_in_progress(host):
+            report = carry_out(self._machine, request, lambda _: not request.booting, only_debts=True)
+            if report.outcome.errors:
+                return report
+            self._since = verdict_stamp(host)
+            gpus = self._merely_drifted()
+        if not gpus:
+            return None
+        self._record_gpus(gpus)
+        outcome = Outcome(self._goal)
+        outcome = outcome.adding(drain.leave(self._machine, outcome))
+        known = facts_at_a_look(host, self._selection, gpus)
+        return Report(outcome, self._record(replace(known, errors=(), last=Verdict(State.DRIFTED))))
+
+    def _merely_drifted(self) -> Sequence[Gpu] | None:
+        """The GPUs, if they differ from the selection, and neither an edit nor an unfinished change is the cause."""
+        host, applied, journal = self._host, store.load(self._host, Applied), Journal(self._host)
+        if applied.targets == {} or not is_same_driver(host) or journal.gpus or journal.unpublished:
             return None
         try:
             gpus = self._machine.observe()
@@ -83,13 +100,7 @@ class Looker:
         else:
             asked = meanings(gpus, {change.gpu.index: change.target for change in plan.selected})
             is_as_before = asked.items() <= applied.targets.items()
-        if not is_as_before:
-            return None
-        self._record_gpus(gpus)
-        outcome = Outcome(self._goal)
-        outcome = outcome.adding(drain.leave(self._machine, outcome))
-        known = facts_at_a_look(host, self._selection, gpus)
-        return Report(outcome, self._record(replace(known, errors=(), last=Verdict(State.DRIFTED))))
+        return gpus if is_as_before else None
 
     def _for_the_metrics(self) -> Report:
         try:
@@ -149,6 +160,8 @@ class Looker:
                 unknown = MigdError(why).caused_by(Trouble.UNREAD)
                 known = replace(facts_at_a_look(self._host, self._selection, None), obstacle=unknown)
                 last = record_verdict(self._machine, self._selection, known)
+            elif may_record:
+                write_metrics(self._host, self._selection.settings, last)
         return Report(Outcome(self._goal), last)
 
     def _still_not_ready(self) -> Report | None:

@@ -5,6 +5,7 @@ import select
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from migd.consumers import units
 from migd.core.verdict import State
@@ -16,7 +17,7 @@ from migd.formats.conf import relevant
 from migd.run import drain
 from migd.run.goal import Kind, Request
 from migd.run.inputs import Inputs, file_stamps
-from migd.run.metrics import write_metrics
+from migd.run.metrics import write_metrics_again
 from migd.run.record import record_crash, record_daemon
 from migd.state import store
 from migd.state.node import DaemonInfo
@@ -31,7 +32,7 @@ BOOT_PATIENCE = 5.0  # for a holder at boot, which is mostly some other unit's n
 STALL = 180.0  # without progress, after which the boot goes on
 FAREWELL_PATIENCE = 60.0  # for the last pass, which only ends a drain and writes the metrics
 HEARTBEAT = 60.0
-LOOK_AGAIN = 30.0  # after a look that failed
+LOOK_AGAIN = 30.0  # after a look that failed, to tell whether that lasts
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
 
 _LOG_LEVELS = {
@@ -125,7 +126,7 @@ class Daemon:
 
     def _notice_other_runs(self) -> None:
         if self._others.abandoned():
-            self._schedule.now(Occasion.APPLY)
+            self._schedule.unless_sooner(0, Occasion.RETRY)
         elif self._others.concluded() or (self._schedule.empty and self._others.left_a_drain()):
             self._schedule.unless_sooner(QUIET, Occasion.CATCH_UP)
 
@@ -163,7 +164,9 @@ class Daemon:
         self._pass_began = time.monotonic()
         self._ending, self._reload = None, False
         try:
-            self._child = Child(self._host, Errand(occasion, request, self._warned, self._meaning))
+            self._child = Child(
+                self._host, Errand(occasion, request, self._warned, self._meaning, self._schedule.is_asked)
+            )
         except OSError as error:
             self._conclude(self._crash(f"cannot start a pass: {error.strerror}"))
 
@@ -190,7 +193,7 @@ class Daemon:
                 result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
             if child.errand.only_debts:
-                self._show(result)
+                self._show(replace(result, failed_looks=self._last.failed_looks))
                 self._schedule.plan_debts(units.are_owed(self._host), result.undrain_owed)
             elif child.errand.occasion is not Occasion.EDIT or result.verdict:
                 self._conclude(result)
@@ -244,7 +247,7 @@ class Daemon:
         if not holds and not result.rebooting:
             self._release_boot()
         interval = self._settings.look_interval
-        self._next_drift = time.monotonic() + (min(interval, LOOK_AGAIN) if result.look_again else interval)
+        self._next_drift = time.monotonic() + (min(interval, LOOK_AGAIN) if result.failed_looks == 1 else interval)
         self._schedule.after(result, holds)
         # A scheduler that is all that is left has a retry of its own.
         self._schedule.plan_debts(units.are_owed(self._host), result.undrain_owed and result.retry is Retry.BACK_OFF)
@@ -271,8 +274,8 @@ class Daemon:
         if time.monotonic() < self._next_heartbeat or not record_daemon(self._host, relevant(os.environ)):
             return
         self._next_heartbeat = time.monotonic() + HEARTBEAT
-        if self._last.verdict and self._settings.metrics_file and not self._settings.problems:
-            write_metrics(self._host, self._settings, self._last.verdict)
+        if self._last.verdict:
+            write_metrics_again(self._host, self._settings)
 
     def _keep_deadlines(self) -> None:
         now = time.monotonic()

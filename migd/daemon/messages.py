@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, UnitsDown, VersionMismatch
+from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, Trouble, UnitsDown, VersionMismatch
 from migd.core.verdict import State, Verdict
 from migd.run.goal import Request
 from migd.run.outcome import Outcome
@@ -14,9 +14,9 @@ from migd.system.host import Host
 class Occasion(Enum):
     """Why the daemon starts a pass."""
 
-    APPLY = "apply"  # its start, a reload, a driver load, or a run that left debts; only these repair drift unasked
+    APPLY = "apply"  # its start, a reload or a driver load; only these ask for drift to be repaired
     EDIT = "edit"  # a file was touched, which may or may not have changed what it says
-    RETRY = "retry"
+    RETRY = "retry"  # after a failure, or a run that left debts
     LOOK = "look"  # only for the metrics, since the selection is not in place
     BUSY = "busy"  # to see whether what it waits for is over
     DRIFT = "drift"  # MIGD_DRIFT_INTERVAL has passed
@@ -67,6 +67,7 @@ class Errand:
     request: Request
     warned: tuple[str, ...] = ()  # warnings that earlier passes gave, and that this one need not repeat
     meaning: str = ""  # what the files said at the last pass
+    is_asked: bool = False  # this is an APPLY, or goes on with one that had to wait or failed
     only_debts: bool = False  # a failed change is not due again yet, so nothing but units and the drain is seen to
 
 
@@ -81,7 +82,7 @@ class PassResult:
     cluster_outage: bool = False  # nothing is wrong but a cluster that is out of reach
     undrain_owed: bool = False  # a scheduler was not ready to take the node back
     meaning: str = ""  # what the files say, if the pass read them
-    look_again: bool = False  # a look failed, and the next will tell whether that lasts
+    failed_looks: int = 0  # in a row
 
     @property
     def text(self) -> str:
@@ -89,7 +90,9 @@ class PassResult:
             return ""
         state = self.verdict.state
         head = "nothing selected" if state is State.UNSELECTED else state.value.replace("-", " ")
-        return ": ".join(filter(None, [self.label, head, self.verdict.reason]))
+        text = ": ".join(filter(None, [self.label, head, self.verdict.reason]))
+        is_untold = self.failed_looks > 1 and self.verdict.trouble not in (Trouble.UNREAD, Trouble.NO_DRIVER)
+        return f"{text}\nthe GPUs cannot be read, so that may be out of date" if is_untold else text
 
     @property
     def worth_holding_the_boot(self) -> bool:

@@ -50,12 +50,12 @@ def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> Pa
                 return PassResult(None)
             if errand.meaning not in ("", meaning) and occasion in _OUTRANKED_BY_AN_EDIT:
                 occasion = Occasion.EDIT
-            result = _result(host, _keep(machine, goal, occasion, settled))
+            result = _result(host, _keep(machine, goal, occasion, errand.is_asked, settled))
         except Interrupted:
             return PassResult(None)
         if not result.verdict or not result.verdict.holders:
             needs.declare(host, errand.request.owner)
-        return replace(result, meaning=meaning, look_again=store.load(host, Tally).failed_looks == 1)
+        return replace(result, meaning=meaning, failed_looks=store.load(host, Tally).failed_looks)
 
 
 def _meaning(goal: Goal) -> str:
@@ -102,10 +102,12 @@ def _result(host: Host, report: Report) -> PassResult:
     )
 
 
-def _keep(machine: Machine, goal: Goal, occasion: Occasion, settled: Callable[[Report], bool]) -> Report:
+def _keep(
+    machine: Machine, goal: Goal, occasion: Occasion, is_asked: bool, settled: Callable[[Report], bool]
+) -> Report:
     """Raises Interrupted if there is nothing to report."""
     try:
-        report = None if occasion is Occasion.APPLY else Looker(machine, goal).take(occasion)
+        report = None if occasion is Occasion.APPLY else Looker(machine, goal).take(occasion, is_asked)
         report = report or carry_out(machine, goal.request, settled)
     except Interrupted:
         raise

@@ -25,6 +25,7 @@ class Schedule:
         self.not_before = self._planned = 0.0
         self._debts_due, self._debt_tries = math.inf, 0
         self._is_edited = False
+        self.is_asked = False  # the selection is wanted whatever has drifted, and is not in place yet
         self._failures = self._disturbances = 0
         self._awaited: tuple[str, ...] = ()  # holders whose end makes a retry due at once
 
@@ -65,6 +66,7 @@ class Schedule:
 
     def begin(self, occasion: Occasion) -> None:
         self._is_edited = False
+        self.is_asked = self.is_asked or occasion is Occasion.APPLY
         if occasion is not Occasion.EDIT:
             self.drop_retry()
 
@@ -90,6 +92,8 @@ class Schedule:
 
     def after(self, result: PassResult, holds_boot: bool) -> None:
         """Plan the retry that a result calls for."""
+        if result.verdict and (result.verdict.in_place or result.retry is Retry.NEVER):
+            self.is_asked = False
         if result.retry is Retry.NEVER:
             self.forget_failures()
         elif holds_boot:

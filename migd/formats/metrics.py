@@ -11,6 +11,7 @@ from migd.core.verdict import State, Verdict
 
 class Figures(NamedTuple):
     absent: int = 0  # cards that have left the bus, and are not ignored
+    absent_and_ignored: int = 0
     failures: int = 0
     failed_looks: int = 0
     last_look: float = 0.0
@@ -24,6 +25,7 @@ class Figures(NamedTuple):
 def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figures) -> str:
     ours = [gpu for gpu in gpus if not gpu.ignored]
     lost = sum(bool(gpu.lost) for gpu in ours)
+    ignored = len(gpus) - len(ours) + figures.absent_and_ignored
     empty = sum(gpu.mig is True and not gpu.devices and not gpu.pool for gpu in ours)
     # With nothing selected the GPUs may never have been read, and a node with none is not meant to have any.
     is_known = bool(gpus) or verdict.state not in (State.UNSELECTED, State.NO_GPU)
@@ -40,7 +42,7 @@ def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figur
         ("slice_name_info", "Each named slice, with its UUID and instance ids.", [(gpu, 1) for gpu in _named(gpus)]),
         ("gpus_usable", "GPUs that a program can use, whole or in slices.", usable),
         ("gpus_lost", "GPUs that the driver cannot reach, or that have left the bus.", [({}, lost + figures.absent)]),
-        ("gpus_ignored", "GPUs that MIGD_IGNORE_GPUS lists.", [({}, len(gpus) - len(ours))]),
+        ("gpus_ignored", "GPUs that MIGD_IGNORE_GPUS lists.", [({}, ignored)]),
         ("gpus_without_slices", "GPUs that have MIG on and no slice.", [({}, empty)]),
         ("pool_jobs", "Jobs in a pool.", [({"gpu": g, "profile": p}, n) for (g, p), n in jobs.items()]),
         ("pool_waiting", "Requests in a pool's line.", [({}, figures.pool_waiting)]),

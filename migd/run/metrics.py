@@ -37,7 +37,8 @@ def write_metrics(host: Host, daemons: Settings, verdict: Verdict, callers: Sett
 def write_metrics_again(host: Host, daemons: Settings) -> None:
     """For news that is no part of the verdict. A daemon that has stopped has left its own last word."""
     stored = store.load(host, StoredVerdict)
-    if daemons.metrics_file and stored.state in [state.value for state in State] and running_daemon(host):
+    may_have_file = daemons.metrics_file or daemons.blank or daemons.problems
+    if may_have_file and stored.state in [state.value for state in State] and running_daemon(host):
         write_metrics(host, daemons, Verdict(State(stored.state), "", stored.in_place, trouble=stored.trouble))
 
 
@@ -75,8 +76,10 @@ def _daemons_path(host: Host, settings: Settings) -> Path | None:
 def _text(host: Host, settings: Settings, verdict: Verdict) -> str:
     tally, seen = store.load(host, Tally), store.load(host, Seen)
     index_of = {gpu.uuid: gpu.index for gpu in seen.gpus}
+    ignored = [is_listed(gpu, settings.ignore_gpus) for gpu in cards.absent(host, None)]
     figures = metrics.Figures(
-        absent=len([gpu for gpu in cards.absent(host, None) if not is_listed(gpu, settings.ignore_gpus)]),
+        absent=ignored.count(False),
+        absent_and_ignored=ignored.count(True),
         failures=tally.failures,
         failed_looks=tally.failed_looks,
         last_look=seen.time,

@@ -54,7 +54,9 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire(node, tmp_path):
     firing = 'ALERTS{alertname="MigLayoutNotInPlace",alertstate="firing",severity="critical"}'
     test = {
         "interval": "1m",
-        "input_series": [{"series": name, "values": f"{value}+0x30"} for name, value in samples],
+        "input_series": [
+            {"series": name, "values": f"{value}+{60 if 'heartbeat' in name else 0}x30"} for name, value in samples
+        ],
         "promql_expr_test": [{"expr": "ALERTS", "eval_time": "20m", "exp_samples": [{"labels": firing, "value": 1}]}],
     }
     in_place = [each | {"values": "1+0x30"} if "in_place" in each["series"] else each for each in test["input_series"]]

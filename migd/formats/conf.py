@@ -36,8 +36,11 @@ def relevant(environment: Mapping[str, str]) -> dict[str, str]:
 
 def is_conf(file: str, data: bytes) -> bool:
     """As opposed to a config. The name alone will not do, since Ansible validates a copy that has none."""
-    text = decode(file, data)
-    if "mig-configs" in re.sub(r"#.*", "", text):
+    text = plain_spaces(decode(file, data))
+    lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
+    if lines and _LINE.fullmatch(lines[0]):
+        return True
+    if any("mig-configs" in line for line in lines):
         return False
     return file.endswith(".conf") or bool(re.search(r"(?i)\bMIG(D|_PARTED)_\w{1,40} {0,9}=", text))
 

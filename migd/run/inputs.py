@@ -195,8 +195,8 @@ class Inputs:
         host, settings = self.host, self.daemon_settings
         label, trouble, layout = settings.selected_config, settings.trouble, None
         problems = [*settings.problems, *self.unfinished]
-        if settings.blank and not label and not problems and load_last_good(host).selected:
-            problems.append(f"{host.path(CONF)} is empty or missing")  # commenting a selection out is what removes it
+        if not label and not problems and load_last_good(host).selected:
+            problems += self._emptied_confs()  # commenting a selection out is what removes it
         try:
             self.require_daemon_sees(conf_paths(host))
             if label:
@@ -217,6 +217,13 @@ class Inputs:
         except BadInput as error:
             return Selection(settings, layout, error.caused_by(trouble))
         return Selection(settings, layout, notes=self._notes_on(layout) if layout else ())
+
+    def _emptied_confs(self) -> list[str]:
+        """A link to /dev/null masks a drop-in on purpose."""
+        main, *drop_ins = conf_paths(self.host)
+        blank = [path for path, data in self._files.items() if path in drop_ins and not data.strip()]
+        emptied = [f"{path} is empty" for path in blank if os.path.isfile(path)]
+        return [f"{main} is empty or missing", *emptied] if self.daemon_settings.blank else emptied
 
     def _notes_on(self, layout: Layout) -> tuple[str, ...]:
         copy = NUMBERED_LABEL.fullmatch(layout.label)
@@ -315,11 +322,22 @@ def require_writable(host: Host, name: str = CONF) -> None:
 
 def conf_paths(host: Host) -> list[Path]:
     """In rising rank."""
-    return [host.path(CONF), *sorted(host.path(DROP_INS).glob("[!.]*.conf"))]
+    return [host.path(CONF), *_files_in(host.path(DROP_INS), ".conf")]
 
 
 def yaml_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("[!.]*") if path.suffix in (".yaml", ".yml"))
+    return _files_in(folder, ".yaml", ".yml")
+
+
+def _files_in(folder: Path, *endings: str) -> list[Path]:
+    """A folder that cannot be listed stands for itself, so that whoever reads it meets the error."""
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError:
+        return [folder]
+    return [folder / name for name in sorted(names) if name.endswith(endings) and not name.startswith(".")]
 
 
 def config_paths(host: Host, settings: Settings) -> list[Path]:

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from harness import BALANCED, SEVEN, THIRDS
+from harness import BALANCED, SEVEN, THIRDS, entry
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -114,12 +114,14 @@ def test_a_slip_in_the_list_is_pointed_out(bench):
 
 
 def test_status_without_root_does_not_call_a_busy_slice_idle(bench, monkeypatch):
-    bench.job(0, 4)
+    job = bench.job(0, 4)
     monkeypatch.setattr(bench.host, "simulated", False)
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
-    status = bench.status()
-    assert {each["users"] for gpu in status["gpus"] for each in (gpu, *gpu["slices"])} == {None}
-    assert all(line.endswith("unknown") for line in bench.ok("status").out.splitlines() if "MIG-" in line)
+    assert [user["pid"] for slice_ in bench.status()["gpus"][0]["slices"] for user in slice_["users"]] == [job.pid]
+
+    bench.fault("NO_PERMISSION", on="init", times=10**6)
+    assert {slice_["users"] for gpu in bench.status()["gpus"] for slice_ in gpu["slices"]} == {None}
+    assert "who uses them without a lease is unknown" in bench.ok("status").said
 
 
 @pytest.mark.parametrize("trait", [{"excluded": True}, {"bound_to": "pci-stub"}], ids=str)
@@ -178,3 +180,131 @@ def test_leases_are_offered_after_an_upgrade_with_no_run(bench):
     bench.write("/run/migd/upgraded", "")
     bench.daemon().ready()
     assert bench.ok("run", "5gb", "--", "printenv", "CUDA_VISIBLE_DEVICES").out.startswith("MIG-")
+
+
+NEW_UUID = "GPU-00000000-0000-0000-0000-000000000000"
+
+
+@pytest.fixture
+def site(node):
+    """Each of its GPUs has a layout of its own, by index."""
+    made = node("4xa100-40gb")
+    named = entry([2], THIRDS) | {"names": {"batch-%i": "2g.10gb"}}
+    made.labels(site=[entry([0], None), entry([1], SEVEN), named, entry([3], BALANCED)])
+    made.ok("switch", "site")
+    return made
+
+
+def plug_in(bench, gpu, card):
+    with bench.sim.edit() as state:
+        state["cards"].insert(gpu, card)
+
+
+@pytest.mark.parametrize("setting", ["", "MIGD_IGNORE_GPUS=0"], ids=["missed", "ignored"])
+def test_a_layout_and_its_names_stay_with_their_cards_at_every_boot(site, setting):
+    site.select("site", setting)
+    site.unplug(0)
+    for _ in range(2):
+        site.boot()
+        assert site.layout() == [SEVEN, THIRDS, BALANCED]
+        assert site.has("/run/migd/names/batch-2.env")
+
+
+def test_they_stay_when_a_second_card_leaves_and_when_one_is_replaced(site):
+    first = site.unplug(0)
+    site.boot()
+    site.unplug(1)
+    site.boot()
+    assert site.layout() == [SEVEN, BALANCED]
+    plug_in(site, 0, first | {"uuid": NEW_UUID})
+    site.boot()
+    assert site.layout() == [None, SEVEN, BALANCED]
+
+
+def test_they_stay_when_a_card_is_handed_to_another_driver(site):
+    site.sim.alter(0, bound_to="vfio-pci")
+    site.boot()
+    assert site.layout()[1:] == [SEVEN, THIRDS, BALANCED]
+
+
+def test_a_typed_index_means_what_status_shows_and_the_others_keep_their_layouts(site):
+    site.unplug(0)
+    site.ok("set", "0", "off")
+    site.boot()
+    assert site.layout() == [None, THIRDS, BALANCED]
+    site.ok("undo")
+    assert site.layout() == [SEVEN, THIRDS, BALANCED]
+
+
+def test_an_export_means_the_same_cards_when_it_is_applied(site):
+    site.unplug(0)
+    exported = site.ok("export").out
+    site.changes()
+    site.ok("apply", "-f", "-", stdin=exported)
+    assert site.changes() == []
+
+
+def test_the_indexes_close_up_only_under_a_label_without_any_and_that_is_told(site):
+    site.unplug(0)
+    assert "closing them up would change GPUs 0-2" in site.ok("switch", "site").said
+    site.boot()
+    assert site.layout() == [SEVEN, THIRDS, BALANCED]
+    assert site.status()["state"] == "in-place"
+    site.tidy()
+    assert "GPUs 0-2 will go by the index that `migd status` shows" in site.ok("switch", "all-1g").said
+    site.ok("switch", "site")
+    assert site.layout() == [None, SEVEN, THIRDS]
+
+
+@pytest.mark.parametrize("driver_loads", [True, False])
+def test_a_node_that_has_lost_every_gpu_has_failed_until_they_are_ignored(bench, driver_loads):
+    addresses = ",".join(bench.unplug(0)["address"] for _ in range(3))
+    bench.sim.reboot()
+    bench.sim.load_driver(driver_loads)
+    daemon = bench.daemon().ready()
+    daemon.says("failed")
+    status = bench.migd("status", "--ready")
+    assert status.code == 1
+    assert f"MIGD_IGNORE_GPUS={addresses}" in status.said
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={addresses}")
+    daemon.says("no NVIDIA GPU")
+
+
+@pytest.mark.parametrize("gpus", ["2xh100-80gb", ""], ids=["fewer cards", "no card"])
+def test_a_cloned_disk_misses_none_of_the_first_nodes_cards(node, gpus):
+    first, clone = node("4xa100-40gb"), node(gpus, loaded=bool(gpus))
+    first.write("/etc/machine-id", "1" * 32)
+    first.ok("switch", "all-balanced")
+    for folder in ("/etc", "/var/lib/migd"):
+        shutil.copytree(first.host.path(folder), clone.host.path(folder), dirs_exist_ok=True)
+    if not gpus:  # else the cards' UUIDs tell, even if the machine id was cloned too
+        clone.write("/etc/machine-id", "2" * 32)
+    clone.daemon().ready()
+    assert clone.ok("status", "--json").json["absent"] == []
+
+
+@pytest.mark.parametrize("selector", ["the conf", "a drop-in", "the environment"])
+def test_each_way_out_that_is_named_for_an_absent_card_works(bench, selector):
+    if selector == "a drop-in":
+        bench.write("/etc/migd.conf.d/site.conf", "MIGD_SELECTED_CONFIG=all-balanced")
+    file = bench.write("/etc/migd.conf.d/node.conf", "MIGD_IGNORE_GPUS=0")
+    address = bench.unplug(2)["address"]
+    bench.boot(**{"MIGD_SELECTED_CONFIG": "all-balanced"} if selector == "the environment" else {})
+    said = bench.migd("status").said
+    assert f"MIGD_IGNORE_GPUS=0,{address} in {file}" in said
+    is_named = "`migd switch all-balanced`" in said
+    assert is_named == (selector != "the environment")
+    bench.migd("switch", "all-balanced")
+    assert (bench.status()["absent"] == []) == is_named
+
+
+@pytest.mark.parametrize("by", ["address", "index"])
+def test_a_new_card_in_an_ignored_place_is_pointed_out_at_every_boot(bench, by):
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={bench.card(1).get(by, 1)}")
+    assert "new card" not in bench.ok("status").said
+    bench.set(1, uuid=NEW_UUID)
+    for _ in range(2):
+        assert "is a new card" in bench.boot().text()
+    assert "is a new card" in bench.migd("doctor").said
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={NEW_UUID}")
+    assert "new card" not in bench.migd("status").said

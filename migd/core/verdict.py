@@ -108,7 +108,7 @@ def _judge_the_layout(facts: Facts) -> Verdict:
 
     # One image can serve nodes with and without GPUs. A node that has lost them all is another matter.
     if not facts.has_gpus and facts.had_gpus:
-        return Verdict(State.FAILED, "this node had NVIDIA GPUs, and now shows none")
+        return Verdict(State.FAILED, _lines("this node had NVIDIA GPUs, and now shows none", *facts.absences))
     if not facts.has_gpus:
         return Verdict(State.NO_GPU, "this node has no NVIDIA GPU")
 

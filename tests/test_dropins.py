@@ -4,7 +4,9 @@ import errno
 import os
 
 import pytest
-from harness import BALANCED, SEVEN, THIRDS, entry, eventually
+from harness import BALANCED, SEVEN, THIRDS, config, entry, eventually
+
+from migd.system import files
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -96,6 +98,21 @@ def test_a_drop_in_that_made_the_selection_and_is_emptied_costs_the_boot_no_layo
     eventually(lambda: bench.status()["state"] == "unselected")
 
 
+@pytest.mark.parametrize("folder", ["/etc/migd.conf.d", "/etc/migd/config.d"])
+def test_files_on_a_late_mount_are_applied_when_they_come_and_the_fallback_until_then(bench, folder):
+    drop_in(bench, "site.conf", "MIGD_SELECTED_CONFIG=mine")
+    bench.write("/etc/migd/config.d/site.yaml", config(mine=[entry("all", SEVEN)]))
+    bench.ok("apply")
+    link, unmounted, mounted = map(bench.host.path, (folder, "/unmounted", "/mounted"))
+    link.rename(unmounted)
+    link.symlink_to(mounted)
+    daemon = bench.boot()
+    daemon.says("fallback")
+    assert bench.layout() == [SEVEN] * 2
+    unmounted.rename(mounted)
+    daemon.says("mine: in place")
+
+
 def test_a_folder_that_may_not_be_read_is_not_taken_for_an_empty_one(bench, monkeypatch):
     folder = drop_in(bench, "site.conf", "MIGD_SELECTED_CONFIG=all-1g").parent
     bench.ok("apply")
@@ -113,6 +130,21 @@ def test_a_folder_that_may_not_be_read_is_not_taken_for_an_empty_one(bench, monk
     monkeypatch.setattr(bench.host, "simulated", False)
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     assert bench.ok("status", "--json").json["label"] == "all-1g"
+
+
+def test_status_without_root_needs_no_hooks_file(bench, monkeypatch):
+    file, real = bench.hooks(apply_exit="true"), files.content
+    bench.ok("apply")
+
+    def content(path, *args):
+        if path == file:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, *args)
+
+    monkeypatch.setattr(files, "content", content)
+    monkeypatch.setattr(bench.host, "simulated", False)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    assert bench.ok("status", "--json").json["state"] == "in-place"
 
 
 def test_a_drop_in_that_others_may_write_chooses_nothing_for_root_to_write(bench):

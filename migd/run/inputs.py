@@ -321,8 +321,10 @@ def require_writable(host: Host, name: str = CONF) -> None:
 
 
 def conf_paths(host: Host) -> list[Path]:
-    """In rising rank."""
-    return [host.path(CONF), *_files_in(host.path(DROP_INS), ".conf")]
+    """In rising rank. A link that leads nowhere, as to a late mount, must not pass for a folder with no drop-ins."""
+    folder = host.path(DROP_INS)
+    is_away = os.path.islink(folder) and not os.path.exists(folder)
+    return [host.path(CONF), *([folder] if is_away else _files_in(folder, ".conf"))]
 
 
 def yaml_files(folder: Path) -> list[Path]:

@@ -292,6 +292,26 @@ def test_a_start_waits_for_a_unit_that_conflicts_with_it(bench):
     eventually(lambda: bench.active(DCGM))
 
 
+def test_a_unit_is_not_started_without_one_that_it_requires(bench):
+    bench.unit("exporter.service", Requires=DCGM)
+    assert "cannot start exporter.service" in in_a_change(bench, lambda: mask(bench)).wait().said
+    assert not bench.active("exporter.service")
+    bench.unit(DCGM, state="inactive")
+    bench.ok("apply")
+    assert bench.active("exporter.service")
+
+
+def test_a_restart_waits_while_what_it_would_start_conflicts_with_a_unit_that_runs(bench):
+    bench.unit(DCGM, state="inactive")
+    bench.unit("plugin.service", Wants=DCGM)
+    begin_a_conflicting_job(bench)
+    assert "that would end profiler.service" in change(bench, MIGD_RESTART_UNITS="plugin").said
+    assert bench.unit_log() == []
+    bench.unit("profiler.service", state="inactive", Conflicts=DCGM)
+    assert change(bench).code == 0
+    assert "start plugin.service" in bench.unit_log()
+
+
 def isolate(bench):
     bench.unit("multi-user.target", state="inactive")
 

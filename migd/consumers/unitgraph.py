@@ -152,9 +152,8 @@ def with_requirements(systemd: Systemd, unit: Unit, coming: Collection[str]) -> 
     """
     found, names = [unit], {unit.name, *coming}
     for needing in found:
-        for other in systemd.related(needing, "Conflicts", "ConflictedBy"):
-            if other.running or other.job == "start":
-                raise Refused(f"it conflicts with {other.name}, which runs")
+        if rival := _in_conflict_with(systemd, needing):
+            raise Refused(f"it conflicts with {rival}, which runs")
         for other in [] if needing.name.endswith(".target") else systemd.related(needing, "Requires", "BindsTo"):
             if other.name not in names and other.job == "stop":
                 raise Refused(f"it requires {other.name}, which is being stopped")
@@ -162,6 +161,22 @@ def with_requirements(systemd: Systemd, unit: Unit, coming: Collection[str]) -> 
                 names.add(other.name)
                 found.append(other)
     return found[::-1]
+
+
+def ended_by_restart(systemd: Systemd, unit: Unit) -> str:
+    """A restart also starts each idle unit that this one wants, and so ends any that conflicts with one of those."""
+    found, names = [unit], {unit.name}
+    for wanting in found:
+        for other in systemd.related(wanting, "Requires", "BindsTo", "Wants"):
+            if other.name not in names and not other.running:
+                names.add(other.name)
+                found.append(other)
+    return next(filter(None, (_in_conflict_with(systemd, idle) for idle in found[1:])), "")
+
+
+def _in_conflict_with(systemd: Systemd, unit: Unit) -> str:
+    others = systemd.related(unit, "Conflicts", "ConflictedBy")
+    return next((other.name for other in others if other.running or other.job == "start"), "")
 
 
 def main_targets(systemd: Systemd) -> list[str]:

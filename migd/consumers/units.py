@@ -178,12 +178,13 @@ class Units(Consumer):
             to_start = self._to_start(systemd, owed, targets)
             running = [unit for unit in systemd.units(journal.restart) if unit.running and unit.job != "stop"]
             to_restart = [unit for unit in running if unit not in to_start]
-            put_off = self._unsafe_to_restart(to_restart)
+            put_off = self._unsafe_to_restart(systemd, to_restart)
             for unit in (*to_start, *(unit for unit in to_restart if unit.name not in put_off)):
                 try:
                     if unit not in to_start:
                         systemd.restart_if_running(unit.name)
-                    for needed in unitgraph.with_requirements(systemd, unit, owed) if unit in to_start else ():
+                    coming = [other.name for other in to_start if other.name not in refused]
+                    for needed in unitgraph.with_requirements(systemd, unit, coming) if unit in to_start else ():
                         systemd.start(needed.name)
                     self._starting.append(unit.name)
                 except Refused as error:
@@ -213,7 +214,7 @@ class Units(Consumer):
             log.info(f"systemd has gone to another target, so not starting {', '.join(unit.name for unit in left)}")
         return [unit for unit in units if unit not in left]
 
-    def _unsafe_to_restart(self, units: Sequence[Unit]) -> dict[str, str]:
+    def _unsafe_to_restart(self, systemd: Systemd, units: Sequence[Unit]) -> dict[str, str]:
         """With the reason. A restart may be owed long after the survey, so the jobs are read again."""
         if not units:
             return {}
@@ -228,6 +229,8 @@ class Units(Consumer):
             bounced = self.going_down([unit.name])
             if ended := [job for job in jobs if any(stop.ends(job) for stop in bounced)]:
                 unsafe[unit.name] = f"that would end a job; {ended[0].describe()}"
+            elif rival := unitgraph.ended_by_restart(systemd, unit):
+                unsafe[unit.name] = f"that would end {rival}, which conflicts with a unit that it wants"
         return unsafe
 
     def _tool(self, *argv: str) -> None:

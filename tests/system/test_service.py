@@ -130,3 +130,54 @@ def test_the_rpm_is_content_with_any_python_from_3_10_that_has_pyyaml(machines, 
         shutil.copy(tmp_path / "RPMS/noarch/system-1-1.noarch.rpm", node.path("/root/system.rpm"))
         accepted[provided] = node.run("rpm -i --test /root/system.rpm /root/migd.rpm").returncode == 0
     assert accepted == systems
+
+
+SELECTING = "MIGD_SELECTED_CONFIG=all-1g.5gb"
+DROP_IN = "/etc/systemd/system/migd.service.d/site.conf"
+
+
+@pytest.mark.parametrize("place", [DROP_IN, "/etc/default/migd", "systemctl show-environment"])
+def test_a_selection_in_the_units_environment_counts_while_the_daemon_is_down(node, place):
+    node.sh("systemctl stop migd")
+    if place == DROP_IN:
+        node.write(DROP_IN, f"[Service]\nEnvironment={SELECTING}\n")
+    elif place.startswith("/"):
+        node.write(DROP_IN, f"[Service]\nEnvironmentFile=-{place}\n")
+        node.write(place, f"# The site's own\n{SELECTING}\n")
+    else:
+        node.sh(f"systemctl set-environment {SELECTING}")
+    node.sh("systemctl daemon-reload")
+    assert node.run("migd status --ready").returncode == 1
+    refused = node.run("migd switch all-2g")
+    assert refused.returncode == 2
+    assert place in refused.stderr
+    node.sh("systemctl start migd")
+    assert node.slices() == 14
+    assert place in " ".join(node.sh("migd status").split())
+
+
+@pytest.mark.parametrize("file", ["/etc/migd.conf", "/etc/migd.conf.d/site.conf", "/etc/migd.conf.d"])
+def test_a_conf_that_the_sandbox_hides_is_not_well(node, file):
+    node.write("/home/ops/site.conf", "MIGD_SELECTED_CONFIG=all-balanced\n")
+    target = "/home/ops/site.conf" if file.endswith(".conf") else "/home/ops"
+    node.sh(f"rm -rf {file}; mkdir -p $(dirname {file}); ln -s {target} {file}")
+    for command in ("status", "switch all-balanced"):
+        result = node.run(f"migd {command}")
+        assert result.returncode != 0
+        assert "sandbox hides /home/ops/site.conf" in " ".join((result.stdout + result.stderr).split())
+
+
+def test_metrics_that_the_daemon_cannot_write_are_not_left_for_it_to_outdate(node):
+    file = "/var/lib/prometheus/node-exporter/migd.prom"
+    node.write(file, "migd_layout_in_place 1\n")
+    node.select("all-balanced", f"MIGD_METRICS_FILE={file}")
+    assert "systemctl restart migd" in node.run("migd switch all-1g").stderr
+    assert not node.path(file).exists()
+    assert node.run("migd doctor").returncode == 1
+    node.sh("systemctl restart migd")
+    assert "migd_layout_in_place 1" in node.path(file).read_text()
+
+
+def test_a_commands_change_shows_in_the_daemons_journal(node):
+    node.sh("SUDO_USER=ada migd switch all-1g.5gb")
+    eventually(lambda: re.search(r"ada \(migd switch\) changed GPUs .* to all-1g.5gb", node.log()))

@@ -217,3 +217,115 @@ def test_an_override_in_the_unit_is_told_and_refuses_a_switch(node):
     node.sh("systemctl daemon-reload; systemctl restart migd")
     assert "in the environment overrides /etc/migd.conf:1" in node.sh("migd status")
     assert (node.run("migd switch all-2g").returncode, node.slices()) == (2, 14)
+
+
+def hold_a_change(node, *settings, label="all-1g.5gb"):
+    """Have the daemon stop its units, and then wait until /run/go is there."""
+    script = "touch /run/held; until test -e /run/go; do sleep 0.1; done"
+    hook = {"command": "/bin/sh", "args": ["-c", script], "envs": {"PATH": "/usr/bin"}}
+    node.write("/etc/migd/hooks.yaml", json.dumps({"hooks": {"pre-apply-config": [hook]}}))
+    node.select(label, *settings)
+    eventually(node.path("/run/held").exists)
+
+
+@pytest.mark.parametrize("obstacle", ["masked", "away"])
+def test_a_unit_that_cannot_be_started_is_owed_through_a_restart_until_it_can(node, obstacle):
+    block, unblock = {
+        "masked": ("systemctl mask --runtime nvidia-dcgm", "systemctl unmask --runtime nvidia-dcgm"),
+        "away": (
+            "mv /lib/systemd/system/nvidia-dcgm.service /root",
+            "mv /root/nvidia-dcgm.service /lib/systemd/system",
+        ),
+    }[obstacle]
+    node.holder("nvidia-dcgm", enable=False)
+    node.sh("mv /etc/systemd/system/nvidia-dcgm.service /lib/systemd/system; systemctl daemon-reload")
+    node.sh("systemctl start nvidia-dcgm")
+    hold_a_change(node)
+    node.sh(f"{block}; systemctl daemon-reload; touch /run/go")
+    node.says("cannot start nvidia-dcgm.service")
+    node.sh("systemctl stop migd")
+    status = node.run("migd status")
+    assert status.returncode == 1
+    assert "cannot start nvidia-dcgm.service" in status.stdout
+    node.sh(f"systemctl start migd; {unblock}; systemctl daemon-reload")
+    node.says("in place")
+    assert node.starts("nvidia-dcgm") == [8, 14]
+
+
+@pytest.mark.parametrize("rival_of", ["nvidia-dcgm", "engine"])
+def test_a_start_ends_no_unit_that_conflicts_with_it_or_with_what_it_requires(node, rival_of):
+    node.idler("engine", "StopWhenUnneeded=yes", enable=False)
+    node.idler("nvidia-dcgm", "Requires=engine.service\nAfter=engine.service")
+    node.idler("profiler", f"Conflicts={rival_of}.service", enable=False)
+    hold_a_change(node)
+    node.sh("systemctl start profiler; touch /run/go")
+    node.says("conflicts with profiler.service")
+    assert node.active("profiler")
+    assert not node.active("nvidia-dcgm")
+    node.sh("systemctl stop profiler")
+    eventually(lambda: node.active("nvidia-dcgm", "engine"))
+
+
+def test_an_isolate_in_a_change_stands(node):
+    node.holder("nvidia-dcgm")
+    node.write("/etc/systemd/system/repair.target", "[Unit]\nWants=basic.target dbus.service\nAllowIsolate=yes\n")
+    node.sh("systemctl daemon-reload")
+    hold_a_change(node)
+    node.sh("systemctl isolate --no-block repair.target; touch /run/go")
+    eventually(lambda: node.show("migd", "ActiveState") == "inactive")
+    assert "systemd has gone to another target" in node.log()
+    assert node.starts("nvidia-dcgm") == [8]
+
+
+def test_a_start_does_not_cancel_the_stop_of_the_daemon(node):
+    node.holder("nvidia-dcgm", unit="Wants=migd.service")
+    hold_a_change(node)
+    node.sh("systemctl stop --no-block migd; touch /run/go")
+    eventually(lambda: node.active("nvidia-dcgm") and not node.ask("systemctl list-jobs --no-legend"))
+    assert node.show("migd", "ActiveState") == "inactive"
+
+
+def test_no_unit_is_started_in_a_shutdown(node):
+    node.idler("nvidia-dcgm", service="ExecStartPre=/bin/sh -c 'echo >>/root/starts'")
+    # As with dbus-broker, the bus outlives the daemon.
+    node.write("/etc/systemd/system/migd.service.d/bus.conf", "[Unit]\nAfter=dbus.service\n")
+    node.sh("systemctl daemon-reload")
+    hold_a_change(node)
+    node.sh("systemctl --no-block poweroff; touch /run/go")
+    node.process.wait(60)
+    node.power_off()
+    assert node.path("/root/starts").read_text() == "\n"
+    assert not node.path("/var/lib/migd/journal.json").exists()
+
+
+def test_a_unit_that_is_upheld_keeps_no_other_down(node):
+    node.idler("nvidia-dcgm")
+    node.idler("nvsm")
+    node.idler("monitoring", "Upholds=nvidia-dcgm.service")
+    result = node.run("MIGD_UNIT_TIMEOUT=1h migd apply -c all-1g.5gb")
+    assert result.returncode == 0 or "started again at once" in result.stderr
+    eventually(lambda: node.active("nvidia-dcgm", "nvsm"))
+
+
+@pytest.mark.parametrize("trigger", ["[Timer]\nOnCalendar=yearly", "[Socket]\nListenStream=/run/probe.sock"])
+def test_nothing_can_start_an_idle_listed_unit_in_a_change(node, trigger):
+    name = "probe.timer" if "Timer" in trigger else "probe.socket"
+    node.write(f"/etc/systemd/system/{name}", trigger)
+    node.idler("probe", enable=False)
+    node.sh(f"systemctl start {name}")
+    hold_a_change(node, "MIGD_STOP_UNITS=probe")
+    assert not node.active(name)
+    node.sh("touch /run/go")
+    eventually(lambda: node.active(name))
+    assert node.starts("probe") == []
+
+
+def test_a_socket_comes_back_after_ctrl_c_while_its_service_is_slow_to_stop(node):
+    node.write("/etc/systemd/system/nvidia-dcgm.socket", "[Socket]\nListenStream=/run/dcgm.sock\n")
+    node.idler("nvidia-dcgm", service="ExecStop=/bin/sleep 4", enable=False)
+    node.sh("systemctl start nvidia-dcgm.socket; systemctl start nvidia-dcgm; systemctl stop migd")
+    node.sh("systemd-run -u by-hand migd apply -c all-1g.5gb")
+    eventually(lambda: node.show("nvidia-dcgm", "ActiveState") == "deactivating")
+    node.sh("systemctl kill -s INT by-hand")
+    eventually(lambda: node.active("nvidia-dcgm", "nvidia-dcgm.socket"))
+    assert node.slices() == 8

@@ -123,6 +123,15 @@ def test_a_reload_is_tried_again_after_a_passing_failure(bench, daemon):
     eventually(lambda: bench.layout() == [BALANCED] * 2)
 
 
+def test_the_next_try_for_a_lost_gpu_repairs_nothing_on_the_others(bench, monkeypatch):
+    monkeypatch.setattr(schedule, "BACKOFF", (3600,))
+    bench.set(0, lost=True)
+    after(bench, bench.daemon)
+    bench.seed({0: "7g.40gb"}, 1)
+    after(bench, lambda: IDLE_EDITS["a setting"](bench))
+    assert bench.layout()[1] == BY_HAND
+
+
 def test_cleaning_up_after_a_killed_command_that_touched_no_gpu_repairs_nothing(bench, daemon):
     gate = bench.gate()
     bench.unit("nvidia-dcgm.service")

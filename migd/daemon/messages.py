@@ -76,6 +76,7 @@ class PassResult:
     verdict: Verdict | None  # None: the pass ended before it had anything to say
     retry: Retry = Retry.NEVER
     label: str = ""
+    reached: bool = False  # every GPU that the driver can reach is as wanted
     disturbed: bool = False  # units were stopped or GPUs touched, so a retry is not free
     awaited: tuple[str, ...] = ()  # traces of the holders whose end makes a retry due at once
     rebooting: bool = False

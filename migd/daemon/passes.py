@@ -94,6 +94,7 @@ def _result(host: Host, report: Report) -> PassResult:
         verdict=report.verdict,
         retry=retry_after(host, outcome),
         label=outcome.goal.selection.label,
+        reached=outcome.reached,
         disturbed=outcome.disturbed,
         awaited=holders.traces(outcome.holders),
         rebooting=report.rebooting,

@@ -92,7 +92,7 @@ class Schedule:
 
     def after(self, result: PassResult, holds_boot: bool) -> None:
         """Plan the retry that a result calls for."""
-        if result.verdict and (result.verdict.in_place or result.retry is Retry.NEVER):
+        if result.reached or (result.verdict and result.retry is Retry.NEVER):
             self.is_asked = False
         if result.retry is Retry.NEVER:
             self.forget_failures()

@@ -313,6 +313,23 @@ def test_the_boot_does_not_apply_what_was_refused_until_the_strategy_has_changed
     assert bench.status()["state"] == "in-place"
 
 
+def test_after_a_refusal_at_boot_the_gate_opens_and_the_daemon_asks_again(joined):
+    bench, cluster = joined(MANAGED, strategy="single")
+    socket = bench.host.path("/var/lib/kubelet/pod-resources/kubelet.sock")
+    bench.select("all-balanced", MANAGED)
+    assert bench.migd("apply").code == 2
+    bench.end(cluster.kubelet)
+    socket.rename(socket.with_suffix(".down"))
+    bench.boot()
+    assert bench.status()["state"] == "fallback" and bench.migd("status", "--ready").code == 0
+
+    cluster.strategy = "mixed"
+    cluster.remove("plugin")
+    socket.with_suffix(".down").rename(socket)
+    cluster.kubelet = bench.holder(command="kubelet")
+    eventually(lambda: bench.status()["state"] == "in-place")
+
+
 def test_a_working_plugin_is_not_restarted_beside_a_lost_gpu_even_an_ignored_one(joined):
     bench, cluster = joined(MANAGED, "MIGD_IGNORE_GPUS=1", gpus=2)
     bench.set(1, lost=True)

@@ -17,6 +17,7 @@ class Trouble(Enum):
     CLUSTER_AWAY = "cluster away"  # it passes by itself
     NO_DRIVER = "no driver"
     DENIED = "denied"  # this user may not read a file
+    REFUSED = "refused"  # by a scheduler, which may come to take the layout with no edit on this node
     UNITS_DOWN = "units down"
     UNREAD = "unread"  # the GPUs could not be read, which the next good reading puts an end to
 

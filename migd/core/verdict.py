@@ -97,7 +97,8 @@ def _judge_the_layout(facts: Facts) -> Verdict:
         result = "is in place" if in_place else "could not be applied in full"
         reason = _lines(facts.problem, f"the last good layout, {facts.fallback}, {result}", *facts.errors)
         return Verdict(State.FALLBACK, reason, in_place, facts.holders)
-    if last.state is State.FALLBACK and (facts.problem or facts.errors):
+    # A scheduler's refusal shows only to a run, so a selection that merely fits does not end a fallback.
+    if last.state is State.FALLBACK and (facts.problem or facts.errors or not (in_place or facts.manual)):
         unreadable = facts.differing is None and not all(isinstance(error, BadInput) for error in facts.errors)
         return replace(last, in_place=last.in_place and not unreadable)
 

@@ -51,6 +51,8 @@ def retry_after(host: Host, outcome: Outcome) -> Retry:
     hopeless = BadInput | RebootNeeded | UnitsDown | NotReady
     if any(isinstance(error, VersionMismatch) for error in outcome.errors):
         return Retry.WHEN_LIBRARY_MATCHES
+    if any(error and error.trouble is Trouble.REFUSED for error in (*outcome.errors, outcome.goal.problem)):
+        return Retry.BACK_OFF
     if outcome.half_done or not all(isinstance(error, hopeless) for error in outcome.errors):
         return Retry.BACK_OFF
     return Retry.UNDRAIN if any(isinstance(error, NotReady) for error in outcome.errors) else Retry.NEVER

@@ -7,7 +7,7 @@ from migd.consumers.hooks import SiteHooks
 from migd.consumers.protocol import Consumer, News
 from migd.consumers.units import Units
 from migd.core.blockers import Impact, Inspection
-from migd.core.errors import MigdError, errors_of
+from migd.core.errors import Impossible, MigdError, Trouble, errors_of
 from migd.core.planner import Plan
 from migd.core.settings import SlurmMode
 from migd.gpu.machine import Machine
@@ -74,8 +74,11 @@ class Consumers:
             consumer.begin()
 
     def vet(self, plan: Plan) -> None:
-        for consumer in (*self._all, *self._guards):
-            consumer.vet(plan)
+        try:
+            for consumer in (*self._all, *self._guards):
+                consumer.vet(plan)
+        except Impossible as refusal:
+            raise refusal.caused_by(Trouble.REFUSED) from None
 
     def advise(self, plan: Plan) -> list[str]:
         return [line for consumer in (*self._all, *self._guards) for line in consumer.advise(plan)]

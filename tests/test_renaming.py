@@ -252,3 +252,17 @@ def test_doctor_finds_a_docker_that_does_not_read_the_devices_of_names(lab, vers
     lab.program("dockerd", f"echo Docker version {version}, build 1")
     lab.write("/etc/docker/daemon.json", settings)
     assert any("Docker" in text for text in findings(lab, "cdi")) == is_missing
+
+
+def test_a_roll_is_undone_as_one_change_though_its_names_were_edited_meanwhile(node):
+    bench = node("3xa100-40gb")
+    bench.ok("switch", "all-balanced")
+    before, job = bench.layout(), bench.job(1, 4)
+    bench.labels(small=[entry("all", {"1g.5gb": 7})])
+    assert bench.migd("switch", "small", "--rolling").code == 3
+    bench.labels(small=[entry("all", {"1g.5gb": 7}) | {"names": {"chat-%i": "1g.5gb"}}])
+    bench.end(job)
+    bench.daemon().ready()
+    bench.tidy()
+    bench.ok("undo")
+    assert bench.layout() == before

@@ -210,7 +210,7 @@ def _undo_point_from(
     """None if this run is no change that somebody chose."""
     selection, by_daemon = goal.selection, goal.kind.is_daemons
     last = stored_undo_point(host, selection)
-    if _is_part_of(last, goal):
+    if _is_part_of(host, last, goal):
         start = last
     elif _is_chosen(last, goal):
         start = UndoPoint(label=_label_before(last, goal), names=stored_history.names_now(host))
@@ -230,8 +230,10 @@ def _undo_point_from(
     )
 
 
-def _is_part_of(last: UndoPoint, goal: Goal) -> bool:
-    if last.unfinished and goal.is_selection and last.now_fingerprint == goal.selection.fingerprint:
+def _is_part_of(host: Host, last: UndoPoint, goal: Goal) -> bool:
+    # A roll outlasts an edit of its names, though that changes the fingerprint.
+    is_the_same = last.now_fingerprint == goal.selection.fingerprint or open_roll(host, goal.selection.layout)
+    if last.unfinished and goal.is_selection and is_the_same:
         return True
     if goal.kind.outranks_selection:
         return last.owner == goal.request.owner

@@ -236,3 +236,25 @@ def test_a_very_long_word_is_dealt_with_quickly(piece):
         with suppress(BadInput):
             read(text)
     assert time.process_time() - began < 2
+
+
+def test_a_gres_is_taken_as_scontrol_shows_it():
+    assert counted(wished("0", "Gres=gpu:1g.10gb:4(S:0,1),gpu:3g.40gb:1(S:0-1)")) == {"1g.10gb": 4, "3g.40gb": 1}
+    assert [model.key for model in catalogue.parse_models("Gres=gpu:h200:2(S:0-1)")] == ["h200"] * 2
+
+
+def test_a_config_takes_gpus_and_a_layout_as_migd_prints_them(node):
+    bench = node("2xa100-40gb")
+    assert bench.apply(entry("GPUs 0, 1", "2 x 1g.5gb + 1 x 3g.20gb")).code == 0
+    assert bench.layout() == [{"1g.5gb": 2, "3g.20gb": 1}] * 2
+
+
+@pytest.mark.parametrize("typed", ["1g.5gb", "1g.5gb:7", "2 x 1g.5gb + 3g.20gb"])
+def test_a_config_takes_no_profile_without_its_count(node, typed):
+    done = node().apply(entry("all", typed))
+    assert done.code == 2 and "must map profiles to counts" in done.said
+
+
+def test_set_sends_a_label_to_switch():
+    with pytest.raises(BadInput, match=r"migd switch all-1g\.10gb"):
+        wished("0", "all-1g.10gb")

@@ -313,3 +313,11 @@ def test_a_lease_names_its_cdi_device_where_a_spec_has_one(node):
     spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": [{"name": uuid} for uuid in uuids]}
     bench.write("/etc/cdi/nvidia.json", json.dumps(spec))
     assert [*map(device, ("20gb", "gpu"))] == [f"nvidia.com/gpu={uuid}" for uuid in uuids]
+
+
+def test_a_uuid_in_any_case_and_a_profile_that_another_driver_rounds_otherwise(node):
+    bench = node("h100-80gb")
+    bench.ok("switch", "all-7g.80gb")
+    uuid = bench.status()["gpus"][0]["slices"][0]["uuid"]
+    for word in (uuid.lower(), "7g.79gb"):
+        assert uuid in bench.start("run", word, "--", "printenv", "CUDA_VISIBLE_DEVICES").wait().said

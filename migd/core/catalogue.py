@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from migd.core.errors import BadInput, quote
 from migd.core.model import ComputeProfile, Gpu, Profile
-from migd.core.sizes import MOST_CHARACTERS, plain, split_count
+from migd.core.sizes import MOST_CHARACTERS, bare_gres, plain, split_count
 
 MOST_GPUS = 80  # as many as the made-up PCI addresses have room for
 _FILLERS = ("nvidia", "tesla", "blackwell", "edition", "tensorcore", "gpu")  # they tell no card from another
@@ -84,7 +84,7 @@ def by_pci_id(pci_id: int, memory_mib: int = 0) -> Model | None:
 def parse_models(spec: str) -> list[Model]:
     """`2xa100-40gb,NVIDIA H200 NVL` as one model per GPU."""
     found: list[Model] = []
-    for part in spec.split(","):
+    for part in bare_gres(spec).split(","):
         name, count = _counted(part)
         meant = _models_called(name)
         if len(meant) > 1:

@@ -94,6 +94,7 @@ def parse_devices(text: str) -> tuple[Device, ...]:
     """A list such as `0,4-7 0000:3b:00.0`, as a config, a setting or a command gives it."""
     # Spaces may stand around the dash of a range. No pattern looks for them, since a long run would take it ages.
     joined = "-".join(part.strip() for part in text.lower().split("-"))
+    joined = re.sub(r"^gpus? ?(?=[0-9])", "", joined)  # migd itself prints "GPUs 0-2, 5"
     return tuple(map(_parse_device, dict.fromkeys(joined.replace(",", " ").split())))
 
 

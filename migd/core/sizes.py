@@ -23,6 +23,11 @@ def plain(text: str) -> str:
     return " ".join(text.lower().replace("\u00d7", "x").split())
 
 
+def bare_gres(text: str) -> str:
+    """`gpu:h100:8` for what scontrol shows, as in `Gres=gpu:h100:8(S:0-1)`. Any other text stays as it is."""
+    return re.sub(r"(?i)^gres=|\((?:S|IDX):[0-9,-]{1,80}\)", "", text.strip())
+
+
 def parse_size(text: str) -> float | None:
     """`10gb`, `10G`, `10Gi`, `10240M` or `10 GB`, in the gb of profiles' names. A bare number is no size."""
     match = _SIZE.fullmatch(plain(text)) if len(text) <= MOST_CHARACTERS else None

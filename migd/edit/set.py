@@ -19,7 +19,7 @@ from migd.core.profiles import (
     parse_kind,
     resolve_kind,
 )
-from migd.core.sizes import parse_size, plain, split_count
+from migd.core.sizes import bare_gres, parse_size, plain, split_count
 from migd.core.slices import SliceName, claims_of
 from migd.edit import own_labels
 from migd.edit.own_labels import Share, by_index, compose
@@ -49,8 +49,7 @@ class Wish(NamedTuple):
 
 def parse_wish(gpus: str, profiles: str) -> Wish:
     try:
-        listed = re.sub(r"^gpus? ?(?=[0-9])", "", plain(gpus))  # migd itself prints "GPUs 0-2, 5"
-        devices = None if listed == "all" else parse_devices(listed)
+        devices = None if plain(gpus) == "all" else parse_devices(gpus)
     except ValueError as error:
         raise BadInput(f"the GPUs {error}, not {quote(gpus)}") from None
     if devices == ():
@@ -58,7 +57,7 @@ def parse_wish(gpus: str, profiles: str) -> Wish:
     mode = plain(profiles).removeprefix("mig ")
     if mode in (*_OFF, *_ON):
         return Wish(devices, () if mode in _ON else None)
-    return Wish(devices, *_parse_profiles(profiles))
+    return Wish(devices, *_parse_profiles(bare_gres(profiles)))
 
 
 def _parse_profiles(text: str) -> tuple[tuple[Wanted, ...], tuple[str, ...]]:
@@ -114,6 +113,8 @@ def _parse_pinned(word: str) -> Wanted | None:
 def _advice(word: str) -> str:
     if word in (*_OFF, *_ON):
         return f"; '{word}' stands alone, and the GPUs before it are one word, as in `migd set 0,1 {word}`"
+    if word.startswith("all-"):
+        return f"; it looks like a label, which `migd switch {word[:80]}` selects"
     if parse_size(word) is not None:
         return "; it is a size, and `migd suggest` finds the profiles for sizes"
     return name_advice(word.replace(":", "@"))

@@ -9,6 +9,7 @@ from functools import cache
 from migd.core.entries import BadFilter, Device, Entry, Labels, Pin, parse_devices, spell_out
 from migd.core.errors import BadInput, nearest, quote, refuse
 from migd.core.profiles import Name, ProfileId, ProfileKind, most_at_one_pin, name_advice, parse_kind, parse_pinned
+from migd.core.sizes import plain, split_count
 from migd.core.slices import SliceName, name_fault, repeated_names
 from migd.formats import unwrap
 from migd.formats.text import decode, leftover_in_value, plain_spaces
@@ -147,6 +148,7 @@ class _ConfigReader(Reader):
         return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named, bad_filters, bool(pool))
 
     def _counts(self, node: YamlNode) -> tuple[Counts, tuple[Pin, ...]]:
+        node = _printed_counts(node) or node
         if not isinstance(node, Map):
             self.problem(node, f"'mig-devices' must map profiles to counts, as in {{1g.10gb: 7}}, not {show(node)}")
             return (), ()
@@ -258,3 +260,14 @@ def _filter_fault(shown: str, text: str) -> str:
         return f"{shown} is not a device filter, as it lacks the vendor; did you mean '0x{match[1].upper()}10DE'?"
     advice = "a PCI device id and NVIDIA's vendor id, such as 0x20B010DE or 0x20B010DE:0x134F10DE"
     return f"{shown} is not a device filter; use {advice}"
+
+
+def _printed_counts(node: YamlNode) -> Map | None:
+    """`2 x 1g.10gb + 1 x 3g.40gb`, as migd prints a layout. A profile alone is not taken, since it could mean "all"."""
+    pairs: list[tuple[Scalar, YamlNode]] = []
+    for part in plain(word(node)).split(" + ", MOST_COUNT):
+        profile, count = split_count(part)
+        if profile == part:
+            return None
+        pairs.append((Scalar(node.line, profile), Scalar(node.line, str(count))))
+    return Map(node.line, pairs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from migd.core import sizes
 from migd.core.errors import BadInput, Busy, nearest, quote
 from migd.core.model import Holder, by_owner, name_gpus
-from migd.core.profiles import Name, parse_name
+from migd.core.profiles import Name
 from migd.gpu.glance import Glance
 from migd.slices import leases, stock
 from migd.slices.stock import Article, Withheld
@@ -36,7 +36,7 @@ class Wanted(NamedTuple):
 
 def meaning(word: str, there: Sequence[Article], is_coming: Callable[[str, bool], bool]) -> Wanted:
     """A name outranks every other meaning. `is_coming` says whether the selection has a name that has no slice yet."""
-    if named := [article for article in there if word in (article.name, article.uuid)]:
+    if named := [article for article in there if word == article.name or word.lower() == article.uuid.lower()]:
         return Wanted(word, [(named[0],)])
     thing, count = sizes.split_count(word)
     size = sizes.parse_size_or_profile(word)
@@ -60,8 +60,7 @@ def meaning(word: str, there: Sequence[Article], is_coming: Callable[[str, bool]
 
 
 def _is_a(article: Article, wanted: Name) -> bool:
-    name = parse_name(article.slice.profile) if article.slice else None
-    return name is not None and wanted in (name, name._replace(gb=None))
+    return article.slice is not None and wanted.means(article.slice.profile)
 
 
 class Picker:

@@ -56,7 +56,8 @@ def prepare(host: Host, observe: Observe) -> Takeover:
     seen = inputs.Inputs(host).daemon_settings  # this shell's variables may name the old files
     refuse(seen.problems)
     if Journal(host).gpus:
-        raise MigdError("a run of migd has left a GPU half done; finish that with `migd apply`, and import again")
+        advice = "`systemctl restart migd` puts it back, and `migd apply -c LABEL` finishes it"
+        raise MigdError(f"a run of migd has left a GPU half done; {advice}; then import again")
     layouts = {path: files.read(path) for path in inputs.expand(inputs.config_paths(host, seen)) if path.exists()}
     new: Files = {}
     label, from_mig_manager = None, mig_manager.installed(host)

@@ -251,3 +251,49 @@ def test_a_pool_that_is_left_only_on_a_card_out_of_use_is_gone(server, how):
     server.set(0, lost=how == "lost")
     server.migd("switch", "all-1g.5gb")
     server.ok("run", "5gb", "--", "true")
+
+
+def test_a_change_that_waits_also_closes_a_pool_that_is_empty_just_now(server):
+    job = start(server, "40gb")
+    change = server.start("switch", "all-enabled", "--wait")
+    eventually(lambda: "waiting" in change.text())
+    assert server.migd("run", "40gb", "--", "true").code == 3
+    end(server, job)
+    assert change.wait().code == 0
+
+
+def test_a_listed_unit_is_not_stopped_for_a_jobs_slice_that_would_stay_anyway(server):
+    server.select("all-pool", "MIGD_STOP_UNITS=infer.service")
+    job = start(server, "40gb")
+    server.host.show_process(job.pid, "infer", "/")
+    server.unit("infer.service", job)
+    assert server.migd("switch", "halves").code == 3
+    assert server.unit_log() == []
+
+
+@pytest.mark.parametrize("setting", ["MIGD_MODE_ONLY=yes", "MIGD_SLURM=yes"])
+def test_a_fallback_opens_no_pool_where_none_may_be(server, setting):
+    server.select("all-pool", setting)
+    server.boot()
+    assert server.status()["state"] == "fallback" and not records.exists(server.host)
+
+
+def test_a_pool_closes_when_another_program_is_to_make_the_slices(server):
+    server.select("all-pool", "MIGD_MODE_ONLY=yes")
+    server.ok("switch", "all-enabled")
+    assert not records.exists(server.host) and server.status()["state"] == "in-place"
+
+
+def test_a_jobs_cdi_device_goes_with_the_driver(server):
+    job = start(server, "5gb")
+    assert server.has("/run/cdi/migd-jobs.json")
+    server.sim.load_driver()
+    server.ok("switch", "all-1g.5gb")
+    assert not server.has("/run/cdi/migd-jobs.json") and not job.ended()
+
+
+def test_status_counts_no_room_on_a_gpu_that_is_half_done(server):
+    job = start(server, "40gb")
+    server.labels(other=[pool([0]), pool([1], {"1g.5gb": 2})])
+    server.kill_at(2, "apply", "-c", "other")
+    assert server.status()["largest_free_gb"] == 0 and not job.ended()

@@ -123,9 +123,13 @@ def staying(impact: Impact, inspection: Inspection) -> list[Holder]:
 
     containers = {job.pid for job in impact.holders if any(is_its_container(unit, job) for unit in inspection.stops)}
 
+    awaited = [(change.gpu.index, instance.id) for change in impact.changes for instance in change.awaits]
+
     def leaves(holder: Holder) -> bool:
         if impact.second_look:
             return False  # it has had its chance
+        if holder.job and (holder.gpu, holder.instance) in awaited:
+            return False  # a pool job's slice cannot go during a run, so its unit would be stopped for nothing
         promised = holder.pid in inspection.will_stop and not holder.job
         return promised or holder.pid in containers or any(unit.excuses(holder) for unit in inspection.stops)
 

@@ -4,7 +4,7 @@ Preview, apply, verification, drift checks and rollback all use this one planner
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from migd.core import capacity
@@ -106,11 +106,15 @@ class Selected:
         targets = {index: target for index, target in self.targets.items() if index in indexes}
         return Selected(targets, self.warnings, self.problems)
 
-    def without_pools(self, why: str) -> "Selected":
+    def refusing_pools(self, why: str) -> "Selected":
         """`why` says why this node can have none. If it is empty, nothing changes."""
         if why and (pools := [index for index, target in self.targets.items() if target.pool]):
             return Selected(self.targets, self.warnings, [*self.problems, f"{name_gpus(pools)}: {why}"])
         return self
+
+    def without_pools(self) -> "Selected":
+        """Also where a target says nothing about that."""
+        return replace(self, targets={index: replace(target, pool=False) for index, target in self.targets.items()})
 
     def modes_only(self) -> "Selected":
         targets = {index: Target(target.enabled, origin=target.origin) for index, target in self.targets.items()}

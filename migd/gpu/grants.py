@@ -68,13 +68,14 @@ def withdraw(host: Host, grants: Grants) -> None:
             raise MigdError(f"cannot remove {name}: {error.strerror}") from None
 
 
-def forget_earlier_loads(host: Host) -> None:
-    """The slices went with the driver, and their device files did not. The caller holds the lock."""
+def forget_earlier_loads(host: Host) -> bool:
+    """The slices went with the driver, and their device files did not. Says if any did. The caller holds the lock."""
     present = pool.jobs(host)
-    for job in store.load(host, pool.Jobs).jobs:
-        if job not in present:
-            withdraw(host, job.grants)
-            pool.save_job(host, job, is_over=True)
+    earlier = [job for job in store.load(host, pool.Jobs).jobs if job not in present]
+    for job in earlier:
+        withdraw(host, job.grants)
+        pool.save_job(host, job, is_over=True)
+    return bool(earlier)
 
 
 def give_back(host: Host, grants: Grants) -> None:

@@ -30,7 +30,7 @@ class Watcher:
             "rooms", paths, load, lambda: [room for room in pool.rooms(host) if room.uuid in pool.gpus_of(host)]
         )
         running = [job for job in self.jobs() if job.driver == load]
-        return Floor(rooms, running, self.settings(), jobs.closed_gpus(host), obstacles)
+        return Floor(rooms, running, self.settings(), pool.closed_gpus(host), obstacles)
 
     def jobs(self) -> list[Job]:
         """Also those of an earlier load of the driver, whose device files are still to be removed."""

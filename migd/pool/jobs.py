@@ -18,8 +18,7 @@ from migd.pool.line import WHOLE_GPU
 from migd.pool.scope import Caller
 from migd.run.metrics import write_metrics_again
 from migd.slices import cdi
-from migd.state import needs, pool, store
-from migd.state.journal import Closed, Debts
+from migd.state import pool, store
 from migd.state.node import present_driver_load
 from migd.state.pool import Job
 from migd.system import locks, log, process, procfs
@@ -46,12 +45,6 @@ class InTheWay(MigdError):
     def __init__(self, why: str, mask: int) -> None:
         super().__init__(why)
         self.mask = mask
-
-
-def closed_gpus(host: Host) -> set[str]:
-    """Those that a change is about, waits for, or has left half done."""
-    waited_for = {uuid for need in needs.living(host) for uuid in need.gpus}
-    return waited_for | {*store.load(host, Closed).uuids, *store.load(host, Debts).devices}
 
 
 def has_ended(host: Host, job: Job) -> bool:
@@ -131,7 +124,7 @@ def _at_work(host: Host, settings: Settings) -> Iterator[Driver]:
 def _require_room(host: Host, driver: Driver, room: Room, place: Place) -> Gpu:
     """The choice was made with no lock and no driver, so it is checked with both."""
     jobs = [job.place for job in pool.jobs(host) if job.gpu == room.uuid]
-    is_open = room in pool.rooms(host) and room.uuid in set(pool.gpus_of(host)) - closed_gpus(host)
+    is_open = room in pool.rooms(host) and room.uuid in set(pool.gpus_of(host)) - pool.closed_gpus(host)
     if not is_open or not room.fits(place, jobs):
         raise Outdated("the pool has changed")
     gpu = _read(driver, room)

@@ -127,12 +127,14 @@ class Goal:
         selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind.outranks_selection)
         if self.layout:
             selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
-        selected = selected.without_pools(self.settings.why_no_pool if self.layout else "")
+        selected = selected.refusing_pools(self.settings.why_no_pool if self.layout else "")
         if self.mode_only:
             # A half-done GPU needs whole instances again even so, and gets those that it had.
             selected, placements = selected.modes_only(), owed
         else:
             placements = self.last_placements | self.wishes
+        if self.settings.why_no_pool:
+            selected = selected.without_pools()  # one from before that setting closes, in a fallback too
         targets = {index: _steered(target, gpus[index], placements) for index, target in selected.targets.items()}
         return replace(selected, targets=targets)
 

@@ -51,6 +51,7 @@ def out_of_reach(host: Host, settings: Settings) -> str:
     return (
         f"the daemon's sandbox keeps it from writing the metrics to {folder}; if that folder is new, run "
         "`systemctl restart migd`, and else add it to ReadWritePaths= with `systemctl edit migd`"
+        + (", and likewise for migd-pool" if pool.exists(host) else "")
     )
 
 

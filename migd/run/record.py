@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from migd.core import labels, saved
 from migd.core.entries import is_counted_on, is_listed, pci_address
-from migd.core.errors import BadInput, MigdError, errors_of
+from migd.core.errors import BadInput, MigdError
 from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Target
 from migd.core.pool import Room
@@ -21,6 +21,7 @@ from migd.run.inputs import Inputs, Selection
 from migd.run.metrics import write_metrics
 from migd.run.outcome import Ending, Outcome
 from migd.run.status import facts_after_a_run, facts_at_a_look, selected_by, verdict_of
+from migd.slices import cdi
 from migd.state import pool, store
 from migd.state.journal import Down
 from migd.state.node import (
@@ -91,7 +92,10 @@ def _accept_built_in(host: Host) -> None:
 def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
     """For `status` without root, the metrics and the consumers."""
     table = caps.minors(host)
-    for error in errors_of(lambda: grants.forget_earlier_loads(host)):
+    try:
+        if grants.forget_earlier_loads(host):
+            cdi.publish_jobs(host)
+    except MigdError as error:
         log.warning(str(error))
     pool.save_rooms(host, [Room.of(gpu) for gpu in gpus if gpu.is_pool])
     caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there

@@ -263,8 +263,8 @@ def plan_of(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> Pla
 
 def selected_by(host: Host, selection: Selection, gpus: Sequence[Gpu]) -> Selected:
     selected = selection.layout.select(gpus, sysfs.foreign(host)) if selection.layout else Selected({})
-    selected = selected.without_pools(selection.settings.why_no_pool)
-    return selected.modes_only() if selection.mode_only else selected
+    selected = selected.refusing_pools(selection.settings.why_no_pool)
+    return selected.modes_only().without_pools() if selection.mode_only else selected
 
 
 def verdict_of(stored: StoredVerdict) -> Verdict | None:

@@ -53,7 +53,8 @@ class Surveyor:
             return Survey(selected, plan)
         if machine.systemd:
             machine.systemd.system_state()  # without the bus, nothing may change, even if no unit is listed
-        if self._goal.kind.has_layout and only is None and not second_look:
+        # A fallback is not vetted, since the node would else be left with no slices at all.
+        if self._goal.kind.has_layout and not self._goal.kind.stands_in and only is None and not second_look:
             self._consumers.vet(plan)
 
         # Only now is it worth going through every process. Of equal instances, the new plan keeps those in use.
@@ -119,7 +120,11 @@ def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = 
     if whole.impact:
         changes = tuple(change for change in whole.impact.changes if change.gpu.index not in done)
         left = replace(whole.impact, changes=changes, resets=tuple(set(whole.impact.resets) - set(done)))
-        gpus = [left.gpus[index].uuid for index in left.indexes]
+        gpus = {left.gpus[index].uuid for index in left.indexes}
+        # A pool that is empty just now would take the next job, and the change would then wait for that one.
+        gpus |= {
+            change.gpu.uuid for change in whole.plan.changes if change.gpu.is_pool and change.gpu.index not in done
+        }
         names = [named.name for target in whole.selected.targets.values() for named in target.names or ()]
         needs.declare(host, owner, gpus, set(left.devices) - whole.still_serving, names)
 

@@ -119,11 +119,11 @@ def largest_in_the_pool(host: Host) -> int | None:
     """The largest size that a request could get now, in gb. None if there is no pool."""
     if not pool.exists(host):
         return None
-    jobs, waited_for = pool.jobs(host), {uuid for need in needs.living(host) for uuid in need.gpus}
+    jobs, closed = pool.jobs(host), pool.closed_gpus(host)
     sizes = [0]
     for room in pool.rooms(host):
         taken = [job.place for job in jobs if job.gpu == room.uuid]
-        sizes += [place.gb for place in room.places if room.fits(place, taken) and room.uuid not in waited_for]
+        sizes += [place.gb for place in room.places if room.fits(place, taken) and room.uuid not in closed]
     return max(sizes)
 
 

@@ -7,7 +7,8 @@ from migd.core.errors import MigdError
 from migd.core.model import Gpu, Holder, Instance
 from migd.core.pool import Place, Room
 from migd.core.seen import SeenHolder, SeenSlice
-from migd.state import store
+from migd.state import needs, store
+from migd.state.journal import Closed, Debts
 from migd.state.node import present_driver_load
 from migd.state.store import RUNTIME, Record, RunRecord
 from migd.system import process
@@ -102,6 +103,12 @@ def set_pool(host: Host, uuid: str, is_pool: bool) -> None:
     uuids = sorted({*gpus_of(host), uuid} if is_pool else set(gpus_of(host)) - {uuid})
     if not store.save(host, Pools(uuids, present_driver_load(host)) if uuids else Pools()):
         raise MigdError(f"cannot write {host.path(Pools.PATHS[0])}")
+
+
+def closed_gpus(host: Host) -> set[str]:
+    """Those that take no job: a change is about them, waits for them, or has left them half done."""
+    waited_for = {uuid for need in needs.living(host) for uuid in need.gpus}
+    return waited_for | {*store.load(host, Closed).uuids, *store.load(host, Debts).devices}
 
 
 def is_usable(gpu: Gpu) -> bool:

@@ -1,6 +1,7 @@
 """Named slices on the simulator: the config, the published files, bound services, CDI devices and pins."""
 
 import json
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -37,7 +38,11 @@ def lab(node):
 
 def published(bench):
     files = bench.host.path("/run/migd/names").glob("*")
-    return {path.stem: path.read_text().removeprefix("CUDA_VISIBLE_DEVICES=").rstrip("\n") for path in files}
+    found = {}
+    for path in files:
+        with suppress(FileNotFoundError):  # a daemon may be removing it just now
+            found[path.stem] = path.read_text().removeprefix("CUDA_VISIBLE_DEVICES=").rstrip("\n")
+    return found
 
 
 def slices(bench):

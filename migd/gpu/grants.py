@@ -15,7 +15,7 @@ from migd.system.host import Host
 
 ACCESS = "/proc/driver/nvidia/capabilities"
 # Everybody may read the probe, so it must be no capability. The driver has 8192, of which 0 manages the NVLink fabric.
-PROBE_MINOR = 2**20 - 1
+PROBE_MINOR = 2**16 - 1
 
 Grants = Mapping[str, str]  # the driver's access file for each device file
 

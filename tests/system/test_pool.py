@@ -175,4 +175,4 @@ def test_a_waiter_from_before_the_pool_gets_its_slice(server):
     server.write("/etc/migd/config.yaml", config(lab=layout))
     server.sh("migd switch lab")
     waiter.started()
-    assert server.sh("stat -c %Lr /dev/nvidia-caps/migd-probe") == "1048575"  # far from any capability of the driver's
+    assert server.sh("stat -c %Lr /dev/nvidia-caps/migd-probe") == "65535"  # far from any capability of the driver's

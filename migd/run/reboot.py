@@ -50,9 +50,9 @@ def _early_in_boot(systemd: Systemd) -> bool:
 
 
 def revive_gate(machine: Machine) -> None:
-    """Run migd-ready.service again if it failed, now that it would succeed."""
+    """Run migd-ready.service again if it failed, now that it would succeed. It brings up the services that it held."""
     try:
         if machine.systemd and any(unit.state == "failed" for unit in machine.systemd.units([GATE])):
-            machine.systemd.start(GATE)
+            machine.systemd.start_with_its_wants(GATE)
     except MigdError as error:
         log.warning(f"cannot check {GATE}: {error}")

@@ -90,6 +90,10 @@ class Systemd:
         """
         self._queue("StartUnit", name, "ignore-requirements")
 
+    def start_with_its_wants(self, name: str) -> None:
+        """Queue an ordinary start. systemd refuses it if that would cancel a job that is queued already."""
+        self._queue("StartUnit", name, "fail")
+
     def restart(self, name: str) -> None:
         self._queue("RestartUnit", name, "fail")
 

@@ -117,8 +117,9 @@ def _start_keeper(host: Host) -> int:
     It keeps the login alive, or logind would delete the job's files in /dev/shm, and it passes that unit's SIGTERM on.
     """
     reading, writing = os.pipe()
-    # systemd signals a service's main process wherever that is, and a second SIGTERM could cut its last work short.
-    told_anyway = {os.getpid()} if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else set()
+    # A second SIGTERM could cut a job's last work short. systemd signals a service's main process wherever that is,
+    # and signals the rest of the unit again once that process has ended.
+    told = {os.getpid()} if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else set()
 
     def keep() -> None:
         group = os.read(reading, 4096).decode()
@@ -126,7 +127,8 @@ def _start_keeper(host: Host) -> int:
             sent = signal.sigtimedwait([signal.SIGTERM], KEEPER_POLL)
             # In `ps` it looks like a waiter, so a user who cancels those by name must not end a job by that.
             if sent and (sent.si_pid == 1 or procfs.command(host, sent.si_pid) == "systemd"):
-                for pid in set(procfs.members(host, group)) - told_anyway:
+                for pid in set(procfs.members(host, group)) - told:
+                    told.add(pid)
                     with suppress(OSError):
                         os.kill(pid, signal.SIGTERM)
 

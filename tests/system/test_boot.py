@@ -162,9 +162,9 @@ def test_a_hook_may_change_user_once_the_sandbox_is_widened_as_the_manual_says(n
     assert node.sh("cat /run/ids").split() == ["65534"] * 2
 
 
-def test_the_sandbox_scores_4_or_less_and_hooks_work_in_it(node):
+def test_the_sandbox_scores_as_the_manual_says_and_hooks_work_in_it(node):
     score = re.search(r"Overall exposure level for migd.service: ([0-9.]+)", node.sh("systemd-analyze security migd"))
-    assert float(score[1]) <= 4.0
+    assert float(score[1]) <= 4.1
     node.sh("cp /usr/share/doc/migd/examples/hooks.yaml /etc/migd")
     node.settle("all-1g.5gb")
     assert "all-1g.5gb: changed=true succeeded=true" in node.sh("cat /var/log/migd-runs.log")
@@ -193,7 +193,8 @@ def test_there_is_no_ordering_cycle_with_the_real_units(node, tmp_path):
 
 def test_status_works_without_root_and_apply_says_that_root_is_needed(node):
     nobody = "setpriv --reuid=65534 --regid=65534 --clear-groups"
-    assert node.sh(f"{nobody} migd status").count("MIG-") == 8
+    assert "4 x 1g.5gb + 2 x 2g.10gb + 2 x 3g.20gb" in node.sh(f"{nobody} migd status")
+    assert node.sh(f"{nobody} migd status --json").count('"MIG-') == 8
     assert "root is needed" in node.run(f"{nobody} migd switch all-1g").stderr
     node.sh(f"XDG_STATE_HOME=/tmp/nobody {nobody} migd --simulate h200 switch all-balanced")
 

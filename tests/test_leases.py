@@ -151,8 +151,11 @@ def test_a_waiter_is_not_in_the_way_of_a_reset(node):
     assert place_of(bench, waiting.wait().out) == (1, 0)
 
 
-def test_the_next_line_of_a_script_gets_the_slice_although_the_last_lease_is_slow_to_end(node, monkeypatch):
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_next_line_of_a_script_gets_the_slice_although_the_last_lease_is_slow_to_end(node, monkeypatch, is_named):
     bench = prepared(node(), entry("all", WHOLE))
+    if not is_named:
+        bench.host.path("/proc/locks").unlink()
     gate, detach = bench.gate(), process.detach
 
     def slow(work, descriptors):

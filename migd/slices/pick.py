@@ -160,8 +160,9 @@ class Picker:
         for why, indexes in others.items():
             reasons.append(f"{name_gpus(indexes)} {'are' if len(set(indexes)) > 1 else 'is'} {why}")
         why = "; ".join(reasons) or "it was taken just now, or is locked without a lease; try again"
-        has_ended = any(holder.pid and not process.exists(holder.pid) for holder in holders)
-        return f"cannot lease {wanted.what}: {why}", has_ended or not reasons
+        # In a container, the kernel's table of locks stops naming a process as soon as it has ended.
+        may_have_ended = any(not holder.pid or not process.exists(holder.pid) for holder in holders)
+        return f"cannot lease {wanted.what}: {why}", may_have_ended or not reasons
 
     def _holder(self, article: Article) -> Holder | None:
         from migd.gpu import holders

@@ -108,7 +108,7 @@ def test_cards_at_other_addresses_are_no_loss(bench):
 def test_a_slip_in_the_list_is_pointed_out(bench):
     bench.select("all-balanced", "MIGD_IGNORE_GPUS=7")
     assert all("lists 7, and this node has no such GPU" in bench.ok(each).said for each in ("status", "doctor"))
-    bench.select("all-balanced", "MIGD_IGNORE_GPUS=gpu1")
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=second")
     assert "MIGD_IGNORE_GPUS must be indexes" in bench.migd("switch", "all-1g").said
     assert bench.changes() == []
 

@@ -1,11 +1,11 @@
 """What a consumer of the GPUs has to do around a change, and what it tells `migd doctor`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from migd.core.blockers import Impact, Inspection
+from migd.core.frozen import frozen
 from migd.core.model import Gpu
 from migd.core.planner import Plan, Target
 
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class News:
     """How a run went, so far."""
 

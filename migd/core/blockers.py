@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import NamedTuple
 
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Change, Target
 from migd.core.settings import PERSISTENCED, SCHEDULER_UNITS
@@ -14,7 +15,7 @@ _CONTAINER_CGROUP = re.compile(r"/(docker[-/]|libpod-|nerdctl-)")
 _PERSISTENCED_COMMAND = "nvidia-persiste"  # the kernel cuts names at 15 characters
 
 
-@dataclass(frozen=True)
+@frozen
 class Impact:
     """What a change does to the node, as its consumers hear of it."""
 
@@ -93,7 +94,7 @@ class Stop(NamedTuple):
         return self.cause is StopCause.LISTED or not holder.job
 
 
-@dataclass(frozen=True)
+@frozen
 class Inspection:
     """What the consumers answer when they hear of an impact. Each adds to what those before it found."""
 

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
+
+from migd.core.frozen import frozen
 
 MOST_JOBS_NAMED = 8  # one on each GPU of a usual node
 MOST_OWNERS_NAMED = 4
@@ -88,7 +90,7 @@ class DriverCall(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     index: int
     address: str

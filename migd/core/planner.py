@@ -4,17 +4,18 @@ Preview, apply, verification, drift checks and rollback all use this one planner
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal, NamedTuple
 
 from migd.core import capacity
 from migd.core.errors import Impossible, refuse
+from migd.core.frozen import frozen
 from migd.core.model import Compute, Gpu, Holder, Instance, name_gpus
 from migd.core.placement import InUse, Pins, Wanted, budget, mask_of, needs_of, place, satisfies
 from migd.core.slices import SliceName
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """What one GPU should become. With neither `wanted` nor `layout`, only the mode matters."""
 
@@ -46,7 +47,7 @@ class Step(NamedTuple):
         return f"{self.action} {f'a {self.compute.slices}c compute instance in ' if self.compute else ''}{what}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     gpu: Gpu
     target: Target
@@ -94,7 +95,7 @@ class Change:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Selected:
     """What a layout asks of a node."""
 
@@ -121,7 +122,7 @@ class Selected:
         return Selected(targets, self.warnings, self.problems)
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     gpus: tuple[Gpu, ...]
     selected: tuple[Change, ...]  # one for each selected GPU that can be reached, even if it already matches

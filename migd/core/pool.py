@@ -1,15 +1,15 @@
 """Where a job's slice can go in a pool. Deciding that takes no driver, so anybody can ask at any time."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, Profile, bits
 from migd.core.placement import budget
 from migd.core.profiles import Name
 from migd.core.sizes import named_gb
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """One profile at one placement."""
 
@@ -34,7 +34,7 @@ class Place:
         return bits(self.start, self.size)
 
 
-@dataclass(frozen=True)
+@frozen
 class Room:
     """One GPU of the pool, as it was last read. One that is lost or ignored has no places."""
 

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from migd.core.frozen import frozen
 from migd.core.model import Holder
 
 
-@dataclass(frozen=True)
+@frozen
 class SeenHolder:
     gpu: int | None
     pid: int | None

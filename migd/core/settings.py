@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any
 
 from migd.core.entries import Device, parse_devices
 from migd.core.errors import Trouble
+from migd.core.frozen import frozen
 from migd.core.sizes import parse_size
 
 CONF = "/etc/migd.conf"
@@ -121,7 +122,7 @@ def _setting(default: Any, parse: Callable[[str], object]) -> Any:
     return field(default=default, metadata={"parse": parse})
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     selected_config: str = _setting("", str)
     config_file: str = _setting("", str)
@@ -145,7 +146,7 @@ class Settings:
     pool_user_memory: float = _setting(0.0, _memory)
     pool_hold_after: float = _setting(4 * 3600.0, seconds)
     cdi: bool = _setting(True, boolean)
-    slurm: SlurmMode = _setting(SlurmMode.ABSENT, _slurm_mode)  # noqa: RUF009
+    slurm: SlurmMode = _setting(SlurmMode.ABSENT, _slurm_mode)
     slurm_short_types: bool = _setting(False, boolean)
     slurm_cores: bool = _setting(False, boolean)
     kubernetes: bool | None = _setting(None, boolean)  # None: pods are protected, and nothing is written to the cluster

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from migd.core import capacity, sizes
 from migd.core.errors import quote, refuse
+from migd.core.frozen import frozen
 from migd.core.model import Profile
 from migd.core.placement import budget, place
 from migd.core.profiles import Name, match_name
@@ -19,7 +19,7 @@ _SHARE = re.compile(r"([0-9]{1,4}(?:\.[0-9]{1,3})?) ?%")
 _AS_MANY_AS_FIT = re.compile(r"[*x] ?max$")
 
 
-@dataclass(frozen=True)
+@frozen
 class Need:
     name: str
     gb: float  # at least this much for each instance; or
@@ -29,7 +29,7 @@ class Need:
     named: bool = True  # false if migd made the name up
 
 
-@dataclass(frozen=True)
+@frozen
 class Allotment:
     need: Need
     profile: Profile

@@ -1,10 +1,11 @@
 """How a node stands. `judge` is the one place that picks a state, for the daemon and every command alike."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 
 from migd.core.errors import BadInput, Busy, MigdError, RebootNeeded, Trouble, exit_code, trouble_of
+from migd.core.frozen import frozen
 from migd.core.model import name_gpus
 from migd.core.seen import SeenHolder
 
@@ -32,7 +33,7 @@ class State(Enum):
         return self in (State.PENDING, State.APPLYING, State.WAITING)
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     state: State
     reason: str = ""
@@ -53,7 +54,7 @@ class Verdict:
         return self.in_place or self.state.well
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     """All that is known about the selection and the node. The defaults describe a node that nobody has looked at."""
 

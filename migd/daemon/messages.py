@@ -1,9 +1,9 @@
 """What the daemon and its passes tell each other: why a pass starts, how it went, and when to try again."""
 
-from dataclasses import dataclass
 from enum import Enum
 
 from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, Trouble, UnitsDown, VersionMismatch
+from migd.core.frozen import frozen
 from migd.core.verdict import State, Verdict
 from migd.run.goal import Request
 from migd.run.outcome import Outcome
@@ -63,7 +63,7 @@ def _driver_may_come(host: Host) -> bool:
     return any(gpu.driver in ("", "nvidia") for gpu in sysfs.gpus(host))
 
 
-@dataclass(frozen=True)
+@frozen
 class Errand:
     occasion: Occasion
     request: Request
@@ -73,7 +73,7 @@ class Errand:
     only_debts: bool = False  # a failed change is not due again yet, so nothing but units and the drain is seen to
 
 
-@dataclass(frozen=True)
+@frozen
 class PassResult:
     verdict: Verdict | None  # None: the pass ended before it had anything to say
     retry: Retry = Retry.NEVER
@@ -104,26 +104,26 @@ class PassResult:
         return self.retry in passing and not self.disturbed
 
 
-@dataclass(frozen=True)
+@frozen
 class StepTaken:
     text: str
     shown: bool  # the steps of a mere look only show that the pass lives
 
 
-@dataclass(frozen=True)
+@frozen
 class Settled:
     """The work on the GPUs is over. The pass goes on only to see consumers come up."""
 
     result: PassResult
 
 
-@dataclass(frozen=True)
+@frozen
 class Finished:
     result: PassResult
     warned: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Crashed:
     cause: str
 

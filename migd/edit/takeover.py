@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from migd.core import labels, settings
 from migd.core.entries import Labels
 from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
+from migd.core.frozen import frozen
 from migd.core.model import Gpu
 from migd.core.planner import plan_node
 from migd.core.settings import MIG_MANAGER_FILES, MIG_MANAGER_FOLDER
@@ -43,7 +43,7 @@ _USUAL = ("nvidia-persistenced.service", "nvidia-fabricmanager.service", "nvidia
 _ENABLED_IN = ("multi-user.target.wants", "nvidia-gpu-reset.target.wants")  # `systemctl disable` removes these
 
 
-@dataclass(frozen=True)
+@frozen
 class Takeover:
     label: str
     mode_only: bool

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from migd.core.errors import BadInput, Busy, MigdError
+from migd.core.frozen import frozen
 from migd.core.pool import Place, Room, choices
 from migd.core.profiles import Name
 from migd.core.settings import Settings, spell_seconds
@@ -35,7 +36,7 @@ class Obstacle(NamedTuple):
     is_doubtful: bool = False  # the driver failed there, so whoever cannot wait may as well try
 
 
-@dataclass(frozen=True)
+@frozen
 class Floor:
     """The pool at one moment."""
 

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum
 from typing import NamedTuple
 
 from migd.core import labels, saved
 from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
@@ -60,7 +61,7 @@ class Proposal(NamedTuple):
 Proposer = Callable[[Inputs], Proposal]
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """What a caller asks for."""
 
@@ -90,7 +91,7 @@ class Request:
     booting: bool = False  # the boot is waiting for this run
 
 
-@dataclass(frozen=True)
+@frozen
 class Goal:
     request: Request
     kind: Kind

@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from migd.core.entries import Labels
 from migd.core.errors import BadInput, MigdError, Trouble, refuse
+from migd.core.frozen import frozen
 from migd.core.labels import Layout, find
 from migd.core.settings import CONF, CONFIG_FILE, CONFIG_FOLDER, DROP_INS, ENVIRONMENT, HOOKS_FILE, OWN_LABELS, Settings
 from migd.formats import conf, config
@@ -33,7 +34,7 @@ NUMBERED_LABEL = re.compile(r"(.+)-(?:set|undo)([0-9]{1,9})")  # as `set` and `u
 _parse_labels = lru_cache(maxsize=1)(config.parse)
 
 
-@dataclass(frozen=True)
+@frozen
 class Selection:
     """What the daemon is to keep in place."""
 

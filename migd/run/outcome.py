@@ -1,11 +1,12 @@
 """What came of a run, for each GPU and as a whole."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum
 
 from migd.consumers.protocol import News
 from migd.core.errors import Busy, GpuLost, MigdError, ModePending, NotReady, Trouble, exit_code, trouble_of
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Target
 from migd.core.verdict import Facts, State, judge
@@ -22,7 +23,7 @@ class Ending(Enum):
     LOST = "lost"  # the driver cannot reach it
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuResult:
     before: Gpu
     after: Gpu
@@ -45,7 +46,7 @@ class GpuResult:
         return self.touched and self.ending in (Ending.CHANGED, Ending.MODE_PENDING)
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     goal: Goal
     errors: tuple[MigdError, ...] = ()

@@ -4,11 +4,12 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from migd.consumers import units
 from migd.core.entries import is_listed, spell_device
 from migd.core.errors import GpuLost, Impossible, MigdError, Trouble
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, losses
 from migd.core.planner import Plan, Selected, plan_node
 from migd.core.seen import SeenGpu, SeenHolder
@@ -50,7 +51,7 @@ MIG_MANAGER_REASON = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Status:
     label: str
     source: str

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from migd.core import saved
@@ -16,6 +16,7 @@ from migd.core.errors import (
     RebootNeeded,
     errors_of,
 )
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, losses
 from migd.core.planner import Target
 from migd.core.verdict import Verdict
@@ -33,7 +34,7 @@ from migd.state.node import is_same_driver, present_driver_load, running_daemon
 from migd.system import log, process
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     outcome: Outcome  # of the goal
     verdict: Verdict  # on the selection

@@ -1,11 +1,12 @@
 """Everything that a change would take, found out before any of it is done. Nothing here changes the node."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from migd.core import blockers
 from migd.core.blockers import Impact, Inspection
 from migd.core.errors import Busy
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder, name_gpus
 from migd.core.planner import Change, Plan, Selected, plan_node
 from migd.gpu import holders
@@ -21,7 +22,7 @@ from migd.system.host import Host
 Batch = tuple[int, ...]  # one GPU, or those that share a reset
 
 
-@dataclass(frozen=True)
+@frozen
 class Survey:
     selected: Selected
     plan: Plan

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, Instance
 from migd.core.saved import Saved
 from migd.core.slices import Spot, spots_of, without_size
@@ -18,7 +19,7 @@ DRAFT = f"{store.STATE}/history-draft.json"  # the line for the run in progress,
 MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs takes about 4 KiB
 
 
-@dataclass(frozen=True)
+@frozen
 class Side:
     """A GPU before a change, or after it."""
 
@@ -28,7 +29,7 @@ class Side:
     pool: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuChange:
     index: int
     address: str
@@ -38,7 +39,7 @@ class GpuChange:
     ending: str
 
 
-@dataclass(frozen=True)
+@frozen
 class HistoryLine:
     """The fields are those of `migd history --json`."""
 
@@ -119,7 +120,7 @@ def parse(text: str) -> HistoryLine | None:
         return None
 
 
-@dataclass(frozen=True)
+@frozen
 class UndoPoint(RunRecord):
     """The last change that somebody chose."""
 
@@ -138,7 +139,7 @@ class UndoPoint(RunRecord):
     saving: str = ""  # the fingerprint that such a command was to save, in case it is killed just after it has
 
 
-@dataclass(frozen=True)
+@frozen
 class UndoDraft(UndoPoint):
     """What the undo point becomes if the run in progress changes a GPU."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from migd.core import saved
 from migd.core.errors import Trouble
+from migd.core.frozen import frozen
 from migd.core.model import Gpu
 from migd.core.saved import Saved
 from migd.state import store
@@ -65,7 +66,7 @@ class Down(Record):
         return Down(refused, [name for name in self.late if name not in names], self.targets if refused else [])
 
 
-@dataclass(frozen=True)
+@frozen
 class Closed(RunRecord):
     """The UUIDs of the GPUs on which no lease may begin, because a run is about to change them."""
 

@@ -1,9 +1,10 @@
 """Where migd keeps the slices' names: its own records, and the files that services read."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from migd.core.errors import MigdError
+from migd.core.frozen import frozen
 from migd.core.slices import NamedSlices, Spot, name_fault
 from migd.state import store
 from migd.system import files
@@ -12,7 +13,7 @@ from migd.system.host import Host
 FOLDER = f"{store.RUNTIME}/names"
 
 
-@dataclass(frozen=True)
+@frozen
 class _StoredName:
     name: str
     gpu: str
@@ -30,26 +31,26 @@ class _StoredName:
         return Spot(self.gpu, self.profile, self.start, self.compute_start)
 
 
-@dataclass(frozen=True)
+@frozen
 class _StoredNames(store.RunRecord):
     gpus: list[_StoredName] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class CurrentNames(_StoredNames):
     """The names of this boot. One whose slice is missing stays here with no UUID, in case the slice comes back."""
 
     PATHS = (f"{store.RUNTIME}/names.json",)
 
 
-@dataclass(frozen=True)
+@frozen
 class LastGoodNames(_StoredNames):
     """The names that go with the last good layout."""
 
     PATHS = (f"{store.STATE}/last-good-names.json",)
 
 
-@dataclass(frozen=True)
+@frozen
 class Parked(store.RunRecord):
     """Units that migd stopped, and that wait for a name to come back."""
 

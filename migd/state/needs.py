@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from migd.core.frozen import frozen
 from migd.state import store
 from migd.system import locks, process
 from migd.system.host import Host
 
 
-@dataclass(frozen=True)
+@frozen
 class Need:
     process: str
     gpus: list[str]  # the UUIDs of those that it will change

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from migd.core.errors import Trouble
+from migd.core.frozen import frozen
 from migd.core.saved import Saved
 from migd.core.seen import SeenGpu, SeenHolder
 from migd.state import store
@@ -15,7 +16,7 @@ if TYPE_CHECKING:  # `migd run` reads these records, and has no time for the pla
     from migd.core.labels import Layout
 
 
-@dataclass(frozen=True)
+@frozen
 class LastGood(RunRecord):
     """The selected layout as it last stood, with placements in creation order."""
 
@@ -31,7 +32,7 @@ class LastGood(RunRecord):
     wishes: Saved = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cards(RunRecord):
     """The cards that were here at the last good layout, with any that have left since and still count."""
 
@@ -41,13 +42,13 @@ class Cards(RunRecord):
     machine: str = ""  # the id of the node that had them
 
 
-@dataclass(frozen=True)
+@frozen
 class RebootGuard(RunRecord):
     PATHS = (f"{STATE}/reboot-guard.json",)
     tried: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class Roll(RunRecord):
     """A `switch --rolling` that has GPUs left to change. The daemon finishes it, whatever MIGD_ROLLING says."""
 
@@ -57,7 +58,7 @@ class Roll(RunRecord):
     user: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Applied(RunRecord):
     """What runs have done to the GPUs. A field that holds a load of the driver counts only during that load."""
 
@@ -72,7 +73,7 @@ class Applied(RunRecord):
     targets: dict[str, str] | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Switched(RunRecord):
     """The last switch that was saved, for those that still wait. Times are on the monotonic clock."""
 
@@ -82,7 +83,7 @@ class Switched(RunRecord):
     ended: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class StoredVerdict(RunRecord):
     """How the selection stood after the last look."""
 
@@ -101,7 +102,7 @@ class StoredVerdict(RunRecord):
     crashed: bool = False  # the daemon's pass died, so there is no fingerprint
 
 
-@dataclass(frozen=True)
+@frozen
 class Seen(RunRecord):
     """The GPUs as last observed, for `status` without root and for the consumers."""
 
@@ -111,7 +112,7 @@ class Seen(RunRecord):
     time: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Tally(RunRecord):
     PATHS = (f"{RUNTIME}/tally.json",)
     failures: int = 0

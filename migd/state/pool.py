@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from migd.core.errors import MigdError
+from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder, Instance
 from migd.core.pool import Place, Room
 from migd.core.seen import SeenHolder, SeenSlice
@@ -18,21 +19,21 @@ SOCKET = "/run/migd-pool.socket"
 PROBE = "/dev/nvidia-caps/migd-probe"  # it grants nothing, and every job's filter bars it
 
 
-@dataclass(frozen=True)
+@frozen
 class Pools(RunRecord):
     PATHS = (f"{RUNTIME}/pools.json",)
     gpus: list[str] = field(default_factory=list)  # by UUID
     driver: str = ""  # the load in which they were opened
 
 
-@dataclass(frozen=True)
+@frozen
 class Rooms(RunRecord):
     PATHS = (f"{RUNTIME}/pool-rooms.json",)
     rooms: list[Room] = field(default_factory=list)
     driver: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     """It is on record before its slice is made, and until that is destroyed, so that a crash leaks none."""
 
@@ -69,13 +70,13 @@ class Job:
         return replace(SeenHolder.of(self.as_holder(index)), until=self.until)
 
 
-@dataclass(frozen=True)
+@frozen
 class Jobs(RunRecord):
     PATHS = (f"{RUNTIME}/pool-jobs.json",)
     jobs: list[Job] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@frozen
 class Waiter:
     uid: int
     wanted: str  # as it was typed

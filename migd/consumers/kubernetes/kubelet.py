@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ from migd.consumers.kubernetes.objects import Pod
 from migd.consumers.kubernetes.offers import Offers
 from migd.consumers.kubernetes.podresources import Grant, Listing
 from migd.core.errors import ClusterOutage, MigdError, printable
+from migd.core.frozen import frozen
 from migd.state.cluster import KUBELET_ROOTS, has_kubelet
 from migd.system import files, procfs
 from migd.system.host import Host
@@ -37,7 +37,7 @@ _LOG_TAIL, _MOST_QUOTED = 8192, 400  # the Node's condition has room for 1000 ch
 _LOG_PREFIX = re.compile(r"^\S+ std(?:out|err) [FP] ?(?:[IWEF]\d{4} [^\]]*\] )?")
 
 
-@dataclass(frozen=True)
+@frozen
 class Kubelet:
     host: Host
     pid: int | None  # None if no such process was found

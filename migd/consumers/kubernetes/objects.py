@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
+
+from migd.core.frozen import frozen
 
 DEPLOY = "nvidia.com/gpu.deploy."
 PLUGIN_SWITCH = f"{DEPLOY}device-plugin"
@@ -35,7 +37,7 @@ class Setback(NamedTuple):
     container: str = ""  # the one that has exited, whose log may say more
 
 
-@dataclass(frozen=True)
+@frozen
 class Pod:
     namespace: str
     name: str

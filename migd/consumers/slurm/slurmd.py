@@ -6,10 +6,11 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from migd.consumers.slurm.parse import Line, parse_conf
+from migd.core.frozen import frozen
 from migd.system import files, procfs, trust
 from migd.system.host import SYSTEM_PATH, Host
 from migd.system.systemd import Systemd
@@ -21,7 +22,7 @@ _BUNDLE = re.compile(r"-([bcDhMsvZ]+)(.*)")  # options that take no value, and w
 _USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl")
 
 
-@dataclass(frozen=True)
+@frozen
 class Slurmd:
     """How slurmd is run, or how its unit would run it."""
 

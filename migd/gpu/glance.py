@@ -1,9 +1,13 @@
 """What runs on the GPUs now, as far as the driver tells anybody. Each GPU is opened only if it is asked about."""
 
+from typing import TYPE_CHECKING
+
 from migd.core.errors import DriverError, MigdError
-from migd.gpu.worker import Worker
 from migd.system import log
 from migd.system.host import Host
+
+if TYPE_CHECKING:
+    from migd.gpu.worker import Worker
 
 TIMEOUT = 10.0  # for each call; with persistence mode off, a GPU takes up to 3 s to attach
 _GONE = ("GPU_IS_LOST", "NOT_FOUND", "RESET_REQUIRED", "DRIVER_NOT_LOADED")
@@ -39,6 +43,8 @@ class Glance:
         return self._answers[address]
 
     def _ask(self, address: str) -> Processes | None:
+        from migd.gpu.worker import Worker  # not before now, since a request to the pool asks no driver
+
         try:
             self._worker = self._worker or Worker(self._host, TIMEOUT, attach=False)
             answer: Processes = self._worker.call("glance", address)

@@ -29,6 +29,7 @@ class Pools(RunRecord):
 @frozen
 class Rooms(RunRecord):
     PATHS = (f"{RUNTIME}/pool-rooms.json",)
+    IS_REMEMBERED = True  # it has every placement of every GPU, and each request to the pool reads it
     rooms: list[Room] = field(default_factory=list)
     driver: str = ""
 
@@ -118,7 +119,7 @@ def is_usable(gpu: Gpu) -> bool:
 
 def rooms(host: Host) -> list[Room]:
     stored = store.load(host, Rooms)
-    return stored.rooms if stored.rooms and stored.driver == present_driver_load(host) else []
+    return list(stored.rooms) if stored.rooms and stored.driver == present_driver_load(host) else []
 
 
 def save_rooms(host: Host, new: Sequence[Room]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from enum import Enum
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -25,6 +26,7 @@ class Record:
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     PATHS: ClassVar[tuple[str, ...]]  # the first that can be written is used
+    IS_REMEMBERED: ClassVar[bool] = False  # the same bytes give the same object, which is not checked anew
 
 
 class RunRecord(Record):
@@ -59,9 +61,10 @@ def load(host: Host, kind: type[R]) -> R:
 def _read(host: Host, kind: type[R]) -> R:
     for path in map(host.path, reversed(kind.PATHS)):
         try:
-            data = json.loads(files.content(path))
+            content = files.content(path)
+            data = json.loads(content)
             if not _is_newer(path, data):
-                return checked(kind, data)
+                return cast(R, _remembered(cast(type, kind), content)) if kind.IS_REMEMBERED else checked(kind, data)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
@@ -69,6 +72,11 @@ def _read(host: Host, kind: type[R]) -> R:
         except (ValueError, RecursionError) as error:
             log.warning(f"ignoring {path}, which is damaged: {error}")
     return kind()
+
+
+@lru_cache(maxsize=1)
+def _remembered(kind: type[Record], content: bytes) -> Record:
+    return checked(kind, json.loads(content))
 
 
 def checked(kind: type[T], data: Any) -> T:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bench import misses, report
 
-RUNS = 21
+RUNS, ROUNDS = 21, 5
 SLICES = 56
 GPUS = "8xh100-80gb"
 MIGD = [sys.executable, "-m", "migd"]
@@ -102,10 +102,14 @@ def measure_the_pool(folder: Path) -> None:
     try:
         guest.set_up(build("deb", folder), GPUS)
         guest.write("/root/timed.py", TIMED)
-        guest.sh("migd switch all-1g.10gb; migd status --wait")
-        lease = float(guest.sh("python3 /root/timed.py"))
-        guest.sh("migd switch all-pool; migd status --wait; migd run 10gb -- true")
-        request = float(guest.sh("python3 /root/timed.py"))
+        leases, requests = [], []
+        for _ in range(ROUNDS):  # in turns, since a shared machine's speed drifts
+            guest.sh("migd switch all-1g.10gb; migd status --wait")
+            leases.append(float(guest.sh("python3 /root/timed.py")))
+            guest.sh("migd switch all-pool; migd status --wait; migd run 10gb -- true")
+            requests.append(float(guest.sh("python3 /root/timed.py")))
+        print("by round:", *(f"{one:.3f}/{other:.3f}" for one, other in zip(leases, requests, strict=True)))
+        lease, request = statistics.median(leases), statistics.median(requests)
         print(f"without the driver's time, a lease takes {lease:.3f} s and a request to the pool {request:.3f} s")
         report("a request to the pool, against a lease", request / lease, "x", 1.5)
 

@@ -1,6 +1,6 @@
 """GPUs, slices and holders as migd stores them and tells others of them. The fields are those of the JSON output."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 
 from migd.core.frozen import frozen
 from migd.core.model import Holder
@@ -27,10 +27,11 @@ class SeenHolder:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class SeenSlice:
     """A MIG device, or with no UUID, a GPU instance that has none."""
 
+    _: KW_ONLY
     name: str | None = None
     profile: str
     start: int
@@ -48,8 +49,9 @@ class SeenSlice:
         return f"{self.profile} at slice {self.start}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class SeenGpu:
+    _: KW_ONLY
     index: int
     address: str
     uuid: str

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from enum import Enum
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -37,6 +36,7 @@ R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
 _kept: dict[type[Record], Record] | None = None
+_remembered: dict[type[Record], tuple[bytes, Record]] = {}
 
 
 @contextmanager
@@ -62,9 +62,15 @@ def _read(host: Host, kind: type[R]) -> R:
     for path in map(host.path, reversed(kind.PATHS)):
         try:
             content = files.content(path)
+            last_content, last_record = _remembered.get(kind, (None, None))
+            if content == last_content:
+                return cast(R, last_record)
             data = json.loads(content)
             if not _is_newer(path, data):
-                return cast(R, _remembered(cast(type, kind), content)) if kind.IS_REMEMBERED else checked(kind, data)
+                record = checked(kind, data)
+                if kind.IS_REMEMBERED:
+                    _remembered[kind] = content, record
+                return record
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
@@ -72,11 +78,6 @@ def _read(host: Host, kind: type[R]) -> R:
         except (ValueError, RecursionError) as error:
             log.warning(f"ignoring {path}, which is damaged: {error}")
     return kind()
-
-
-@lru_cache(maxsize=1)
-def _remembered(kind: type[Record], content: bytes) -> Record:
-    return checked(kind, json.loads(content))
 
 
 def checked(kind: type[T], data: Any) -> T:

@@ -17,7 +17,7 @@ def test_every_model_is_partitioned_and_a_second_apply_touches_nothing(node, dri
         4,
         4,
         3,
-        *[4] * 10,
+        *[4] * 11,
         3,
         *[4] * 6,
         2,

@@ -270,8 +270,9 @@ class Bench:
                     name, computes = (what, None) if isinstance(what, str) else what
                     profile = next(each for each in nodes.model_of(card).profiles if each.name == name)
                     made = rules.create_instance(self.sim, card, profile.id, start, profile.size)
-                    for enum, at in [(profile.computes[-1].enum, 0)] if computes is None else computes:
-                        size = next(each.size for each in profile.computes if each.enum == enum)
+                    kinds = rules.compute_kinds(card, profile)
+                    for enum, at in [(kinds[-1].enum, 0)] if computes is None else computes:
+                        size = next(each.size for each in kinds if each.enum == enum)
                         rules.create_compute(self.sim, card, made, enum, at, size)
 
     def card(self, gpu=0):
@@ -340,7 +341,7 @@ class Bench:
         def names(card):
             for instance in card["instances"]:
                 profile = rules.profile_of(card, instance["profile"])
-                slices = {kind.enum: kind.slices for kind in profile.computes}
+                slices = {kind.enum: kind.slices for kind in rules.compute_kinds(card, profile)}
                 yield from [profile.device_name(slices[each["enum"]]) for each in instance["computes"]] or ["empty"]
 
         return [dict(Counter(names(card))) if card["mode"] else None for card in self.sim.read()["cards"]]

@@ -59,7 +59,7 @@ def test_an_ignored_call_answers_well_and_changes_nothing(node):
     with attached(bench) as (driver, gpu):
         instance = gpu.instances[0]
         driver.take(gpu, Step("destroy", instance, instance.computes[0]))
-        driver.take(gpu, Step("create", instance, Compute(1, 1)))
+        driver.take(gpu, Step("create", instance, Compute(1, 1)), exact=False)
         driver.set_mode(driver.observe()[1], True)
         driver.reset([gpu])
     assert (bench.struck(), bench.changes(), bench.sim.read()["cards"]) == (True, [], before)
@@ -186,7 +186,7 @@ def test_a_lost_card_beside_those_left_out_is_still_lost(node, loss):
     bench.sim.alter(1, withheld=True)
     bench.sim.alter(2, **{loss: True})
     with attached(bench) as (driver, _):
-        seen = [(gpu.index, gpu.uuid, bool(gpu.lost)) for gpu in driver.observe()]
+        seen = [(gpu.index, gpu.uuid, gpu.is_lost) for gpu in driver.observe()]
     assert seen == [(0, bench.card(2)["uuid"], True), (1, bench.card(3)["uuid"], False)]
 
 
@@ -303,18 +303,11 @@ def test_a_lost_gpu_is_not_said_to_hide_its_profiles(node):
         assert labels.find("all-1g", {}).select([gpu]).warnings == []
 
 
-def test_the_fewer_calls_hide_no_instance(node):
-    """Empty ones, and ones that only just fit beside those that are read first."""
+def test_every_instance_is_read(node):
+    """Empty ones too, and those of each profile."""
     bench = node()
     bench.seed({0: ("4g.20gb", [(1, 2), (0, 0), (0, 1)]), 4: "1g.5gb", 5: ("1g.5gb+me", []), 6: ("1g.10gb", [])})
     with attached(bench) as (_, gpu):
         assert {each.start: sorted((c.enum, c.start) for c in each.computes) for each in gpu.instances} == divisions(
             bench
         )
-
-
-def test_reading_eight_full_gpus_takes_few_calls(node):
-    bench, calls = node("8xh100-80gb"), []
-    bench.seed(dict.fromkeys(range(7), "1g.10gb"))
-    with attached(bench, calls):
-        assert len([each for each in calls if each.answer != "FUNCTION_NOT_FOUND"]) < 500

@@ -13,8 +13,12 @@ import pytest
 from harness import BALANCED_AT, eventually
 
 from migd.core import catalogue
+from migd.core.errors import DriverError
+from migd.gpu import grants, reader
 from migd.qualify import checks, job, readings, report, run
 
+READ_ONLY = readings.READINGS | {readings.USERS_LOOK: readings.a_user_sees_the_slices}
+ASSUMPTIONS = checks.CHECKS | READ_ONLY
 YES = "erase GPU 0\n"
 DIVIDED = {0: ("3g.20gb", [(0, 2), (1, 0)]), 4: "2g.10gb", 6: ("1g.5gb", [])}
 
@@ -37,7 +41,7 @@ def written(bench):
 def results(bench, verdict):
     """The names of the checks that had this result."""
     found = re.findall(rf"(?m)^\| ([^|]*) \| {verdict} \|", written(bench))
-    return [(checks.CHECKS | readings.READINGS)[assumption].__name__ for assumption in found]
+    return [ASSUMPTIONS[assumption].__name__ for assumption in found]
 
 
 def standing(bench, gpu=0):
@@ -87,7 +91,10 @@ def test_other_architectures_pass_and_get_mig_turned_off_again(node, start, mode
             {"quirks": ["last-fit"], "answers": {"GpuInstanceCreateComputeInstanceWithPlacement": "NOT_SUPPORTED"}},
             ["the_placement_calls_work"],
         ),
-        ({"answers": {"DeviceGetComputeRunningProcesses": "NOT_SUPPORTED"}}, ["a_job_is_listed"]),
+        (
+            {"answers": {"DeviceGetComputeRunningProcesses": "NOT_SUPPORTED"}},
+            ["a_job_is_listed", "a_user_gets_a_lease"],
+        ),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
@@ -102,6 +109,35 @@ def test_a_call_that_does_nothing_is_a_contradiction(node, start):
     bench = node("rtx-pro-4500")
     bench.fault("ignore", on="create-ci")
     assert (start(bench).wait().code, results(bench, "contradicted")) == (1, ["every_placement_works"])
+
+
+def test_the_full_test_finds_a_session_that_has_no_gpus_for_users(node, start, monkeypatch):
+    def no_gpus(library, address):
+        raise DriverError("there is no such GPU", "NOT_FOUND")
+
+    monkeypatch.setattr(reader, "jobs_by_device", no_gpus)
+    bench = node("rtx-pro-4500")
+    assert start(bench).wait().code == 1
+    assert results(bench, "contradicted") == ["a_user_gets_a_lease"]
+
+
+def test_the_full_test_finds_a_release_that_locks_root_out(node, start, monkeypatch):
+    def remove_too_early(host, job):
+        for name in job.grants:
+            host.path(name).unlink()
+
+    monkeypatch.setattr(grants, "take_back", remove_too_early)
+    bench = node("rtx-pro-4500")
+    assert start(bench).wait().code == 1
+    assert results(bench, "contradicted") == ["a_pool_job_is_released"]
+
+
+def test_read_only_finds_that_a_user_sees_nothing(node, monkeypatch):
+    monkeypatch.setattr(reader, "jobs_by_device", lambda library, address: {})
+    bench = node()
+    bench.seed(BALANCED_AT)
+    assert read_only(bench).code == 1
+    assert results(bench, "contradicted") == ["a_user_sees_the_slices"]
 
 
 def test_differences_from_the_catalogue_are_listed(node, start):
@@ -245,7 +281,7 @@ def test_read_only_runs_beside_a_job_on_any_gpu_and_changes_nothing(node):
     before = migd_files(bench)
     result = read_only(bench)
     assert result.code == 0, written(bench)
-    assert set(results(bench, "confirmed")) == {reading.__name__ for reading in readings.READINGS.values()}
+    assert set(results(bench, "confirmed")) == {reading.__name__ for reading in READ_ONLY.values()}
     assert (bench.changes(), bench.attached(), running.poll(), migd_files(bench)) == ([], [], None, before)
     assert re.findall("(?m)^## GPU (.*)", written(bench)) == ["0", "1", "2"]
     assert "on the simulator" in result.said
@@ -296,6 +332,4 @@ def test_the_full_test_needs_a_gpu_to_be_named(node):
 def test_the_manual_lists_every_assumption_and_every_derived_model():
     page = (Path(__file__).parents[1] / "docs/hardware.md").read_text()
     derived = [key for key, model in catalogue.models().items() if model.derived]
-    assert [
-        words for words in (*checks.CHECKS, *readings.READINGS, *derived, run.CHECKPOINT) if words not in page
-    ] == []
+    assert [words for words in (*ASSUMPTIONS, *derived, run.CHECKPOINT) if words not in page] == []

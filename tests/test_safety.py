@@ -81,7 +81,9 @@ def test_a_lasting_fault_at_any_step_ends_in_the_old_or_the_new_layout(node, nam
                 result.err,
             )
         else:
-            assert (error, bench.layout()) == ("crash", [TRANSITIONS[name][1]])
+            # In a divided instance, "in use" may be a clash of placements, which earns a second plan.
+            assert error == "crash" or (error, name) == ("IN_USE", "divide")
+            assert bench.layout() == [TRANSITIONS[name][1]]
         assert not journal(bench).exists()
 
 

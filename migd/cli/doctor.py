@@ -17,7 +17,7 @@ from migd.core import blockers, catalogue
 from migd.core.blockers import Impact, Inspection
 from migd.core.errors import BadInput, ClusterOutage, DriverError, MigdError, RebootNeeded
 from migd.core.labels import DISPLAY_MODE
-from migd.core.model import Gpu, devices, losses, name_gpus
+from migd.core.model import Fault, Gpu, devices, name_gpus
 from migd.core.settings import SCHEDULER_UNITS
 from migd.core.slices import slice_unit
 from migd.gpu import cards, holders, inventory
@@ -40,6 +40,11 @@ _DRIVER_REMEDIES = {
     "LIBRARY_NOT_FOUND": "install the NVIDIA driver with its libraries",
     "DRIVER_NOT_LOADED": "run `modprobe nvidia`, and see `dmesg` if that fails",
     "NO_PERMISSION": "run migd on the host, outside any container, with the capability CAP_SYS_ADMIN",
+}
+_FAULT_REMEDIES = {
+    Fault.LOST: (Level.FAIL, "see `dmesg` for an Xid, then reboot; MIGD_IGNORE_GPUS retires a card"),
+    Fault.UNREADABLE: (Level.FAIL, "see `dmesg`; `migd switch all-disabled` tries to clear the GPU, as a reboot does"),
+    Fault.OUT_OF_REACH: (Level.WARN, "run this on the host itself, outside any job"),
 }
 
 
@@ -70,6 +75,7 @@ def doctor(context: Context) -> int:
         *_other_drivers(machine),
         *_modes([gpu for gpu in gpus if not gpu.ignored]),
         *_empty_gpus(machine, [gpu for gpu in gpus if not gpu.ignored]),
+        *_unused_sms([gpu for gpu in gpus if not gpu.ignored]),
         *_catalogue(reports),
         _mig_manager(machine),
     ]
@@ -104,28 +110,30 @@ def _driver(machine: Machine) -> tuple[str | None, tuple[Gpu, ...], list[Finding
             version, gpus = machine.driver.version(), machine.observe()
     except MigdError as error:
         return None, (), [Finding("driver", Level.FAIL, str(error), _remedy_for(error))]
-    capable = sum(gpu.mode is not None and not gpu.lost for gpu in gpus)
+    capable = sum(gpu.mode is not None and not gpu.fault for gpu in gpus)
     text = f"version {version}; {output.plural(len(gpus), 'GPU')}, {capable} with MIG"
     found = [
         Finding("driver", Level.OK, text)
         if capable
         else Finding("driver", Level.WARN, text, "MIG needs a GPU that has it")
     ]
-    if (major := version.partition(".")[0]).isdecimal() and int(major) < 535:
+    release = tuple(map(int, re.findall(r"[0-9]+", version)[:2]))
+    if release and release < (535,):
         found.append(Finding("driver", Level.WARN, "migd is written for R535 and later", "upgrade the driver"))
+    elif release and release < (535, 104):
+        text = "drivers before 535.104 can list processes that do not exist, and a change then waits for them"
+        found.append(Finding("driver", Level.WARN, text, "upgrade the driver"))
     if (displays := [gpu.index for gpu in gpus if gpu.display_mode]) and not capable:
         cause, _, remedy = DISPLAY_MODE.partition("; ")
         found[0] = Finding("driver", Level.WARN, f"{text}; {name_gpus(displays)} {cause}", remedy)
-    lost = losses(gpus)
-    return (
-        version,
-        gpus,
-        found
-        + [
-            Finding("driver", Level.FAIL, loss, "see `dmesg` for an Xid, then reboot; MIGD_IGNORE_GPUS retires a card")
-            for loss in lost
-        ],
-    )
+    for gpu in (gpu for gpu in gpus if not gpu.ignored):
+        if gpu.fault_kind:
+            level, remedy = _FAULT_REMEDIES[gpu.fault_kind]
+            found.append(Finding("driver", level, f"{gpu}: {gpu.fault}", remedy))
+        elif gpu.jobs_unknown:
+            text = f"{gpu}: its jobs cannot be listed, so whoever has it open counts as one: {gpu.jobs_unknown}"
+            found.append(Finding("driver", Level.WARN, text, "see `dmesg`"))
+    return version, gpus, found
 
 
 def _remedy_for(error: MigdError) -> str:
@@ -205,13 +213,27 @@ def _other_drivers(machine: Machine) -> Iterator[Finding]:
 
 
 def _empty_gpus(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    empty = [gpu.index for gpu in gpus if gpu.mode and not (gpu.lost or gpu.is_pool or devices(gpu.instances))]
+    empty = [gpu.index for gpu in gpus if gpu.mode and not (gpu.fault or gpu.is_pool or devices(gpu.instances))]
     if empty:
         text = f"{name_gpus(empty)}: MIG is on with no instances, so CUDA finds no device there"
         if machine.settings.mode_only:
             yield Finding("mode", Level.WARN, text, "check the program that is to make the instances")
         else:
             yield Finding("mode", Level.WARN, text, "`migd switch` to a label with instances, or to all-disabled")
+
+
+def _unused_sms(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        short = [
+            f"the {instance.profile.device_name(compute.slices)} at slice {instance.start} "
+            f"has {compute.sm} of its {compute.best_sm} SMs"
+            for instance in gpu.instances
+            for compute in instance.computes
+            if compute.sm < compute.best_sm
+        ]
+        if short:
+            text = f"{gpu}: {', '.join(short)}, as nvidia-mig-parted makes such a slice"
+            yield Finding("slices", Level.WARN, text, "a selected layout gets them all at the next boot")
 
 
 def _cdi(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:

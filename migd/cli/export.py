@@ -6,7 +6,7 @@ from pathlib import Path
 from migd.cli.context import Context
 from migd.consumers.slurm import gres
 from migd.core.errors import BadInput, MigdError, printable, quote
-from migd.core.model import losses
+from migd.core.model import faults
 from migd.formats import checkpoint as checkpoints
 from migd.formats import export as configs
 from migd.gpu import inventory
@@ -24,7 +24,7 @@ def export(context: Context) -> int:
         raise BadInput("--short-types is for Slurm, so it needs -o gres")
     gpus = context.gpus()
     if output_format == "gres":
-        notes = [f"{gpu} is left out: {gpu.lost}" for gpu in gpus if gpu.lost]
+        notes = [f"{gpu} is left out: {gpu.fault}" for gpu in gpus if gpu.fault]
         seen = inventory.describe(context.host, gpus)
         notes += gres.empty_gpu_warnings(seen)
         text = gres.render(seen, short_types)
@@ -37,15 +37,15 @@ def export(context: Context) -> int:
         if output_format != "json":
             print(f"# {printable(note)}")
     print(text, end="")
-    return int(any(gpu.lost and not gpu.ignored for gpu in gpus))
+    return int(any(gpu.fault and not gpu.ignored for gpu in gpus))
 
 
 def generate_config(context: Context) -> None:
     output_format = _format(context, "yaml", "json")
     gpus = context.gpus()
     for gpu in gpus:
-        if gpu.lost or (gpu.mode is not None and not gpu.profiles):
-            log.warning(f"{gpu} is left out: {gpu.lost or 'the driver lists its profiles only while MIG is on'}")
+        if gpu.fault or (gpu.mode is not None and not gpu.profiles):
+            log.warning(f"{gpu} is left out: {gpu.fault or 'the driver lists its profiles only while MIG is on'}")
     labels = configs.generated(gpus)
     if not labels:
         raise MigdError("no GPU here has MIG")
@@ -57,7 +57,7 @@ def checkpoint(context: Context) -> None:
     if not file:
         raise BadInput("checkpoint needs a file to write: -f FILE")
     gpus = context.gpus()
-    if lost := losses(gpus):
+    if lost := faults(gpus):
         raise MigdError("\n".join(lost))
     _write(file, json.dumps(checkpoints.document(gpus)) + "\n")
     (log.info if file == "-" else print)("MIG configuration checkpointed successfully")

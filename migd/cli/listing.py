@@ -53,10 +53,10 @@ def by_model(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
     """The GPUs whose profiles are known, with equal ones together."""
     groups: dict[object, list[Gpu]] = {}
     for gpu in gpus:
-        if gpu.profiles and not gpu.lost:
+        if gpu.profiles and not gpu.fault:
             groups.setdefault((gpu.name, tuple((profile.name, profile.id) for profile in gpu.profiles)), []).append(gpu)
         elif gpu.mode is not None:
-            log.warning(f"{gpu} is left out: {gpu.lost or 'the driver lists its profiles only while MIG is on'}")
+            log.warning(f"{gpu} is left out: {gpu.fault or 'the driver lists its profiles only while MIG is on'}")
     if not groups and (displays := [gpu.index for gpu in gpus if gpu.display_mode]):
         raise MigdError(f"{name_gpus(displays)} {labels.DISPLAY_MODE}")
     if not groups:

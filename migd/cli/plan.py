@@ -6,7 +6,7 @@ from migd.cli import output
 from migd.cli.context import Context
 from migd.core import blockers, capacity
 from migd.core.errors import Busy, printable
-from migd.core.model import Holder, Instance, describe_holders, devices, losses, name_gpus, summarise
+from migd.core.model import Holder, Instance, describe_holders, devices, faults, name_gpus, summarise
 from migd.core.planner import Change
 from migd.core.profiles import parse_name
 from migd.core.seen import SeenHolder
@@ -55,7 +55,8 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
         "renamings": renamings,
         "gpus": [_gpu(change, found, jobs, named_now, named) for change in found.plan.selected],
         "untouched": sorted({gpu.index for gpu in found.plan.gpus} - set(found.plan.indexes)),
-        "lost": losses(found.plan.lost),
+        "lost": faults(gpu for gpu in found.plan.faulty if gpu.is_lost),
+        "unreadable": faults(gpu for gpu in found.plan.gpus if gpu.index in found.plan.indexes and not gpu.is_lost),
         "resets": resets,
         "stop_units": list(dict.fromkeys(unit.name for unit in (*found.inspection.stops, *stops))),
         "restart_units": found.inspection.restart_units,
@@ -71,7 +72,7 @@ def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = Fa
         _show(data, describe_holders(found.blockers))
     if exit_code and found.blockers:
         return Busy.exit_code
-    return int(bool(found.plan.lost or (exit_code and data["changes"])))
+    return int(bool(found.plan.faulty or (exit_code and data["changes"])))
 
 
 def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, then: NamedSlices) -> dict[str, Any]:
@@ -158,7 +159,7 @@ def _show(data: dict[str, Any], in_the_way: list[str]) -> None:
     for head, text in lines.items():
         if text:
             output.say(text, f"{head}: ")
-    for text in (*in_the_way, *data["lost"]):
+    for text in (*in_the_way, *data["lost"], *data["unreadable"]):
         output.say(text, "In the way: ", "red")
 
     for text in data["advice"]:

@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from migd.core import sizes
 from migd.core.errors import BadInput, quote
@@ -17,13 +18,17 @@ from migd.state.node import Cards, is_same_driver
 from migd.system import files, log, sysfs
 from migd.system.host import Host
 
+if TYPE_CHECKING:
+    from migd.core.settings import Settings
+
 POOL_WAIT = 86400.0
 NOT_EXECUTABLE, NOT_FOUND = 126, 127  # as in the shell
 
 
 def run(options: Namespace, host: Host) -> int:
     """Become the command, so that its streams, signals and exit status need no passing on. Returns only if it fails."""
-    picker, began = Picker(host, options.slice, partial(_is_coming, host)), time.monotonic()
+    picker = Picker(host, options.slice, partial(_is_coming, host), partial(_settings, host))
+    began = time.monotonic()
 
     def is_for_the_pool(wanted: Wanted) -> bool:
         return wanted.size is not None and pool.exists(host)
@@ -54,6 +59,12 @@ def _from_the_pool(host: Host, word: str, patience: float, limit: float) -> dict
     else:
         from migd.pool.client import request
     return request(host, word, patience, limit)
+
+
+def _settings(host: Host) -> "Settings":
+    from migd.run.inputs import Inputs
+
+    return Inputs(host).command_settings
 
 
 def _is_coming(host: Host, name: str, has_other_meaning: bool) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.labels import DISPLAY_MODE
-from migd.core.model import name_gpus, summarise
+from migd.core.model import OUT_OF_REACH, name_gpus, summarise
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
@@ -34,7 +34,7 @@ def status(context: Context) -> int:
     found = process.wait_until(settled, options.wait, POLL) if options.wait else None
     found = found or assess(context.host, os.environ)
     verdict = found.verdict
-    found = replace(found, gpus=with_users(context.host, found))
+    found = replace(found, gpus=with_users(context.host, found, context.inputs.command_settings))
     line = [
         {"user": holders.user_name(context.host, waiter.uid), "wanted": waiter.wanted, "since": waiter.since}
         for waiter in pool.waiters(context.host)
@@ -88,6 +88,8 @@ def _show_gpus(host: Host, found: Status, largest: int | None) -> None:
         output.say(f"{name_gpus(screens)} {DISPLAY_MODE}", "Note:     ")
     if any(article.users is None for article in stock.articles(found.gpus)):
         output.say("the GPUs are as migd last saw them, and who uses them without a lease is unknown", "Note:     ")
+    if barred := [gpu.index for gpu in found.gpus if any(map(host.is_barred, gpu.device_files()))]:
+        output.say(f"{name_gpus(barred)}: {OUT_OF_REACH}", "Note:     ")
     if largest is not None:
         output.say(f"the largest size that is free is {largest}gb" if largest else "full", "Pool:     ")
     if found.privileged:
@@ -105,15 +107,19 @@ def _show_to_a_user(host: Host, gpus: Sequence[SeenGpu], has_pool: bool) -> None
     if free or not has_pool:
         output.say(summarise(free) if free else "no unnamed slice or whole GPU", "Free:     ")
     rows = _who_has_what(gpus)
-    rows += [(gpu.index, "whole GPU", "-", "-", "-", "lost" if gpu.lost else "ignored") for gpu in _unusable(gpus)]
+    rows += [(gpu.index, "whole GPU", "-", "-", "-", _fault(gpu) or "ignored") for gpu in _unusable(gpus)]
     if rows:
         columns = zip(("GPU", "slice", "name", "since", "until", "user"), *rows, strict=True)
         print()
         output.table([*zip(*(column for column in columns if set(column[1:]) != {"-"}), strict=True)])
 
 
+def _fault(gpu: SeenGpu) -> str:
+    return "lost" if gpu.lost else "unreadable" if gpu.unreadable else ""
+
+
 def _unusable(gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
-    return [gpu for gpu in gpus if gpu.lost or gpu.ignored]
+    return [gpu for gpu in gpus if gpu.fault or gpu.ignored]
 
 
 def _who_has_what(gpus: Sequence[SeenGpu]) -> list[tuple[object, ...]]:
@@ -156,7 +162,7 @@ def _since(users: Sequence[SeenHolder]) -> str:
 
 def _show_gpu(gpu: SeenGpu) -> None:
     modes = {None: "display mode, so no MIG" if gpu.display_mode else "no MIG", True: "MIG on", False: "MIG off"}
-    mode = "lost" if gpu.lost else modes[gpu.mig]
+    mode = _fault(gpu) or modes[gpu.mig]
     facts = [gpu.name, gpu.address, *([] if gpu.numa_node is None else [f"NUMA {gpu.numa_node}"]), mode]
     if gpu.pool:
         facts.append("pool")
@@ -165,6 +171,8 @@ def _show_gpu(gpu: SeenGpu) -> None:
     if gpu.mig != gpu.mig_pending:
         facts.append(f"{'on' if gpu.mig_pending else 'off'} after a reset")
     output.say(f"GPU {gpu.index}: {', '.join(facts)}", colour="bold")
+    if gpu.unreadable:
+        output.say(gpu.unreadable, "  ")
     is_too_wide = False
     if gpu.slices:
         rows = [
@@ -187,7 +195,7 @@ def _show_gpu(gpu: SeenGpu) -> None:
     if gpu.users:
         used = (f"PID {user.pid} ({user.command}, {user.owner}, since {_since([user])})" for user in gpu.users)
         output.say(", ".join(used), "  used by ")
-    elif gpu.users is None and not gpu.slices and not gpu.lost:
+    elif gpu.users is None and not gpu.slices and not gpu.fault:
         output.say("unknown", "  users: ")
 
 

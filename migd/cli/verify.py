@@ -8,7 +8,7 @@ from migd.cli.context import Context
 from migd.core import catalogue, labels
 from migd.core.entries import Entry, Labels
 from migd.core.errors import BadInput, Impossible, MigdError, refuse
-from migd.core.model import Gpu, devices, losses, summarise
+from migd.core.model import Gpu, devices, faults, summarise
 from migd.core.planner import Change, grouped, plan_node
 from migd.formats import conf, config
 from migd.run import inputs
@@ -31,13 +31,15 @@ def assert_applied(context: Context) -> None:
     differences: dict[tuple[str, str, str], list[int]] = {}
     for change in plan.changes:
         differences.setdefault(("", change.gpu.name, _difference(change)), []).append(change.gpu.index)
-    if found := grouped(differences) + losses(plan.lost):
+    if found := grouped(differences) + faults(plan.faulty):
         raise MigdError("\n".join([f"{request.label} is not currently applied", *found]))
     subject = "mode settings from configuration" if request.mode_only else "configuration"
     print(f"Selected MIG {subject} currently applied")
 
 
 def _difference(change: Change) -> str:
+    if change.gpu.fault:
+        return change.gpu.fault
     if change.switches_mode:
         return f"MIG is {'on' if change.gpu.mode else 'off'}"
     if change.sets_mode:

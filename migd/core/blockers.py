@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, Holder
+from migd.core.model import Fault, Gpu, Holder, known_devices
 from migd.core.planner import Change, Target
 from migd.core.settings import PERSISTENCED, SCHEDULER_UNITS
 
@@ -25,6 +25,11 @@ class Impact:
     holders: tuple[Holder, ...]  # every process that has a GPU open
     targets: Mapping[int, Target] = field(default_factory=dict)  # by index, also of selected GPUs that do not change
     second_look: bool = False  # the way has been cleared, so nothing more will be stopped
+
+    @property
+    def needs_reset(self) -> bool:
+        """Also where migd is to skip its own, since the driver then tries one."""
+        return bool(self.resets) or any(change.needs_reset for change in self.changes)
 
     @property
     def whole_gpus(self) -> list[int]:
@@ -188,8 +193,10 @@ def _locate(allocation: Allocation, gpus: Sequence[Gpu]) -> list[Holder]:
     if allocation.devices is None:
         return [Holder(None, allocation.who, job=True)]
     found = []
+    unplaced = allocation.devices - known_devices(gpus)
     for gpu in gpus:
-        if gpu.uuid in allocation.devices:
+        # The slices of an unreadable GPU are unknown, so one that is on no other GPU may be there.
+        if gpu.uuid in allocation.devices or (unplaced and gpu.fault_kind is Fault.UNREADABLE):
             found.append(Holder(gpu.index, allocation.who, job=True))
         for instance in gpu.instances:
             device = f"{instance.profile.name} at slice {instance.start}"

@@ -109,8 +109,12 @@ class DriverError(MigdError):
             self.trouble = Trouble.NO_DRIVER
 
 
-class GpuLost(DriverError):
-    """A selected GPU cannot be reached."""
+class GpuFault(DriverError):
+    """A selected GPU is lost, or cannot be read."""
+
+
+class OutOfReach(MigdError):
+    """This process may not open some GPU. What it sees says nothing of the node, and must not be recorded."""
 
 
 class DriverHung(MigdError):

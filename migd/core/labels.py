@@ -146,7 +146,7 @@ def _select_builtin(label: str, gpus: Sequence[Gpu]) -> Selected:
             targets[gpu.index] = Target(label != "all-disabled", {}, pool=label == ALL_POOL)
         elif not gpu.profiles:
             targets[gpu.index] = Target(True)  # the driver shows them once MIG is on
-            if not gpu.lost:
+            if not gpu.fault:
                 notes.setdefault((label, gpu.name, _FIT_UNKNOWN), []).append(gpu.index)
         else:
             try:
@@ -265,7 +265,7 @@ def _target(entry: Entry, gpu: Gpu) -> tuple[Target, list[str], list[str]]:
     """An entry's target for one GPU, with warnings and problems."""
     named = tuple(named.on_gpu(gpu.layout_index) for named in entry.slice_names)
     if entry.counts and not gpu.profiles:
-        return Target(True, origin=entry.origin, names=named, pool=entry.pool), [] if gpu.lost else [_FIT_UNKNOWN], []
+        return Target(True, origin=entry.origin, names=named, pool=entry.pool), [] if gpu.fault else [_FIT_UNKNOWN], []
     wanted: dict[Profile, Sizes] = {}
     notes, problems = [], []
     for kind, count in entry.counts:

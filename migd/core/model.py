@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
 from migd.core.frozen import frozen
 
 MOST_JOBS_NAMED = 8  # one on each GPU of a usual node
 MOST_OWNERS_NAMED = 4
+OUT_OF_REACH = "out of reach from here, as in a job or a container that was given other devices"
 
 
 def bits(start: int, size: int) -> int:
@@ -55,6 +57,8 @@ class Compute(NamedTuple):
     enum: int | None = None
     id: int | None = None
     uuid: str = ""
+    sm: int = 0
+    best_sm: int = 0  # what migd would get in its place, if the GPU instance offers several profiles of this size
 
     @property
     def place(self) -> tuple[int, int]:
@@ -90,6 +94,14 @@ class DriverCall(NamedTuple):
     seconds: float
 
 
+class Fault(Enum):
+    """Why there is no whole reading of a GPU."""
+
+    LOST = "lost"  # the driver cannot reach it
+    UNREADABLE = "unreadable"  # it is there, and a call has failed
+    OUT_OF_REACH = "out of reach"  # this process may not open it, as under a job's device filter
+
+
 @frozen
 class Gpu:
     index: int
@@ -103,15 +115,18 @@ class Gpu:
     mode: bool | None = None  # None: the GPU has no MIG
     pending: bool | None = None
     needs_reset: bool = False
+    aligned: bool = False  # its compute instances lie on aligned slots, as from Hopper on
     passthrough: bool = False
     profiles: tuple[Profile, ...] = ()  # empty if the driver hides them and the catalogue lacks the model
     profiles_live: bool = False
     instances: tuple[Instance, ...] = ()
     processes: tuple[Process, ...] = ()
+    jobs_unknown: str = ""  # why the driver does not list its processes
     is_pool: bool = False
     # The slices of pool jobs are kept apart, so that nothing saves, names, exports or remakes them.
     pooled: tuple[Instance, ...] = ()
-    lost: str = ""  # why the driver cannot reach it
+    fault: str = ""  # why it could not be read; its instances are then unknown
+    fault_kind: Fault | None = None
     ignored: bool = False  # MIGD_IGNORE_GPUS lists it, so no layout selects it
     absent_before: int = 0  # how many remembered cards that come before it have left
     display_mode: bool = False  # a workstation card that will have MIG once it is put in compute mode
@@ -123,6 +138,13 @@ class Gpu:
     def layout_index(self) -> int:
         """Its index in layouts and settings, where an index goes on meaning the card for which it was written."""
         return self.index + self.absent_before
+
+    @property
+    def is_lost(self) -> bool:
+        return self.fault_kind is Fault.LOST
+
+    def failing(self, kind: Fault, why: str) -> "Gpu":
+        return replace(self, fault=why, fault_kind=kind, instances=())
 
     def in_order(self, places: Sequence[tuple[int, int]]) -> "Gpu":
         """With its instances in the order of these places, and any others after them."""
@@ -179,9 +201,15 @@ def describe_holders(holders: Sequence[Holder]) -> list[str]:
     return [folded, *(holder.describe() for holder in holders if holder not in jobs)]
 
 
-def losses(gpus: Iterable[Gpu]) -> list[str]:
-    """A line for each of these GPUs that the driver cannot reach, unless it is ignored."""
-    return [f"{gpu}: {gpu.lost}" for gpu in gpus if gpu.lost and not gpu.ignored]
+def faults(gpus: Iterable[Gpu]) -> list[str]:
+    """A line for each of these GPUs that could not be read, unless it is ignored."""
+    return [f"{gpu}: {gpu.fault}" for gpu in gpus if gpu.fault and not gpu.ignored]
+
+
+def known_devices(gpus: Sequence[Gpu]) -> set[str]:
+    """The UUIDs of these GPUs, and of each MIG device that was read on them."""
+    slices = {c.uuid for gpu in gpus for instance in (*gpu.instances, *gpu.pooled) for c in instance.computes}
+    return slices | {gpu.uuid for gpu in gpus}
 
 
 def devices(instances: Iterable[Instance]) -> dict[str, int]:

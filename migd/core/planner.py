@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from migd.core import capacity
 from migd.core.errors import Impossible, refuse
 from migd.core.frozen import frozen
-from migd.core.model import Compute, Gpu, Holder, Instance, name_gpus
+from migd.core.model import Compute, Fault, Gpu, Holder, Instance, name_gpus
 from migd.core.placement import InUse, Pins, Wanted, budget, mask_of, needs_of, place, satisfies
 from migd.core.slices import SliceName
 
@@ -59,6 +59,11 @@ class Change:
     def is_pool(self) -> bool:
         """Afterwards."""
         return _stays_a_pool(self.gpu, self.target)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether compute instances must lie just where they are planned, as they did before."""
+        return self.after == self.target.layout
 
     @property
     def switches_mode(self) -> bool:
@@ -125,8 +130,8 @@ class Selected:
 @frozen
 class Plan:
     gpus: tuple[Gpu, ...]
-    selected: tuple[Change, ...]  # one for each selected GPU that can be reached, even if it already matches
-    lost: tuple[Gpu, ...]  # selected, and out of reach
+    selected: tuple[Change, ...]  # one for each selected GPU that can be planned, even if it already matches
+    faulty: tuple[Gpu, ...]  # the other selected GPUs
     warnings: tuple[str, ...]
 
     @property
@@ -140,12 +145,12 @@ class Plan:
 
     @property
     def indexes(self) -> list[int]:
-        """Of every selected GPU, lost or not."""
-        return sorted(gpu.index for gpu in (*self.lost, *(change.gpu for change in self.selected)))
+        """Of every selected GPU, faulty or not."""
+        return sorted(gpu.index for gpu in (*self.faulty, *(change.gpu for change in self.selected)))
 
     @property
     def in_place(self) -> bool:
-        return not self.changes and not self.lost
+        return not self.changes and not self.faulty
 
 
 def snapshot(gpu: Gpu) -> Target:
@@ -155,17 +160,25 @@ def snapshot(gpu: Gpu) -> Target:
 
 def plan_node(gpus: Sequence[Gpu], selected: Selected, holders: Sequence[Holder] = ()) -> Plan:
     """Plan every GPU, or refuse with every reason at once."""
-    changes = []
+    changes, faulty = [], []
     misfits: dict[tuple[str, str, str], list[int]] = {}
     for gpu in gpus:
-        if (target := selected.targets.get(gpu.index)) and not gpu.lost:
-            try:
-                changes.append(plan_gpu(gpu, target, holders))
-            except Impossible as error:
-                misfits.setdefault((target.origin, gpu.name, str(error)), []).append(gpu.index)
+        if not (target := selected.targets.get(gpu.index)):
+            continue
+        if gpu.fault and not _can_be_cleared(gpu, target):
+            faulty.append(gpu)
+            continue
+        try:
+            changes.append(plan_gpu(gpu, target, holders))
+        except Impossible as error:
+            misfits.setdefault((target.origin, gpu.name, str(error)), []).append(gpu.index)
     refuse(selected.problems + grouped(misfits), Impossible)
-    lost = tuple(gpu for gpu in gpus if gpu.lost and gpu.index in selected.targets)
-    return Plan(tuple(gpus), tuple(changes), lost, tuple(selected.warnings))
+    return Plan(tuple(gpus), tuple(changes), tuple(faulty), tuple(selected.warnings))
+
+
+def _can_be_cleared(gpu: Gpu, target: Target) -> bool:
+    """Turning MIG off needs no reading of the instances, and may be the only way to be rid of one that spoils it."""
+    return gpu.fault_kind is Fault.UNREADABLE and bool(gpu.mode) and not target.enabled
 
 
 def grouped(findings: Mapping[tuple[str, str, str], list[int]]) -> list[str]:

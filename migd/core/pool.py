@@ -48,7 +48,7 @@ class Room:
 
     @classmethod
     def of(cls, gpu: Gpu) -> "Room":
-        profiles = gpu.profiles if gpu.mode and gpu.pending and not (gpu.lost or gpu.ignored) else ()
+        profiles = gpu.profiles if gpu.mode and gpu.pending and not (gpu.fault or gpu.ignored) else ()
         places = [Place.of(profile, start) for profile in profiles for start in profile.starts]
         fixed = [Place.of(instance.profile, instance.start) for instance in gpu.instances]
         return cls(gpu.uuid, gpu.index, gpu.address, gpu.pci_id, places, fixed, list(budget(profiles)))

@@ -16,6 +16,10 @@ class SavedCompute(NamedTuple):
     start: int | None
     uuid: str
 
+    @property
+    def slices(self) -> int | None:
+        return _COMPUTE_SLICES.get(self.enum)
+
 
 class SavedInstance(NamedTuple):
     enum: int
@@ -58,7 +62,7 @@ def select(saved: Saved, gpus: Sequence[Gpu], origin: str, all_present: bool) ->
 def target(saved: SavedGpu, gpu: Gpu) -> Target:
     if gpu.mode is None:
         raise Impossible("it has no MIG")
-    if gpu.lost or (saved.instances and not gpu.profiles):
+    if gpu.fault or (saved.instances and not gpu.profiles):
         return Target(saved.enabled, pool=saved.pool or None)
     layout = tuple(_instance(instance, gpu) for instance in saved.instances)
     masks = [bits(instance.start, instance.profile.size) for instance in layout]

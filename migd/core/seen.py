@@ -68,6 +68,11 @@ class SeenGpu:
     lease: SeenHolder | None = None  # of the whole GPU, as for a slice
     display_mode: bool = False
     pool: bool = False
+    unreadable: str | None = None  # why it could not be read, if it is not lost
+
+    @property
+    def fault(self) -> str:
+        return self.lost or self.unreadable or ""
 
     @property
     def devices(self) -> dict[str, SeenSlice]:

@@ -93,7 +93,7 @@ class Looker:
             plan = plan_of(host, self._selection, gpus)
         except MigdError:
             return None  # the run reports it
-        if not plan or not plan.changes:
+        if not plan or all(change.gpu.fault for change in plan.changes):
             return None
         if applied.targets is None:
             is_as_before = applied.selection == self._selection.fingerprint and not applied.manual
@@ -143,7 +143,7 @@ class Looker:
                 record_cards(host, selection, gpus)
             if not host.path(leases.FOLDER).exists():
                 leases.offer(host, gpus)
-        drifted = [index for index in known.differing or () if not gpus[index].lost]
+        drifted = [index for index in known.differing or () if not gpus[index].fault]
         if drifted and repair:
             return self._still_busy()
         outcome = self._with_follow_up(Outcome(goal, known.errors))

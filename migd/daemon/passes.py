@@ -54,7 +54,7 @@ def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> Pa
         except Interrupted:
             return PassResult(None)
         if not result.verdict or not result.verdict.holders:
-            needs.declare(host, errand.request.owner)
+            needs.withdraw(host, errand.request.owner)
         return replace(result, meaning=meaning, failed_looks=store.load(host, Tally).failed_looks)
 
 

@@ -184,7 +184,7 @@ def _built_in_shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
 
 
 def _as_if_well(gpu: Gpu) -> Gpu:
-    model = catalogue.by_pci_id(gpu.pci_id) if gpu.lost else None
+    model = catalogue.by_pci_id(gpu.pci_id) if gpu.fault else None
     return replace(gpu, ignored=False, profiles=model.profiles if model else gpu.profiles)
 
 

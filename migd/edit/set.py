@@ -8,7 +8,7 @@ from typing import NamedTuple
 from migd.core.entries import Device, is_device, parse_devices, spell_device
 from migd.core.errors import BadInput, Impossible, quote, refuse
 from migd.core.labels import DISPLAY_MODE, Layout
-from migd.core.model import Gpu, losses
+from migd.core.model import Gpu, faults
 from migd.core.profiles import (
     Name,
     ProfileId,
@@ -149,7 +149,7 @@ def propose_set(gpus: Sequence[Gpu], wish: Wish, inputs: Inputs) -> Proposal:
 
 def _require_none_lost(layout: Layout, gpus: Sequence[Gpu]) -> None:
     """A label that selects a lost GPU is not saved, so the others would change and not last."""
-    if lost := losses(gpus[index] for index in layout.select(gpus).targets):
+    if lost := faults(gpus[index] for index in layout.select(gpus).targets):
         raise Impossible("\n".join([*lost, "list that card in MIGD_IGNORE_GPUS to go on without it"]))
 
 
@@ -170,8 +170,8 @@ def _meant(gpus: Sequence[Gpu], wish: Wish) -> list[tuple[Gpu, Device]]:
     for gpu, _ in found:
         if gpu.ignored:
             problems.append(f"{gpu} is in MIGD_IGNORE_GPUS, so migd leaves it alone")
-        elif gpu.lost:
-            problems.append(f"{gpu}: {gpu.lost}")
+        elif gpu.fault:
+            problems.append(f"{gpu}: {gpu.fault}")
     refuse(problems, Impossible)
     return found
 

@@ -182,7 +182,7 @@ def _label_in_place(label: str, mode_only: bool, layouts: Files, observe: Observ
 
 def _present_layout(host: Host, gpus: Sequence[Gpu]) -> bytes:
     """A config of the GPUs as they are. It pins the placements, since MIG UUIDs depend on them."""
-    if all(gpu.mode is None or gpu.lost for gpu in gpus):
+    if all(gpu.mode is None or gpu.fault for gpu in gpus):
         raise BadInput("there is no layout to adopt, as migd can reach no GPU with MIG here")
     named = stored_names.named_slices(host, stored_names.CurrentNames)
     data = export.render(export.document({LIVE_LABEL: export.current(gpus, pins=True, named=named)})).encode()

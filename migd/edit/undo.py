@@ -28,7 +28,7 @@ def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Propo
     record = history.undo_point(host, selection)
     if (record.label, record.devices) != (asked.label, asked.devices):
         raise MigdError("the layout was changed while this undo waited, so it gives way")
-    present = {gpu.uuid: saved.save(gpu) for gpu in gpus if gpu.mode is not None and not (gpu.lost or gpu.ignored)}
+    present = {gpu.uuid: saved.save(gpu) for gpu in gpus if gpu.mode is not None and not (gpu.fault or gpu.ignored)}
 
     is_unfollowed = bool(record.now_label) and record.now_fingerprint != selection.fingerprint
     if is_unfollowed:
@@ -55,7 +55,7 @@ def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Propo
         if gpu.uuid not in placements or gpu.ignored:
             continue
         exact[gpu.uuid] = placements[gpu.uuid]
-        if gpu.lost:
+        if gpu.fault:
             continue
         before, target = saved.target(placements[gpu.uuid], gpu), selected.targets.get(gpu.index)
         if not base or (target and not _describes(target, before, gpu)):

@@ -15,7 +15,7 @@ Counts = dict[str, int] | None  # None: MIG is off
 
 def current(gpus: Sequence[Gpu], pins: bool = False, named: NamedSlices | None = None) -> list[dict[str, Any]]:
     count = _pinned if pins else devices
-    reachable = [gpu for gpu in gpus if gpu.mode is not None and not gpu.lost]
+    reachable = [gpu for gpu in gpus if gpu.mode is not None and not gpu.fault]
     pools = [gpu.index for gpu in reachable if gpu.is_pool]
     names = {gpu.index: _names(gpu, named or {}, pins) for gpu in reachable}
     found = entries(gpus, {gpu.index: count(gpu.instances) if gpu.mode else None for gpu in reachable}, names, pools)
@@ -36,8 +36,8 @@ def inexpressible(gpus: Sequence[Gpu], pins: bool = False) -> list[str]:
     """What a config cannot say about these GPUs."""
     found = []
     for gpu in gpus:
-        if gpu.lost:
-            found.append(f"{gpu} is left out: {gpu.lost}")
+        if gpu.fault:
+            found.append(f"{gpu} is left out: {gpu.fault}")
         elif gpu.mode != gpu.pending:
             found.append(f"{gpu} has a pending change of MIG mode, which a config cannot express")
         found += [

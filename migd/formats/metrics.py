@@ -24,12 +24,12 @@ class Figures(NamedTuple):
 
 def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figures) -> str:
     ours = [gpu for gpu in gpus if not gpu.ignored]
-    lost = sum(bool(gpu.lost) for gpu in ours)
+    lost, unreadable = sum(bool(gpu.lost) for gpu in ours), sum(bool(gpu.unreadable) for gpu in ours)
     ignored = len(gpus) - len(ours) + figures.absent_and_ignored
     empty = sum(gpu.mig is True and not gpu.devices and not gpu.pool for gpu in ours)
     # With nothing selected the GPUs may never have been read, and a node with none is not meant to have any.
     is_known = bool(gpus) or verdict.state not in (State.UNSELECTED, State.NO_GPU)
-    usable: list[tuple[dict[str, object], float]] = [({}, len(ours) - lost - empty)] if is_known else []
+    usable: list[tuple[dict[str, object], float]] = [({}, len(ours) - lost - unreadable - empty)] if is_known else []
     slices = Counter((gpu.index, slice_.profile) for gpu in gpus for slice_ in gpu.slices if slice_.uuid)
     jobs, state = Counter(figures.pool_jobs), verdict.state
     well = verdict.ready and state is not State.FALLBACK and verdict.trouble is not Trouble.UNREAD
@@ -42,6 +42,7 @@ def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figur
         ("slice_name_info", "Each named slice, with its UUID and instance ids.", [(gpu, 1) for gpu in _named(gpus)]),
         ("gpus_usable", "GPUs that a program can use, whole or in slices.", usable),
         ("gpus_lost", "GPUs that the driver cannot reach, or that have left the bus.", [({}, lost + figures.absent)]),
+        ("gpus_unreadable", "GPUs that are not lost, and on which a reading fails.", [({}, unreadable)]),
         ("gpus_ignored", "GPUs that MIGD_IGNORE_GPUS lists.", [({}, ignored)]),
         ("gpus_without_slices", "GPUs that have MIG on and no slice.", [({}, empty)]),
         ("pool_jobs", "Jobs in a pool.", [({"gpu": g, "profile": p}, n) for (g, p), n in jobs.items()]),

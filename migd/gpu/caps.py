@@ -57,8 +57,8 @@ def _capabilities(gpus: Sequence[Gpu], table: dict[Key, int]) -> Iterator[tuple[
 
 
 def _make_missing(host: Host, folder: Path, number: int, wanted: Mapping[int, str]) -> bool:
-    """Says whether it made any."""
-    present, made = {path.name for path in folder.glob("*")}, False
+    """Says whether it made any. One that still belongs to the user of an earlier slice is made anew."""
+    present, made = {path.name for path in folder.glob("*") if path.lstat().st_uid == os.geteuid()}, False
     for minor, capability in wanted.items():
         path = folder / os.path.basename(node(minor))
         if path.name not in present:
@@ -73,6 +73,7 @@ def _make(host: Host, path: Path, device: int, capability: str) -> bool:
     mode = re.search(r"DeviceFileMode: *(\d+)", policy)
     try:
         files.make_folder(path.parent)
+        path.unlink(missing_ok=True)
         os.mknod(path, stat.S_IFCHR, device)
         path.chmod(int(mode[1]) & 0o666 if mode else 0o444)
     except FileExistsError:

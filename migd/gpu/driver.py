@@ -8,15 +8,18 @@ from typing import Any, cast
 
 from migd.core import catalogue
 from migd.core.errors import DriverError, DriverHung, MigdError, Trouble
-from migd.core.model import DriverCall, Gpu
+from migd.core.model import DriverCall, Fault, Gpu
 from migd.core.planner import Step
+from migd.gpu import unlisted
 from migd.gpu.worker import Worker
 from migd.state import pool
-from migd.system import log, sysfs
+from migd.system import log, process, sysfs
 from migd.system.host import Host
 
 RESET_BACKOFF = (0.5, 1.5)  # a client that has just been stopped may take a moment to detach
 _SMI_UNSUPPORTED, _NOT_INSTALLED = 3, 127
+_NEEDS_A_REBOOT = ("not supported", "primary gpu", "requires reset")  # in what nvidia-smi answers
+RESET_REFUSED = "RESET_REFUSED"  # the code of a reset that failed for a cause that migd does not know
 
 
 class Driver:
@@ -26,64 +29,23 @@ class Driver:
         self._host, self._timeout, self._record = host, timeout, record
         self._worker: Worker | None = None
         self._working = False
+        self._has_reset = False  # this session has changed a mode that needs a reset, and is fit for nothing else
         self.hung: DriverHung | None = None
 
     def observe(self) -> tuple[Gpu, ...]:
-        """Every GPU, numbered in PCI order. One that is lost keeps its number."""
-        listed: list[Gpu] = self._call("observe")
-        listed = [self._with_uuid(gpu) for gpu in listed]
-        known = [gpu for gpu in listed if gpu.address]
-        nameless = [gpu for gpu in listed if not gpu.address]
-        missing = self._missing(known, len(nameless))
-        if len(missing) >= len(nameless):
-            reasons = [gpu.lost for gpu in nameless] + ["the driver does not list it"] * len(missing)
-            known += [replace(gpu, lost=reason) for gpu, reason in zip(missing, reasons, strict=False)]
-            listed = sorted(known, key=lambda gpu: (len(gpu.address), gpu.address))
-        numbered = [replace(self._guess(gpu) if gpu.lost else gpu, index=n) for n, gpu in enumerate(listed)]
+        """Every GPU, numbered in PCI order. One that has a fault keeps its number."""
+        listed = unlisted.completed(self._host, self._call("observe"))
+        numbered = [replace(_guess(gpu) if gpu.fault else gpu, index=n) for n, gpu in enumerate(listed)]
         return pool.set_apart(self._host, numbered)
-
-    def _with_uuid(self, gpu: Gpu) -> Gpu:
-        """The kernel may still know the UUID of a GPU that NVML can no longer read."""
-        if gpu.address and not gpu.uuid:
-            return replace(gpu, uuid=sysfs.gpu_uuid(self._host, gpu.address))
-        return gpu
-
-    def _missing(self, known: Sequence[Gpu], at_least: int) -> list[Gpu]:
-        """The cards on the bus that NVML should have named and did not.
-
-        A card that was left out on purpose is not one: the driver excludes it, or this container was not given it.
-        """
-        addresses = {gpu.address for gpu in known}
-        unseen = [pci for pci in sysfs.gpus(self._host) if pci.driver == "nvidia" and pci.address not in addresses]
-        if not unseen:
-            return []
-        spare_nodes = sysfs.device_minors(self._host) - {gpu.minor for gpu in known}
-        candidates, with_node = [], []
-        for pci in unseen:
-            facts = sysfs.information(self._host, pci.address)
-            if facts.excluded:
-                continue
-            gpu = Gpu(0, pci.address, uuid=facts.uuid, pci_id=pci.pci_id, subsystem=pci.subsystem)
-            candidates.append(gpu)
-            if facts.minor in spare_nodes or (facts.minor is None and spare_nodes):
-                with_node.append(gpu)
-        # NVML counts `at_least` GPUs that it cannot reach. Those are lost, with or without a device node.
-        return with_node if len(with_node) >= at_least else candidates
-
-    def _guess(self, gpu: Gpu) -> Gpu:
-        """Enough about a lost GPU to tell whether a layout selects it."""
-        model = catalogue.by_pci_id(gpu.pci_id)
-        mode = None if model and not model.profiles else False
-        gpu = replace(gpu, address=gpu.address or "address unknown")
-        return replace(gpu, name=model.name if model else gpu.name, mode=mode, pending=mode)
 
     def refresh(self, gpu: Gpu) -> Gpu:
         return pool.set_apart(self._host, [self._call("refresh", gpu)])[0]
 
     def refresh_jobs(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        """Far fewer calls than a whole reading. A GPU that does not answer keeps the jobs that it had."""
-        found = self._call("processes", [gpu.address for gpu in gpus if not gpu.lost])
-        return [replace(gpu, processes=found.get(gpu.address, gpu.processes)) for gpu in gpus]
+        """Far fewer calls than a whole reading."""
+        asked = [gpu for gpu in gpus if gpu.fault_kind in (None, Fault.UNREADABLE)]
+        found = {gpu.index: gpu for gpu in self._call("refresh_jobs", asked)}
+        return [found.get(gpu.index, gpu) for gpu in gpus]
 
     def version(self) -> str:
         return cast(str, self._call("driver_version"))
@@ -92,16 +54,30 @@ class Driver:
         return cast(bool, self._call("is_persistent", gpu))
 
     def set_mode(self, gpu: Gpu, enabled: bool) -> None:
-        log.debug(f"{gpu}: activation status {self._call('set_mode', gpu, enabled)}")
+        """The call may be resetting the GPU, so a signal does not shorten its time."""
+        try:
+            with process.uninterrupted():
+                log.debug(f"{gpu}: activation status {self._call('set_mode', gpu, enabled)}")
+        finally:
+            self._has_reset = self._has_reset or gpu.needs_reset
 
-    def take(self, gpu: Gpu, *steps: Step, is_patient: bool = True) -> None:
+    def refresh_mode(self, gpu: Gpu) -> Gpu:
+        """After `set_mode`, with no new attach, which would be wasted if a reset has to follow."""
+        mode, pending = self._call("mode", gpu)
+        return replace(gpu, mode=mode, pending=pending)
+
+    def take(self, gpu: Gpu, *steps: Step, exact: bool = True, waits_if_in_use: bool = True) -> None:
         """In one exchange with the worker. If one fails, the error's `taken` says how many came before it."""
         log.debug("\n".join(f"{gpu}: {step}" for step in steps))
-        taken, error = self._call("take", gpu, steps, is_patient)
+        taken, error = self._call("take", gpu, steps, exact, waits_if_in_use)
         if error:
             if error.code == "UNINITIALIZED":
                 self._drop()
             raise DriverError(f"cannot {steps[taken]}: {error}", error.code, taken)
+
+    def clear(self, gpu: Gpu) -> None:
+        """Destroy the instances of a GPU that cannot be read."""
+        self._call("clear", gpu)
 
     def reset(self, gpus: Sequence[Gpu]) -> None:
         """NVML has no call for this, and being attached to it would block nvidia-smi."""
@@ -115,10 +91,12 @@ class Driver:
                 raise self.hung from None
             if status == 0:
                 return
-            if status in (_SMI_UNSUPPORTED, _NOT_INSTALLED) or "not supported" in output.lower():
+            if status in (_SMI_UNSUPPORTED, _NOT_INSTALLED) or any(
+                words in output.lower() for words in _NEEDS_A_REBOOT
+            ):
                 raise DriverError(f"it cannot be reset here ({output})", "NOT_SUPPORTED")
             time.sleep(delay)
-        raise DriverError(f"the reset failed: {output}", "IN_USE" if "in use" in output.lower() else "UNKNOWN")
+        raise DriverError(f"the reset failed: {output}", "IN_USE" if "in use" in output.lower() else RESET_REFUSED)
 
     def release(self) -> None:
         if self._worker and self._working:
@@ -129,12 +107,14 @@ class Driver:
     def _drop(self) -> None:
         if self._worker:
             self._worker.end()
-        self._worker, self._working = None, False
+        self._worker, self._working, self._has_reset = None, False, False
 
     def _call(self, method: str, *args: object) -> Any:
         if self.hung:
             raise self.hung
-        self._worker = self._worker or Worker(self._host, self._timeout, self._record)
+        if self._has_reset and method not in ("set_mode", "mode"):
+            self.release()  # as mig-parted does; nobody knows what an older session sees of a GPU that was reset
+        self._worker = self._worker or Worker(self._host, lambda: self._timeout, self._record)
         try:
             result = self._worker.call(method, *args)
         except DriverHung as error:
@@ -149,3 +129,15 @@ class Driver:
             raise
         self._working = True
         return result
+
+
+def _guess(gpu: Gpu) -> Gpu:
+    """Enough about a GPU with a fault to tell whether a layout selects it."""
+    model = catalogue.by_pci_id(gpu.pci_id)
+    gpu = replace(gpu, address=gpu.address or "address unknown")
+    if gpu.fault_kind is Fault.UNREADABLE and gpu.mode is not None:
+        return gpu
+    # An unreadable one may have MIG on, so a layout that wants it off has work to do.
+    mode = None if model and not model.profiles else gpu.fault_kind is Fault.UNREADABLE
+    needs_reset = bool(mode) and (not model or model.architecture == "ampere")
+    return replace(gpu, name=model.name if model else gpu.name, mode=mode, pending=mode, needs_reset=needs_reset)

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from migd.core.blockers import is_persistenced
 from migd.core.errors import MigdError, TimedOut, printable
 from migd.core.model import Gpu, Holder
 from migd.gpu import caps
@@ -34,19 +35,29 @@ _user_names: dict[str, str] = {}
 
 
 def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    """Where the driver does not list them, whoever has the GPU open may be one."""
     uses = [(job.pid, gpu.index, job.instance, job.compute) for gpu in gpus for job in gpu.processes]
-    return _holders(host, gpus, uses, job=True)
+    unknown = [gpu for gpu in gpus if gpu.jobs_unknown]
+    possible = [holder for holder in _others(host, unknown) if not is_persistenced(holder)] if unknown else []
+    return _holders(host, gpus, uses, job=True) + [holder._replace(job=True) for holder in possible]
 
 
 def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Jobs first. Leaves out migd's own readers, which give way, and the fabric manager, which a reset needs."""
-    others = _holders(host, gpus, list(_open_files(host, gpus)), job=False)
-    others = [holder for holder in others if not _is_no_holder(holder)]
-    # Anybody can take that name, so all that it earns a process is a moment in which to end.
-    if glancing := {holder.pid for holder in others if holder.command == WORKER_NAME and holder.pid}:
-        process.wait_until(lambda: not any(map(process.exists, glancing)), GLANCE_PATIENCE, every=0.05)
-        others = [holder for holder in others if holder.pid not in glancing or process.exists(holder.pid or 0)]
+    others = _others(host, gpus)
     return jobs(host, gpus) + others
+
+
+def _others(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    found = _holders(host, gpus, list(_open_files(host, gpus)), job=False)
+    return without_glances([holder for holder in found if not _is_no_holder(holder)])
+
+
+def without_glances(found: Sequence[Holder]) -> list[Holder]:
+    """Anybody can take the worker's name, so all that it earns a process is a moment in which to end."""
+    glancing = {holder.pid for holder in found if holder.command == WORKER_NAME and holder.pid}
+    process.wait_until(lambda: not any(map(process.exists, glancing)), GLANCE_PATIENCE, every=0.05)
+    return [holder for holder in found if holder.pid not in glancing or process.exists(holder.pid or 0)]
 
 
 def _is_no_holder(holder: Holder) -> bool:

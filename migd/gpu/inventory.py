@@ -17,7 +17,9 @@ def describe(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None 
     known = stored_names.by_slice(host)
     name_of = {uuid: known.get((spot, uuid)) for gpu in gpus for spot, uuid in spots_of(gpu).items()}
 
-    def users(gpu: Gpu, instance: int | None, compute: int | None) -> list[SeenHolder]:
+    def users(gpu: Gpu, instance: int | None, compute: int | None) -> list[SeenHolder] | None:
+        if gpu.jobs_unknown:
+            return None
         here = (gpu.index, instance, compute)
         return [SeenHolder.of(job) for job in jobs if (job.gpu, job.instance, job.compute) == here]
 
@@ -45,9 +47,10 @@ def describe(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None 
             minor=gpu.minor,
             memory_mib=gpu.memory_mib,
             numa_node=sysfs.numa_node(host, gpu.address),
-            mig=None if gpu.lost else gpu.mode,
-            mig_pending=None if gpu.lost else gpu.pending,
-            lost=gpu.lost or None,
+            mig=None if gpu.fault else gpu.mode,
+            mig_pending=None if gpu.fault else gpu.pending,
+            lost=gpu.fault if gpu.is_lost else None,
+            unreadable=gpu.fault if gpu.fault and not gpu.is_lost else None,
             ignored=gpu.ignored,
             pool=gpu.is_pool,
             display_mode=gpu.display_mode,

@@ -7,6 +7,7 @@ import select
 import signal
 import struct
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO, NoReturn
 
@@ -16,16 +17,17 @@ from migd.gpu.holders import WORKER_NAME
 from migd.system import process
 from migd.system.host import Host
 
-STOP_GRACE = 8.0  # how long one call may still take after SIGTERM; an A100's mode switch takes up to 5 s
+STOP_GRACE = 8.0  # how long a reading may still take after SIGTERM
 EXIT_GRACE = 1.0
 _CALL = struct.Struct("d64s")  # when the current call began, and its name
 
 
 class Worker:
-    def __init__(self, host: Host, timeout: float, record: list[DriverCall] | None = None, attach: bool = True) -> None:
-        import migd.gpu.nvml  # noqa: F401  (once here, not in every child; this does not load the library)
+    def __init__(self, host: Host, timeout: Callable[[], float], record: list[DriverCall] | None = None) -> None:
+        """`timeout` is asked only once a call is slow, since `migd run` has not read the settings before."""
+        import migd.gpu.session  # noqa: F401  (once here, not in every child; this does not load the library)
 
-        self._timeout, self._record, self._attach = timeout, record, attach
+        self._timeout, self._record = timeout, record
         self._current = mmap.mmap(-1, _CALL.size)
         (orders_in, orders_out), (replies_in, replies_out) = os.pipe(), os.pipe()
 
@@ -38,15 +40,16 @@ class Worker:
         os.close(replies_out)
         self._orders, self._replies = os.fdopen(orders_out, "wb"), os.fdopen(replies_in, "rb")
 
-    def call(self, method: str, *args: object) -> Any:
-        """Run a method of `Nvml`. The deadline holds for each driver call within it."""
+    def call(self, method: str, *args: object, meanwhile: Callable[[], None] = lambda: None) -> Any:
+        """Run a method of `Session`. The deadline holds for each driver call within it. `meanwhile` may raise."""
         self._announce(method)
         try:
             pickle.dump((method, args), self._orders)
             self._orders.flush()
             while not select.select([self._replies], [], [], 0.1)[0]:
+                meanwhile()
                 began, name = _CALL.unpack(self._current)
-                limit = min(self._timeout, STOP_GRACE) if process.stopping() else self._timeout
+                limit = min(self._timeout(), STOP_GRACE) if process.stopping() else self._timeout()
                 if time.monotonic() - began > limit:
                     call = name.rstrip(b"\0").decode()
                     raise DriverHung(f"the driver did not answer nvml{call} within {limit:g} s (MIGD_DRIVER_TIMEOUT)")
@@ -73,9 +76,11 @@ class Worker:
 
     def _serve(self, host: Host, orders: BinaryIO, replies: BinaryIO) -> NoReturn:
         from migd.gpu.nvml import Nvml
+        from migd.gpu.session import Session
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)  # the parent picks the moment to stop
+        # The parent picks the moment to stop. Ignoring these would not do, since the library gives SIGINT its default
+        # action again when it changes a mode.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
         # Whoever reads migd's output must not wait for a worker that is stuck in the kernel.
         nowhere = os.open(os.devnull, os.O_RDWR)
         for descriptor in (0, 1, 2):
@@ -86,7 +91,7 @@ class Worker:
         while True:
             method, args = pickle.load(orders)
             try:
-                session = session or Nvml(host.nvml_library(), self._announce, record, self._attach)
+                session = session or Session(Nvml(host.nvml_library(), self._announce, record))
                 reply = getattr(session, method)(*args)
             except MigdError as error:
                 reply = error

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
-from migd.core.errors import DriverError, DriverHung, MigdError, errors_of
-from migd.core.model import Compute, Gpu, Instance
+from migd.core.errors import DriverError, MigdError, errors_of
+from migd.core.model import Compute, Fault, Gpu, Instance
 from migd.core.planner import Step
 from migd.core.pool import Place, Room
 from migd.core.settings import Settings
@@ -53,7 +53,7 @@ def has_ended(host: Host, job: Job) -> bool:
 
 
 def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Place, limit: int) -> Job:
-    """In a simulation nothing is confined, and no device file is given."""
+    """In a simulation nothing is confined."""
     with ExitStack() as stack:
         came_from, systemd, identity = "", None, process.identity(caller.pid)
         if not host.simulated:
@@ -80,6 +80,7 @@ def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Pla
         pool.save_job(host, job)
         try:
             job, gpu = _make(host, driver, gpu, job)
+            grants.give(host, job.grants, caller.uid)
             if systemd:
                 _confine(host, settings, systemd, caller, job, gpu, limit)
             job = replace(job, process=identity)
@@ -129,7 +130,7 @@ def _require_room(host: Host, driver: Driver, room: Room, place: Place) -> Gpu:
         raise Outdated("the pool has changed")
     gpu = _read(driver, room)
     if place not in (now := Room.of(gpu)).places:
-        raise InTheWay(f"GPU {room.index} cannot be used: {gpu.lost or 'its MIG mode has changed'}", WHOLE_GPU)
+        raise InTheWay(f"GPU {room.index} cannot be used: {gpu.fault or 'its MIG mode has changed'}", WHOLE_GPU)
     if not now.fits(place, jobs):
         mask = sum(other.mask for other in now.fixed if other.mask & place.mask)
         raise InTheWay(f"GPU {room.index} has a slice that migd did not make", mask or place.mask)
@@ -143,7 +144,7 @@ def _read(driver: Driver, room: Room) -> Gpu:
     except DriverError as error:
         if error.code not in ("GPU_IS_LOST", "NOT_FOUND", "RESET_REQUIRED"):
             raise
-        return replace(gpu, lost=str(error))
+        return gpu.failing(Fault.LOST if error.code == "GPU_IS_LOST" else Fault.UNREADABLE, str(error))
 
 
 def _make(host: Host, driver: Driver, gpu: Gpu, job: Job) -> tuple[Job, Gpu]:
@@ -156,15 +157,13 @@ def _make(host: Host, driver: Driver, gpu: Gpu, job: Job) -> tuple[Job, Gpu]:
         raise DriverError("the slice does not read back as it was made")
     (seen,) = inventory.describe(host, [replace(gpu, instances=(made,))])
     files = seen.device_files(seen.slices[0]) + cdi.graphics_nodes(host, gpu.address, job.place.profile)
-    given = {} if host.simulated else grants.files_of(host, gpu, made)
-    job = replace(job, slice=seen.slices[0], device_files=files, grants=given)
+    job = replace(job, slice=seen.slices[0], device_files=files, grants=grants.files_of(host, gpu, made))
     pool.save_job(host, job)
     return job, gpu
 
 
 def _confine(host: Host, settings: Settings, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, limit: int) -> None:
     scope.load_uvm(host, settings.driver_timeout)
-    grants.give(host, job.grants, caller.uid)
     # The driver checks only a descriptor's number, so one that is open from before would serve this slice too.
     instance = job.slice.gpu_instance if job.slice else None
     for holder in holders.find(host, [gpu]):
@@ -175,15 +174,15 @@ def _confine(host: Host, settings: Settings, systemd: Systemd, caller: Caller, j
 
 def _release(host: Host, driver: Driver, job: Job) -> None:
     """Ends nobody. If the slice cannot go, its room stays taken, and its record says why."""
-    grants.withdraw(host, job.grants)
     try:
+        grants.take_back(host, job)
         _destroy(host, driver, job)
-    except (DriverError, DriverHung) as error:
+    except MigdError as error:
         if str(error) != job.stuck:
             log.warning(f"the slice of job {job.name} of {job.user} cannot be destroyed yet: {error}")
         pool.save_job(host, replace(job, stuck=str(error), device_files=[]))
         return
-    grants.withdraw(host, job.grants)  # the driver's library may have made them again meanwhile
+    grants.remove(host, job)
     pool.save_job(host, job, is_over=True)
     log.info(f"job {job.name} of {job.user} has ended after {time.time() - job.since:.0f} s, and its slice is gone")
 
@@ -191,8 +190,8 @@ def _release(host: Host, driver: Driver, job: Job) -> None:
 def _destroy(host: Host, driver: Driver, job: Job) -> None:
     rooms = [room for room in pool.rooms(host) if room.uuid == job.gpu]
     gpus = [_read(driver, rooms[0])] if rooms else [gpu for gpu in driver.observe() if gpu.uuid == job.gpu]
-    if gpus and gpus[0].lost:
-        raise DriverError(gpus[0].lost)
+    if gpus and gpus[0].fault:
+        raise DriverError(gpus[0].fault)
     if not gpus or not (instance := _instance_of(gpus[0], job)):
         return
     gpu = gpus[0]
@@ -203,7 +202,7 @@ def _destroy(host: Host, driver: Driver, job: Job) -> None:
         driver.take(
             gpu,
             *(Step("destroy", instance, compute) for compute in (*instance.computes, None)),
-            is_patient=not job.stuck,
+            waits_if_in_use=not job.stuck,
         )
     except DriverError as error:
         everyone = holders.find(host, [gpu]) if error.code == "IN_USE" else []

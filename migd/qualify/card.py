@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from migd.core.errors import Busy, DriverError, ModePending
 from migd.core.model import DriverCall, Gpu, Instance
 from migd.core.planner import Step, Target, plan_gpu
+from migd.core.settings import Settings
 from migd.gpu import holders
 from migd.gpu.driver import Driver
 from migd.system import process
@@ -17,8 +18,8 @@ RESET = "nvidia-smi -r"
 class Card:
     """Unlike an apply, this never plans twice: a result that differs from the plan is what the suite looks for."""
 
-    def __init__(self, host: Host, driver: Driver, gpu: Gpu, calls: list[DriverCall]) -> None:
-        self.host, self.driver, self.gpu = host, driver, gpu
+    def __init__(self, host: Host, settings: Settings, driver: Driver, gpu: Gpu, calls: list[DriverCall]) -> None:
+        self.host, self.settings, self.driver, self.gpu = host, settings, driver, gpu
         self.calls = calls  # the driver's record
         self.own_jobs: set[int] = set()  # the process ids of the suite's own clients
 
@@ -60,19 +61,19 @@ class Card:
 
     def _take_steps(self, target: Target) -> None:
         if steps := plan_gpu(self.gpu, target).steps:
-            for step in steps:
-                self.driver.take(self.gpu, step)
+            self.driver.take(self.gpu, *steps)
             if left := plan_gpu(self.read(), target).steps:
                 raise DriverError(f"the layout does not read back as it was made; it remains to {left[0]}")
 
     def _set_mode(self, enabled: bool) -> None:
         self.driver.set_mode(self.gpu, enabled)
-        if self.read().pending != enabled:
+        self.gpu = self.driver.refresh_mode(self.gpu)
+        if self.gpu.pending != enabled:
             raise DriverError("the driver accepts the new MIG mode, but does not store it")
         if self.gpu.mode != enabled:
             self._reset()
-            if self.read().mode != enabled:
-                raise ModePending("the new MIG mode is still pending after a reset")
+        if self.read().mode != enabled:
+            raise ModePending("the new MIG mode is still pending after a reset")
 
     def _reset(self) -> None:
         began, answer = time.monotonic(), "SUCCESS"
@@ -80,7 +81,7 @@ class Card:
             self.driver.reset([self.gpu])
         except DriverError as error:
             answer = error.code
-            if error.code == "NOT_SUPPORTED" or self.gpu.passthrough:
+            if error.code == "NOT_SUPPORTED" or (self.gpu.passthrough and error.code != "IN_USE"):
                 raise ModePending(f"a new MIG mode needs a reboot: {error}") from None
             raise
         finally:

@@ -1,28 +1,19 @@
 """What migd assumes of the driver. Each check tries one assumption, and gives what it saw if that holds."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 
-from migd.core.errors import DriverError, MigdError
+from migd.core.errors import DriverError
 from migd.core.model import Compute, Instance, Profile, bits
 from migd.core.placement import fill, place
 from migd.core.planner import Step, Target
 from migd.gpu import grants
-from migd.pool import scope
-from migd.qualify import client
+from migd.qualify import client, users
 from migd.qualify.card import RESET, Card
-from migd.state import pool
+from migd.qualify.report import Contradicted, Inapplicable
+from migd.state.pool import Job
 
-_NOBODY = 65534
 _PLACEMENT_CALLS = ("GpuInstanceGetComputeInstancePossiblePlacements", "GpuInstanceCreateComputeInstanceWithPlacement")
-
-
-class Contradicted(MigdError):
-    """The driver did something else than migd assumes."""
-
-
-class Inapplicable(MigdError):
-    """The assumption cannot be tried on this GPU."""
 
 
 def the_mode_switches(card: Card) -> str:
@@ -161,33 +152,63 @@ def uuids_repeat(card: Card) -> str:
     return seen
 
 
+def a_new_session_reads_slices_of_one_profile(card: Card) -> str:
+    """The library keeps some of what it knows for each GPU instance apart, and for each session."""
+    made = _build_two(card)
+    card.driver.release()
+    found = next(gpu for gpu in card.driver.observe() if gpu.address == card.gpu.address)
+    if found.fault or found.instances != made:
+        raise Contradicted(found.fault or "they do not read back as they were made")
+    return f"2 x {made[0].profile.name} were made, and read as `migd status` reads them"
+
+
+def a_user_gets_a_lease(card: Card) -> str:
+    first, second = _build_two(card)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(client.holding(card, first))
+            expected, seen = second, "it passed over a slice that runs a job, and got the other"
+        except client.NoClient:
+            expected, seen = first, "it got a slice; no job could be started on the other"
+        given = users.lease(card, first.profile.name)
+    if given != expected.computes[0].uuid:
+        raise Contradicted("it was given a slice that runs a job" if expected is second else "it got another slice")
+    return seen
+
+
+def a_pool_job_is_released(card: Card) -> str:
+    with _pool_job(card) as job:
+        if not card.read().instances:
+            raise Contradicted("root does not see the job's slice")
+    if card.read().instances:
+        raise Contradicted("the slice is still there")
+    if any(card.host.path(name).exists() for name in job.grants):
+        raise Contradicted("the slice's device files are still there")
+    _build_smallest(card)
+    return "both went, and a new slice could be made in its place"
+
+
 def a_given_file_stays_given(card: Card) -> str:
-    with _given_to_nobody(card, _build_smallest(card)) as given:
-        if not card.host.find_program("nvidia-modprobe"):
-            raise Inapplicable("nvidia-modprobe is not installed")
-        for name, access in given.items():
+    if not card.host.find_program("nvidia-modprobe"):
+        raise Inapplicable("nvidia-modprobe is not installed")
+    with _pool_job(card) as job:
+        for name, access in job.grants.items():
             card.host.run(["nvidia-modprobe", "-f", access], client.START_TIMEOUT)
-            if not grants.is_given(card.host, name, _NOBODY):
+            if not grants.is_given(card.host, name, job.uid):
                 raise Contradicted("nvidia-modprobe changed the file's owner or mode")
     return "nvidia-modprobe left both files as they were"
 
 
 def cuda_runs_confined(card: Card) -> str:
-    """As a pool's job does, with the same filter."""
-    held = _build_smallest(card)
-    with _given_to_nobody(card, held) as given:
-        if not card.host.find_program("systemd-run"):
-            raise Inapplicable("there is no systemd")
-        with client.holding(card, held):
-            pass  # so a failure below is the confinement's, and nvidia-uvm is loaded
-        through = ["systemd-run", "--quiet", "--scope", f"--uid={_NOBODY}", f"--gid={_NOBODY}", "-pDevicePolicy=closed"]
-        through += [f"-pDeviceAllow={device} rwm" for device in scope.allowed_devices(card.host, card.gpu, given)]
-        through += ["sh", "-c", f'test ! -r {pool.PROBE} && exec "$@"; echo the filter does not hold', "sh"]
-        try:
-            with client.holding(card, held, through):
-                return "it opened its context as the user nobody"
-        except client.NoClient as error:
-            raise Contradicted(str(error)) from None
+    if card.host.simulated:
+        raise Inapplicable("a simulated node confines nobody")
+    with client.holding(card, _build_smallest(card)):
+        pass  # so a failure below is the confinement's
+    try:
+        with _pool_job(card, runs_cuda=True):
+            return "it opened its context as the user nobody"
+    except client.NoClient as error:
+        raise Contradicted(str(error)) from None
 
 
 CHECKS: dict[str, Callable[[Card], str]] = {
@@ -203,6 +224,9 @@ CHECKS: dict[str, Callable[[Card], str]] = {
     "Destroying an instance that runs a job is refused as in use": a_held_instance_is_in_use,
     "Instances outlive the client that made them": instances_outlive_the_client,
     "The same layout, made in the same order, has the same UUIDs": uuids_repeat,
+    "Several slices of one profile can be made, and read in a new session": a_new_session_reads_slices_of_one_profile,
+    "A user can tell a free slice from a busy one, and lease it": a_user_gets_a_lease,
+    "When a pool's job ends, its slice can be destroyed": a_pool_job_is_released,
     "With `DeviceFileModify: 0`, a slice's device files keep their owner and mode": a_given_file_stays_given,
     "A CUDA job runs under a pool's device filter, with device files of mode 0400": cuda_runs_confined,
 }
@@ -246,20 +270,19 @@ def _build_smallest(card: Card) -> Instance:
     return card.gpu.instances[0]
 
 
-@contextmanager
-def _given_to_nobody(card: Card, instance: Instance) -> Iterator[grants.Grants]:
-    if card.host.simulated:
-        raise Inapplicable("a simulated node has no device files")
-    given: grants.Grants = {}
-    try:
-        try:
-            given = grants.files_of(card.host, card.gpu, instance)
-            grants.give(card.host, given, _NOBODY)
-        except MigdError as error:
-            raise Contradicted(str(error)) from None
-        yield given
-    finally:
-        grants.give_back(card.host, given)
+def _build_two(card: Card) -> tuple[Instance, ...]:
+    profiles = _profiles(card)
+    if not (layout := place({profiles[0]: (profiles[0].slices,) * 2}, profiles)):
+        raise Inapplicable("the GPU holds only one instance")
+    card.build(layout)
+    return card.gpu.instances
+
+
+def _pool_job(card: Card, runs_cuda: bool = False) -> AbstractContextManager[Job]:
+    if not card.host.simulated and not card.host.system_bus():
+        raise Inapplicable("there is no systemd")
+    _profiles(card)
+    return users.pool_job(card, runs_cuda)
 
 
 def _build_each(card: Card, layouts: list[tuple[Instance, ...]]) -> None:

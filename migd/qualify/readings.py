@@ -1,21 +1,26 @@
 """The assumptions that one reading of a GPU can confirm. They are given no driver, so they can change nothing."""
 
+import stat
 from collections.abc import Callable
 from itertools import combinations
 
-from migd.core.model import Gpu, Instance, Profile, bits
+from migd.core.model import OUT_OF_REACH, Fault, Gpu, Instance, Profile, bits
 from migd.core.placement import place
 from migd.core.profiles import SIZE_TOLERANCE, derive_name
 from migd.core.sizes import named_gb
 from migd.gpu import caps
-from migd.qualify.checks import Contradicted, Inapplicable
+from migd.gpu.glance import RESET_DUE
+from migd.qualify.report import Contradicted, Inapplicable
+from migd.qualify.users import UsersLook
 from migd.system import sysfs
 from migd.system.host import Host
 
 
 def the_gpu_can_be_read(host: Host, gpu: Gpu) -> str:
-    if gpu.lost:
-        raise Contradicted(gpu.lost)
+    if gpu.fault:
+        raise (Inapplicable if gpu.fault_kind is Fault.OUT_OF_REACH else Contradicted)(gpu.fault)
+    if gpu.jobs_unknown:
+        raise Contradicted(gpu.jobs_unknown)
     if not gpu.uuid.startswith("GPU-"):
         raise Contradicted("its UUID does not begin with GPU-")
     if gpu.mode is None:
@@ -25,7 +30,7 @@ def the_gpu_can_be_read(host: Host, gpu: Gpu) -> str:
 
 def the_kernel_agrees(host: Host, gpu: Gpu) -> str:
     known = sysfs.information(host, gpu.address)
-    if gpu.lost or not known.uuid or known.minor is None:
+    if gpu.fault or not known.uuid or known.minor is None:
         raise Inapplicable("one of the two does not give them")
     if known.uuid.lower() != gpu.uuid.lower():
         raise Contradicted("the UUIDs differ")
@@ -97,6 +102,29 @@ READINGS: dict[str, Callable[[Host, Gpu], str]] = {
     "Each slice has a UUID, and its lines in the table of capabilities": slices_can_be_reached,
     "Each running job is listed with the ids of a slice": jobs_lie_in_slices,
 }
+
+
+USERS_LOOK = "A user sees each slice that anybody may open, and what runs on it"
+
+
+def a_user_sees_the_slices(host: Host, gpu: Gpu, look: UsersLook) -> str:
+    """It needs no reading of root's, and so also tells something where that is refused."""
+    if gpu.is_lost:
+        raise Inapplicable("the GPU is lost")
+    if why := look.unknown.get(gpu.address):
+        raise (Inapplicable if why in (OUT_OF_REACH, RESET_DUE) else Contradicted)(why)
+    seen, table = look.jobs[gpu.address], caps.minors(host)
+
+    def is_open(instance: int | None, compute: int | None) -> bool:
+        path = host.path(caps.node(table.get((gpu.minor, instance, compute), -1)))
+        return not path.exists() or bool(path.stat().st_mode & stat.S_IROTH)
+
+    expected = {c.uuid for i in gpu.instances for c in i.computes if is_open(i.id, None) and is_open(i.id, c.id)}
+    if gpu.uuid and not gpu.mode and not gpu.fault:
+        expected = {gpu.uuid}
+    if missing := expected - seen.keys():
+        raise Contradicted(f"{len(missing)} of {len(expected)} devices are not listed")
+    return f"{len(seen)} devices were listed, with {sum(map(len, seen.values()))} jobs"
 
 
 def _profiles(gpu: Gpu) -> tuple[Profile, ...]:

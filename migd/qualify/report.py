@@ -11,9 +11,18 @@ from typing import NamedTuple
 
 import migd
 from migd.core import catalogue
+from migd.core.errors import MigdError
 from migd.core.model import DriverCall, Gpu, Profile
 
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Contradicted(MigdError):
+    """The driver did something else than migd assumes."""
+
+
+class Inapplicable(MigdError):
+    """The assumption cannot be tried on this GPU."""
 
 
 class Answer(Enum):
@@ -107,6 +116,8 @@ def _differences(report: HardwareReport) -> str:
     rows: list[tuple[str, str, object, object]] = []
     for live in report.profiles:
         listed = known.pop(live.enum, None)
+        if listed and live.slices == 1:  # the catalogue does not say which 1c has all the SMs
+            live = live._replace(computes=tuple(kind._replace(enum=0) for kind in live.computes))
         for name in Profile._fields:
             if not listed or getattr(live, name) != getattr(listed, name):
                 rows.append((live.name, name, getattr(live, name), listed and getattr(listed, name)))

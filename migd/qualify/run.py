@@ -12,13 +12,14 @@ from migd.core.entries import is_device, parse_devices, spell_device
 from migd.core.errors import BadInput, Busy, DriverError, MigdError, ModePending, Trouble, quote
 from migd.core.model import DriverCall, Gpu, devices, summarise
 from migd.core.planner import snapshot
+from migd.core.settings import Settings
 from migd.formats import checkpoint
 from migd.gpu import holders
 from migd.gpu.driver import Driver
-from migd.qualify import checks, client
+from migd.qualify import checks, client, users
 from migd.qualify.card import Card
-from migd.qualify.readings import READINGS
-from migd.qualify.report import Answer, HardwareReport, Observation, render, tally
+from migd.qualify.readings import READINGS, USERS_LOOK, a_user_sees_the_slices
+from migd.qualify.report import Answer, Contradicted, HardwareReport, Inapplicable, Observation, render, tally
 from migd.run.inputs import Inputs
 from migd.system import files, locks, log, process, sysfs
 from migd.system.host import Host
@@ -31,7 +32,7 @@ _PERSISTENCED = "nvidia-persiste"  # the kernel cuts names at 15 characters
 def try_spare_gpu(host: Host, named: str, file: str | None) -> int:
     """Ask, lock, take a checkpoint, try each assumption, restore, and write the report."""
     host.require_root("test a GPU")
-    settings = Inputs(host).settings(os.environ)
+    settings = _settings(host)
     calls: list[DriverCall] = []
     driver = Driver(host, settings.driver_timeout, calls)
     # The question comes before the lock, so that an unanswered one does not keep the daemon waiting.
@@ -50,7 +51,7 @@ def try_spare_gpu(host: Host, named: str, file: str | None) -> int:
         report = HardwareReport(gpu, driver.version(), host.simulated, calls)
         _write(file, REPORT, "")  # if it cannot be written, fail now and not minutes from now
         files.write(host.path(CHECKPOINT), json.dumps(checkpoint.document([gpu])).encode())
-        card = Card(host, driver, gpu, calls)
+        card = Card(host, settings, driver, gpu, calls)
         try:
             _try_everything(card, report)
         finally:
@@ -59,8 +60,8 @@ def try_spare_gpu(host: Host, named: str, file: str | None) -> int:
 
 
 def read_gpus(host: Host, named: str, file: str | None) -> int:
-    """One reading, as `migd status` makes it. It takes no run's lock, so it keeps no change waiting for long."""
-    settings = Inputs(host).settings(os.environ)
+    """The readings of `migd status`, as root and as a user. With no run's lock, it keeps no change waiting for long."""
+    settings = _settings(host)
     calls: list[DriverCall] = []
     driver = Driver(host, settings.driver_timeout, calls)
     version, refusal = "unknown", ""
@@ -78,18 +79,28 @@ def read_gpus(host: Host, named: str, file: str | None) -> int:
             gpus = tuple(
                 Gpu(n, card.address, pci_id=card.pci_id, subsystem=card.subsystem) for n, card in enumerate(cards)
             )
+        driver.release()
+        gpus = tuple(_named_gpus(gpus, named))
+        look = users.look(host, settings, [gpu.address for gpu in gpus])
     reports = []
-    for gpu in _named_gpus(gpus, named):
+    for gpu in gpus:
         report = HardwareReport(gpu, version, host.simulated, calls, stopped=refusal, read_only=True)
         report.profiles = gpu.profiles if gpu.profiles_live else None
         for assumption, reading in READINGS.items():
             unread = Observation(assumption, Answer.NOT_CHECKED, "the GPU could not be read")
-            finding = unread if refusal else _try(assumption, partial(reading, host, gpu))
+            report.findings.append(unread if refusal else _try(assumption, partial(reading, host, gpu)))
+        report.findings.append(_try(USERS_LOOK, partial(a_user_sees_the_slices, host, gpu, look)))
+        for finding in report.findings:
             if finding.verdict is Answer.CONTRADICTED:
-                log.info(f"{gpu}: contradicted: {assumption}")
-            report.findings.append(finding)
+                log.info(f"{gpu}: contradicted: {finding.assumption}")
         reports.append(report)
     return _publish(reports, file, READ_ONLY_REPORT)
+
+
+def _settings(host: Host) -> Settings:
+    settings = Inputs(host).settings(os.environ)
+    host.driver_root = settings.driver_root
+    return settings
 
 
 def _publish(reports: Sequence[HardwareReport], file: str | None, default: str) -> int:
@@ -140,8 +151,8 @@ def _spare_gpu(host: Host, driver: Driver, named: str) -> Gpu:
     gpu, *others = _named_gpus(driver.observe(), named)
     if others:
         raise BadInput("the full test takes one GPU at a time; --read-only takes several")
-    if gpu.lost:
-        raise MigdError(f"{gpu}: {gpu.lost}")
+    if gpu.fault:
+        raise MigdError(f"{gpu}: {gpu.fault}")
     if gpu.mode is None:
         advice = " in display mode; use NVIDIA's display mode selector" if gpu.display_mode else ""
         raise BadInput(f"{gpu} has no MIG{advice}; `migd selftest --read-only` works on any GPU")
@@ -172,7 +183,7 @@ def _try_everything(card: Card, report: HardwareReport) -> None:
             log.info(f"{finding.verdict.value}: {assumption}")
             report.findings.append(finding)
         report.profiles = checks.profiles_in_full(card)
-    except (checks.Inapplicable, ModePending, DriverError) as error:
+    except (Inapplicable, ModePending, DriverError) as error:
         log.warning(f"cannot compare the profiles with the catalogue: {error}")
     except MigdError as error:
         log.error(str(error))
@@ -187,9 +198,9 @@ def _try_everything(card: Card, report: HardwareReport) -> None:
 def _try(assumption: str, check: Callable[[], str]) -> Observation:
     try:
         return Observation(assumption, Answer.CONFIRMED, check())
-    except (checks.Inapplicable, client.NoClient, ModePending) as error:
+    except (Inapplicable, client.NoClient, ModePending) as error:
         return Observation(assumption, Answer.NOT_CHECKED, str(error))
-    except (checks.Contradicted, DriverError) as error:
+    except (Contradicted, DriverError) as error:
         return Observation(assumption, Answer.CONTRADICTED, str(error))
 
 

@@ -9,6 +9,7 @@ from migd.core.errors import (
     Busy,
     DriverError,
     DriverHung,
+    GpuFault,
     Impossible,
     Interrupted,
     MigdError,
@@ -16,9 +17,10 @@ from migd.core.errors import (
     RebootNeeded,
     refuse,
 )
-from migd.core.model import Gpu, name_gpus
+from migd.core.model import Fault, Gpu, name_gpus
 from migd.core.planner import Plan, Target, plan_gpu, snapshot
 from migd.gpu import holders
+from migd.gpu.driver import RESET_REFUSED
 from migd.gpu.machine import Machine
 from migd.run.converge import Converger
 from migd.run.goal import Goal
@@ -43,7 +45,7 @@ def ends_the_run(error: MigdError | None) -> bool:
 
 def unchanged_results(plan: Plan) -> list[GpuResult]:
     """The result of each selected GPU for as long as nothing is done."""
-    results = [GpuResult(gpu, gpu, Ending.LOST) for gpu in plan.lost]
+    results = [GpuResult(gpu, gpu, Ending.FAULTY) for gpu in plan.faulty]
     for change in plan.selected:
         results.append(GpuResult(change.gpu, change.gpu, Ending.NOT_BEGUN if change.needed else Ending.KEPT))
     return sorted(results, key=lambda result: result.index)
@@ -65,21 +67,52 @@ class Changer:
         machine = self._machine
         results: list[GpuResult] = []
         errors: list[MigdError] = []
+        put_back: list[GpuResult] = []  # of a GPU that is about to be tried again
         with locks.gpus_lock(machine.host, machine.settings.driver_timeout, changing=True):
-            for position, batch in enumerate(batches):
-                still_to_do = [index for batch in batches[position:] for index in batch]
+            while batches:
+                batch, *batches = batches
                 try:
                     process.check_stop()
-                    self._require_no_new_job(still_to_do)
+                    self._require_no_new_job([index for left in (batch, *batches) for index in left])
                 except MigdError as error:
-                    return results, [*errors, error]
+                    return results + put_back, [*errors, error]
                 with process.uninterrupted():
-                    done = self._change_batch(batch)
+                    done = self._clear(batch[0]) if self._before[batch[0]].fault else self._change_batch(batch)
+                if peers := self._peers_for_another_reset(done, batches):
+                    log.warning(f"{done[0].error}\ntrying one reset of {name_gpus((*batch, *peers))} together")
+                    batches = [(*batch, *peers), *(other for other in batches if other[0] not in peers)]
+                    put_back = done
+                    continue
+                put_back = []
                 results += done
                 errors += [result.error for result in done if result.error]
                 if machine.driver.hung or any(map(ends_the_run, errors)):
                     break
         return results, errors
+
+    def _peers_for_another_reset(self, done: Sequence[GpuResult], left: Sequence[Batch]) -> list[int]:
+        """GPUs that share NVLinks may refuse to be reset singly, which is why mig-parted resets all in one command.
+
+        Only those that this change resets anyway are taken, since nobody has cleared the way on any other.
+        """
+        (result, *others), impact = done, self._survey.impact
+        was_refused = isinstance(result.error, DriverError) and result.error.code == RESET_REFUSED
+        if others or not impact or not was_refused or result.ending is not Ending.PUT_BACK:
+            return []
+        return [index for batch in left for index in batch if index in impact.resets and not self._before[index].fault]
+
+    def _clear(self, index: int) -> list[GpuResult]:
+        """Turn MIG off on a GPU that cannot be read. Its layout is unknown, so there is none to go back to."""
+        self._journal.owe_news([index], self._survey.inspection.restart_units)
+        converger, before = self._converger, self._before[index]
+        error = converger.converge([index], self._target_of, self._goal.request.skip_reset).get(index)
+        if not error or isinstance(error, ModePending):
+            self._journal.settle(before.uuid)
+            return [self._result(index, error, None)]
+        if not isinstance(error, Busy | DriverHung):
+            code = error.code if isinstance(error, DriverError) else ""
+            error = GpuFault(f"{before}: {before.fault}\n{before}: it could not be cleared either: {error}", code)
+        return [GpuResult(before, before, Ending.FAULTY, error, touched=True)]
 
     def _require_no_new_job(self, indexes: Sequence[int]) -> None:
         """A job may have come since the survey. It must be seen before its GPU's idle neighbours are destroyed."""
@@ -126,7 +159,7 @@ class Changer:
         before = self._before[gpu.index]
         if gpu.index not in self._wanted:
             return _old_layout(self._journal, before)  # a peer that only shares the reset
-        if gpu.profiles == before.profiles:
+        if gpu.profiles == before.profiles or before.fault:
             return self._wanted[gpu.index]
         # With MIG on, the driver has told profiles that it hid before, or that differ from the catalogue's.
         selected = self._goal.select(self._machine.host, self._converger.gpus, self._owed_before)
@@ -182,7 +215,7 @@ def _old_layout(journal: Journal, gpu: Gpu) -> Target:
 
 def _unknown(gpu: Gpu) -> Gpu:
     """The last reading of a stranded GPU may be stale, so nobody is to be told of its slices."""
-    return replace(gpu, lost="a change of it did not finish", instances=())
+    return gpu.failing(Fault.UNREADABLE, "a change of it did not finish")
 
 
 def _stranded(gpu: Gpu, error: MigdError | None, rollback_error: MigdError) -> MigdError:

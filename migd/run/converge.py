@@ -18,6 +18,8 @@ from migd.state import pool
 TRIES = 3  # of one mode, or of one layout, before a driver that keeps disagreeing counts as failed
 # After these the reading was stale, or the worker died, so a new reading and plan may well work.
 _WORTH_REPLANNING = ("INSUFFICIENT_RESOURCES", "INVALID_ARGUMENT", "UNINITIALIZED", "NOT_FOUND", "CRASHED")
+# After these the change may or may not have been made, which a new reading tells. UNKNOWN gets one more try only.
+_IN_DOUBT = ("UNKNOWN", "TIMEOUT", "NOT_READY")
 
 _NEEDS_A_RESET = ("RESET_REQUIRED", "NOT_SUPPORTED")
 TargetOf = Callable[[Gpu], Target]  # asked again after a mode switch, when the driver may know more
@@ -32,6 +34,7 @@ class Converger:
         self.created: Counter[int] = Counter()  # GPU instances, by GPU
         self.destroyed: Counter[int] = Counter()
         self._machine, self._driver, self._units, self._in_use = machine, machine.driver, units, in_use
+        self._mode_only: set[int] = set()  # the GPUs of which only the mode has been read since it was set
         self._order = {gpu.index: [instance.place for instance in gpu.instances] for gpu in gpus}
 
     def converge(
@@ -70,6 +73,7 @@ class Converger:
 
     def _refresh(self, index: int) -> None:
         self.gpus[index] = self._driver.refresh(self.gpus[index]).in_order(self._order[index])
+        self._mode_only.discard(index)
 
     def _is_pending(self, index: int) -> bool:
         return self.gpus[index].mode != self.gpus[index].pending
@@ -82,25 +86,41 @@ class Converger:
         if self.gpus[index].mode == self.gpus[index].pending == enabled:
             return
         withdraws = self.gpus[index].mode == enabled
-        if self.gpus[index].mode and not enabled:
+        if self.gpus[index].fault:
+            self._clear(index)
+        elif self.gpus[index].mode and not enabled:
             self._build(index, lambda _: Target(True, {}, pool=False))  # the driver refuses while there are instances
         self._machine.report(f"{self.gpus[index]}: turning MIG {'on' if enabled else 'off'}")
         self.touched.add(index)
-        for _ in range(TRIES):
+        self._mode_only.add(index)
+        for tries_left in range(TRIES, 0, -1):
             try:
                 self._driver.set_mode(self.gpus[index], enabled)
             except DriverError as error:
                 if withdraws and error.code in _NEEDS_A_RESET:
                     return
-                model = catalogue.by_pci_id(self.gpus[index].pci_id)
-                if enabled and model and model.workstation and error.code in ("NOT_SUPPORTED", "UNKNOWN"):
-                    raise DriverError(f"{error}; the likely cause is that it {DISPLAY_MODE}", error.code) from None
-                raise self._explained(error, [index]) from None
-            self._refresh(index)
+                if not _may_try_again(error, tries_left, _IN_DOUBT):
+                    raise self._mode_refused(index, enabled, error) from None
+            self.gpus[index] = self._driver.refresh_mode(self.gpus[index])
             if self.gpus[index].pending == enabled:
                 return
         if not withdraws:
             raise DriverError("the driver accepts the new MIG mode, but does not store it")
+
+    def _mode_refused(self, index: int, enabled: bool, error: DriverError) -> MigdError:
+        model = catalogue.by_pci_id(self.gpus[index].pci_id)
+        if enabled and model and model.workstation and error.code in ("NOT_SUPPORTED", "UNKNOWN"):
+            return DriverError(f"{error}; the likely cause is that it {DISPLAY_MODE}", error.code)
+        return self._explained(error, [index])
+
+    def _clear(self, index: int) -> None:
+        self._machine.report(f"{self.gpus[index]}: destroying its instances, although they cannot be read")
+        self.touched.add(index)
+        try:
+            self._driver.clear(self.gpus[index])
+        except DriverError as error:
+            raise self._explained(error, [index]) from None
+        pool.set_pool(self._machine.host, self.gpus[index].uuid, False)
 
     def _reset(self, batch: Sequence[int], pending: Sequence[int]) -> None:
         if using := [holder for holder in self._holders_of(batch) if not blockers.is_persistenced(holder)]:
@@ -111,13 +131,16 @@ class Converger:
         if refusal and refusal.code == "IN_USE":
             refusal = self._try_remedies(batch, refusal)
 
-        # Where no reset is possible, the mode stays pending and a reboot will do. Anything else is a failure.
-        if refusal and refusal.code != "NOT_SUPPORTED" and not self.gpus[pending[0]].passthrough:
+        if refusal:
+            # Where no reset is possible, the mode stays pending and a reboot will do. A VM may refuse in any words.
+            in_a_vm = self.gpus[pending[0]].passthrough and refusal.code != "IN_USE"
+            if refusal.code == "NOT_SUPPORTED" or in_a_vm:
+                raise self._mode_pending(pending[0], str(refusal))
             raise self._explained(refusal, batch, resetting=True)
         for index in batch:
             self._refresh(index)
         if stuck := [index for index in pending if self._is_pending(index)]:
-            raise self._mode_pending(stuck[0], str(refusal or "the reset did not take effect"))
+            raise self._mode_pending(stuck[0], "the reset did not take effect")
 
     def _try_reset(self, batch: Sequence[int]) -> DriverError | None:
         try:
@@ -138,6 +161,8 @@ class Converger:
 
     def _build(self, index: int, target_of: TargetOf) -> None:
         """Plan, take the steps and read back, until the plan is empty."""
+        if index in self._mode_only:
+            self._refresh(index)
         for tries_left in range(TRIES, -1, -1):
             gpu = self.gpus[index]
             change = plan_gpu(gpu, target_of(gpu), self._in_use)
@@ -148,7 +173,7 @@ class Converger:
             if not change.steps:
                 return self._set_pool(change)
             if tries_left:
-                self._take_steps(change, may_replan=tries_left > 1)
+                self._take_steps(change, tries_left)
                 self._refresh(index)
         raise DriverError("the layout does not read back as it was made")
 
@@ -160,15 +185,16 @@ class Converger:
             self.touched.add(gpu.index)
             self.gpus[gpu.index] = replace(gpu, is_pool=change.is_pool)
 
-    def _take_steps(self, change: Change, may_replan: bool) -> None:
+    def _take_steps(self, change: Change, tries_left: int) -> None:
         gpu, index = change.gpu, change.gpu.index
         self._machine.report(f"{gpu}: {summarise(devices(gpu.instances))} -> {summarise(devices(change.after))}")
         self.touched.add(index)
         try:
-            self._driver.take(gpu, *change.steps)
+            # Any placement of compute instances will do, unless the driver's own have just left some without room.
+            self._driver.take(gpu, *change.steps, exact=change.is_exact or tries_left < TRIES)
         except DriverError as error:
             self._count(index, change.steps[: error.taken])
-            if not (may_replan and error.code in _WORTH_REPLANNING):
+            if not _may_try_again(error, tries_left, (*_WORTH_REPLANNING, *_IN_DOUBT)):
                 raise self._explained(error, [index], change) from None
         else:
             self._count(index, change.steps)
@@ -191,8 +217,8 @@ class Converger:
         """The driver says "in use" and not by whom. Name the likeliest, else whoever has the GPU open at all."""
         if error.code != "IN_USE":
             return error
-        for index in indexes:
-            self._refresh(index)
+        for gpu in self._driver.refresh_jobs([self.gpus[index] for index in indexes]):
+            self.gpus[gpu.index] = gpu
         everyone = self._holders_of(indexes)
         suspects = [holder for holder in everyone if change and change.disturbs(holder)]
         suspects = suspects or [holder for holder in everyone if not blockers.is_persistenced(holder)]
@@ -209,3 +235,7 @@ class Converger:
         if resetting and not self._machine.settings.unload_drm:
             return "unload it, or set MIGD_UNLOAD_DRM=yes"
         return "stop the display server, and unload it"
+
+
+def _may_try_again(error: DriverError, tries_left: int, codes: Sequence[str]) -> bool:
+    return error.code in codes and (tries_left == TRIES if error.code == "UNKNOWN" else tries_left > 1)

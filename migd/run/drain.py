@@ -117,7 +117,7 @@ def _is_unfinished(host: Host, outcome: Outcome) -> bool:
     if outcome.reached:
         # A card that has died must not keep the others out of service once a layout that omits it is in place.
         selected = {result.before.uuid for result in outcome.results or ()}
-        half_done &= selected | {gpu.uuid for gpu in outcome.gpus or () if not gpu.lost}
+        half_done &= selected | {gpu.uuid for gpu in outcome.gpus or () if not gpu.fault}
     return bool(half_done) or is_mode_pending(host)
 
 

@@ -126,6 +126,8 @@ class Goal:
         """A target for each GPU that this goal is about. `owed` has the GPUs that a run left half done."""
         origin = self.request.checkpoint_file or self.label
         selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind.outranks_selection)
+        if self.kind.stands_in:
+            selected = replace(selected, targets={n: _any_profile(target) for n, target in selected.targets.items()})
         if self.layout:
             selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
         selected = selected.refusing_pools(self.settings.why_no_pool if self.layout else "")
@@ -176,8 +178,22 @@ def _steered(target: Target, gpu: Gpu, placements: Saved) -> Target:
     # Placements from before it was a pool were not chosen to leave room.
     if target.layout is None and gpu.uuid in placements and (placements[gpu.uuid].pool or not target.pool):
         with suppress(Impossible):
-            return replace(target, layout=saved.target(placements[gpu.uuid], gpu).layout)
+            return replace(target, layout=_any_profile(saved.target(placements[gpu.uuid], gpu)).layout)
     return target
+
+
+def _any_profile(target: Target) -> Target:
+    """With only the sizes and placements of its compute instances, so that a new one gets the best profile.
+
+    mig-parted makes some with fewer SMs than they could have. One that exists has the size and the place, and stays.
+    """
+    if target.layout is None:
+        return target
+    layout = (
+        instance._replace(computes=tuple(compute._replace(enum=None) for compute in instance.computes))
+        for instance in target.layout
+    )
+    return replace(target, layout=tuple(layout))
 
 
 def settings_for(inputs: Inputs, kind: Kind) -> Settings:

@@ -256,7 +256,7 @@ def _placements(host: Host, gpus: Sequence[Gpu], changing: Collection[int], last
     wiped = not has_begun(host)
     placements = {}
     for gpu in gpus:
-        if gpu.lost or gpu.ignored or not (gpu.index in changing or gpu.uuid in last_good):
+        if gpu.fault or gpu.ignored or not (gpu.index in changing or gpu.uuid in last_good):
             continue
         if wiped and not gpu.instances and gpu.uuid in last_good:
             placements[gpu.uuid] = last_good[gpu.uuid]  # what somebody would want back is what it had before the boot

@@ -1,5 +1,6 @@
 """What a goal would take, found out with no lock: for a preview, and for waiting until a GPU is free."""
 
+import time
 from typing import NamedTuple
 
 from migd.core.errors import Busy
@@ -23,12 +24,13 @@ def look(machine: Machine, goal: Goal, draining: bool) -> Look:
     journal = Journal(machine.host)
     consumers = Consumers(machine, goal, journal)
     surveyor = Surveyor(machine, goal, journal, consumers)
+    read_at = time.monotonic()
     whole = surveyor.plan(surveyor.read_gpus())
     if draining and whole.impact:
         drain.join(machine, goal, consumers, whole.impact)
     whole = surveyor.inspect(whole)
     if draining and whole.blockers:
-        declare_need(machine.host, goal.request.owner, whole)
+        declare_need(machine.host, goal.request.owner, whole, read_at=read_at)
     try:
         return Look(whole, surveyor.free_part(whole), None, consumers)
     except Busy as busy:

@@ -5,7 +5,7 @@ from dataclasses import field, replace
 from enum import Enum
 
 from migd.consumers.protocol import News
-from migd.core.errors import Busy, GpuLost, MigdError, ModePending, NotReady, Trouble, exit_code, trouble_of
+from migd.core.errors import Busy, GpuFault, MigdError, ModePending, NotReady, Trouble, exit_code, trouble_of
 from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Target
@@ -20,7 +20,7 @@ class Ending(Enum):
     PUT_BACK = "put back"  # the change failed, and it has its old placements
     STRANDED = "stranded"  # neither as wanted nor as before; the journal keeps it for the next run
     NOT_BEGUN = "not begun"  # something blocked the change, or ended it earlier
-    LOST = "lost"  # the driver cannot reach it
+    FAULTY = "lost"  # it is lost, or cannot be read
 
 
 @frozen
@@ -79,9 +79,9 @@ class Outcome:
 
     @property
     def reached(self) -> bool:
-        """Every selected GPU that the driver can reach is as wanted."""
+        """Every selected GPU that could be planned is as wanted."""
         return self.results is not None and all(
-            result.as_wanted or result.ending is Ending.LOST for result in self.results
+            result.as_wanted or (result.ending is Ending.FAULTY and not result.touched) for result in self.results
         )
 
     @property
@@ -148,6 +148,6 @@ class Outcome:
     @property
     def gpu_outage(self) -> str:
         for error in self.errors:
-            if isinstance(error, GpuLost) or error.trouble is Trouble.NO_DRIVER:
-                return str(error) if isinstance(error, GpuLost) else "the NVIDIA GPU driver is gone"
+            if isinstance(error, GpuFault) or error.trouble is Trouble.NO_DRIVER:
+                return str(error) if isinstance(error, GpuFault) else "the NVIDIA GPU driver is gone"
         return ""

@@ -1,6 +1,7 @@
 """The daemon's dealings with the boot: the one reboot it may ask for, and migd-ready.service."""
 
 from migd.core.errors import MigdError, ModePending
+from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.outcome import Outcome
 from migd.state import store
@@ -25,7 +26,7 @@ def reboot_once(machine: Machine, outcome: Outcome) -> bool:
     try:
         if wanted in guard.tried or len(guard.tried) >= MOST_REBOOTS:
             raise MigdError("a reboot has been tried, and did not bring the wanted mode")
-        if any(gpu.processes for gpu in gpus) or not _early_in_boot(systemd):
+        if holders.jobs(machine.host, gpus) or not _early_in_boot(systemd):
             raise MigdError("the boot is over, or a consumer has started")
         if not procfs.outlasts_reboot(machine.host, store.STATE):
             raise MigdError(f"{store.STATE} is in memory, so the guard against a reboot loop would not outlast it")

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from migd.core import labels, saved
 from migd.core.entries import is_counted_on, is_listed, pci_address
-from migd.core.errors import BadInput, MigdError
+from migd.core.errors import BadInput, MigdError, OutOfReach
 from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Target
 from migd.core.pool import Room
 from migd.core.settings import Settings
 from migd.core.verdict import Facts, State, Verdict, judge
-from migd.gpu import caps, cards, grants, inventory
+from migd.gpu import caps, cards, grants, inventory, unlisted
 from migd.gpu.machine import Machine
 from migd.run import history
 from migd.run.goal import Goal
@@ -91,6 +91,7 @@ def _accept_built_in(host: Host) -> None:
 
 def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
     """For `status` without root, the metrics and the consumers."""
+    unlisted.require_reach(gpus)
     table = caps.minors(host)
     try:
         if grants.forget_earlier_loads(host):
@@ -116,7 +117,7 @@ def record_failed_look(host: Host) -> int:
 
 
 def meanings(gpus: Sequence[Gpu], targets: Mapping[int, Target]) -> dict[str, str]:
-    return {gpus[index].uuid: target.meaning for index, target in targets.items() if not gpus[index].lost}
+    return {gpus[index].uuid: target.meaning for index, target in targets.items() if not gpus[index].fault}
 
 
 def record_layout(host: Host, outcome: Outcome) -> None:
@@ -232,10 +233,10 @@ def record_cards(host: Host, selection: Selection, gpus: Sequence[Gpu], write_of
 
 
 def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
-    known = {(i.enum, i.start, c.enum, c.start): c.uuid for i in old.instances for c in i.computes}
+    known = {(i.enum, i.start, c.slices, c.start): c.uuid for i in old.instances for c in i.computes}
     for instance in gpu.instances:
         for compute in instance.computes:
-            before = known.get((*instance.place, compute.enum or 0, compute.start), compute.uuid)
+            before = known.get((*instance.place, *compute.place), compute.uuid)
             if before != compute.uuid:
                 name = f"{instance.profile.device_name(compute.slices)} at slice {instance.start}"
                 log.warning(f"{gpu}: the UUID of {name} changed from {before} to {compute.uuid}")
@@ -245,6 +246,8 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     """At the end of a run, under the lock."""
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
     history.keep_line(host, outcome)
+    if _was_confined(outcome):
+        return judge(facts_at_a_look(host, selection, None))
     if goal.kind.is_a_choice and outcome.reached:
         store.save(host, replace(store.load(host, Down), late=[]))
     _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
@@ -267,9 +270,16 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     return record_verdict(machine, selection, known) if outcome.touched else judge(known)
 
 
+def _was_confined(outcome: Outcome) -> bool:
+    """A command under a device filter has learned nothing of the node. For the daemon, that is how the node stands."""
+    return not outcome.goal.request.kind.is_daemons and any(isinstance(error, OutOfReach) for error in outcome.errors)
+
+
 def _speaks_for_the_selection(outcome: Outcome) -> bool:
     if outcome.goal.request.kind.is_daemons:
         return True
+    if _was_confined(outcome):
+        return False
     # `waiting` means that the daemon waits, as it does for the rest of a roll.
     return outcome.goal.is_selection and (not outcome.blocked or outcome.goal.saved)
 

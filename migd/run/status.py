@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from migd.consumers import units
 from migd.core.entries import is_listed, spell_device
-from migd.core.errors import GpuLost, Impossible, MigdError, Trouble
+from migd.core.errors import GpuFault, Impossible, MigdError, Trouble
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, losses
+from migd.core.model import Gpu, faults
 from migd.core.planner import Plan, Selected, plan_node
 from migd.core.seen import SeenGpu, SeenHolder
 from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.core.slices import names_are_given
 from migd.core.verdict import Facts, State, Verdict, judge, manual_reason
-from migd.gpu import cards, inventory
+from migd.gpu import cards, inventory, unlisted
 from migd.gpu.machine import Machine
 from migd.run import drain
 from migd.run.goal import NO_ROLL_UNDER_SLURM, indexes_note, under_slurm
@@ -82,6 +82,8 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
             gpus = machine.observe() if privileged and (not progress or progress.looking) else None
         except MigdError as error:
             errors.append(error)
+        if gpus and unlisted.out_of_reach(gpus):
+            gpus = None  # root in a job knows no more than a user does
         with suppress(MigdError):
             down = units.still_down(host, machine.systemd)
             orphans = [] if progress else services_without_a_name(machine)
@@ -156,12 +158,12 @@ def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, errors: Sequence[MigdErro
     return notes
 
 
-def with_users(host: Host, status: Status) -> list[SeenGpu]:
+def with_users(host: Host, status: Status, settings: Settings) -> list[SeenGpu]:
     """The GPUs with their leases, and with None for the users that cannot be known."""
     if status.live:
         gpus = status.gpus
     else:
-        gpus = stock.with_present_users(host, status.gpus, may_ask=not run_in_progress(host))
+        gpus = stock.with_present_users(host, status.gpus, settings, may_ask=not run_in_progress(host))
     return stock.with_pool_jobs(host, stock.with_leases(host, gpus))
 
 
@@ -235,9 +237,9 @@ def facts_at_a_look(
     errors = tuple(errors)
     try:
         if plan := plan_of(host, selection, gpus):
-            unlike = (*plan.lost, *(change.gpu for change in plan.changes), *_misnamed(host, plan))
+            unlike = (*plan.faulty, *(change.gpu for change in plan.changes), *_misnamed(host, plan))
             differing = tuple(sorted({gpu.index for gpu in unlike}))
-            errors += tuple(map(GpuLost, losses(plan.lost)))
+            errors += tuple(map(GpuFault, faults(plan.gpus[index] for index in plan.indexes)))
     except Impossible as error:
         errors += (error,)
 

@@ -9,7 +9,7 @@ from migd.core import saved
 from migd.core.errors import (
     Busy,
     DevicesLate,
-    GpuLost,
+    GpuFault,
     Impossible,
     Interrupted,
     MigdError,
@@ -17,9 +17,10 @@ from migd.core.errors import (
     errors_of,
 )
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, losses
+from migd.core.model import Gpu, faults
 from migd.core.planner import Target
 from migd.core.verdict import Verdict
+from migd.gpu import unlisted
 from migd.gpu.machine import Machine
 from migd.run import change, drain, history, pool, record
 from migd.run.consumers import Consumers
@@ -205,7 +206,9 @@ def parts(run: Run) -> Iterator[Part]:
 
 
 def read_gpus(run: Run, part: Part) -> None:
-    run.gpus = part.gpus = part.surveyor.read_gpus()
+    gpus = part.surveyor.read_gpus()
+    unlisted.require_reach(gpus)
+    run.gpus = part.gpus = gpus
     if part is run.own or not run.driver_load:
         run.driver_load = present_driver_load(run.host)
     process.check_stop()
@@ -237,7 +240,7 @@ def join_drain(run: Run, part: Part) -> None:
 def close_leases(run: Run, survey: Survey) -> None:
     """Before the look for leases, so that none can begin unseen."""
     if survey.impact:
-        run.journal.close(survey.impact.gpus[index] for index in survey.impact.indexes)
+        run.journal.close([survey.impact.gpus[index] for index in survey.impact.indexes], survey.impact.needs_reset)
 
 
 def require_no_blockers(part: Part) -> None:
@@ -277,14 +280,14 @@ def change_gpus(run: Run, part: Part) -> None:
         history.draft(run.host, part.goal, free.plan, part.whole.plan, journal.gpus)
     results, errors = change.Changer(run.machine, journal, run.consumers.units, part.goal, free).change(batches(free))
     run.note(part, results)
-    part.errors += [*errors, *part.waiting, *map(GpuLost, losses(free.plan.lost))]
+    part.errors += [*errors, *part.waiting, *map(GpuFault, faults(free.plan.faulty))]
 
 
 def _end_recovery(run: Run, part: Part) -> None:
     """Forget each card that is ignored, has left the node, or does not fit its record."""
     for error in part.errors:
         # A job on such a GPU, or its loss, is no fault of this run. The journal keeps the GPU for the next.
-        if isinstance(error, Busy | Impossible | GpuLost):
+        if isinstance(error, Busy | Impossible | GpuFault):
             log.warning(f"a GPU that an earlier run left half done cannot be put back now:\n{error}")
         else:
             run.errors.append(error)
@@ -292,7 +295,7 @@ def _end_recovery(run: Run, part: Part) -> None:
     for gpu in present.values():
         if gpu.ignored:
             run.journal.settle(gpu.uuid)
-    if part.gpus is None or losses(run.gpus or ()):
+    if part.gpus is None or faults(run.gpus or ()):
         return  # a doubtful reading proves nothing
     for uuid, layout in (part.goal.exact or {}).items():
         card = present.get(uuid)
@@ -341,7 +344,7 @@ def note_needs(run: Run) -> None:
         if any(isinstance(error, Busy) for error in run.own.errors) and outcome.results is not None:
             run.errors += errors_of(partial(declare_need, run.host, owner, run.own.whole, outcome.changed))
         else:
-            run.errors += errors_of(partial(needs.declare, run.host, owner))
+            run.errors += errors_of(partial(needs.withdraw, run.host, owner))
 
 
 def record_layout(run: Run) -> None:

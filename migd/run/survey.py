@@ -66,7 +66,8 @@ class Surveyor:
         resets = [change.gpu.index for change in plan.disruptive if change.needs_reset and may_reset]
         linked = bool(resets) and sysfs.has_nvswitch(host) and not holders.fabric_manager_runs(host)
         if linked:
-            resets = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.lost and not gpu.ignored]
+            peers = [gpu.index for gpu in gpus if gpu.needs_reset and not gpu.fault and not gpu.ignored]
+            resets = sorted({*resets, *peers})
         impact = Impact(plan.gpus, tuple(plan.disruptive), tuple(resets), using, selected.targets, second_look)
         return Survey(selected, plan, impact, linked)
 
@@ -74,11 +75,14 @@ class Surveyor:
         """Ask the consumers, plan around what they have allocated, and find who is in the way."""
         if not survey.impact:
             return survey
-        inspection = self._consumers.inspect(survey.impact)
-        plan = survey.plan
-        if survey.impact.holders or inspection.allocations or inspection.leases:
-            plan = plan_node(plan.gpus, survey.selected, blockers.staying(survey.impact, inspection))
-        impact = replace(survey.impact, changes=tuple(plan.disruptive))
+        plan, impact = survey.plan, survey.impact
+        if impact.needs_reset:
+            # A user's glance that is slow to start gives way once a run has said that a reset is due.
+            impact = replace(impact, holders=tuple(holders.without_glances(impact.holders)))
+        inspection = self._consumers.inspect(impact)
+        if impact.holders or inspection.allocations or inspection.leases:
+            plan = plan_node(plan.gpus, survey.selected, blockers.staying(impact, inspection))
+        impact = replace(impact, changes=tuple(plan.disruptive))
         if impact.devices != survey.impact.devices:
             inspection = self._consumers.inspect(impact)  # their answers were about devices that now stay
         in_the_way = tuple(blockers.find(impact, inspection))
@@ -116,8 +120,8 @@ def require_no_job_in_units(machine: Machine, survey: Survey) -> None:
         raise Busy(late)
 
 
-def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = ()) -> None:
-    """For a change that goes on waiting, once the GPUs in `done` have been changed."""
+def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = (), read_at: float = 0.0) -> None:
+    """For a change that goes on waiting, once the GPUs in `done` have been changed. `read_at` dates its reading."""
     if whole.impact:
         changes = tuple(change for change in whole.impact.changes if change.gpu.index not in done)
         left = replace(whole.impact, changes=changes, resets=tuple(set(whole.impact.resets) - set(done)))
@@ -127,11 +131,34 @@ def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = 
             change.gpu.uuid for change in whole.plan.changes if change.gpu.is_pool and change.gpu.index not in done
         }
         names = [named.name for target in whole.selected.targets.values() for named in target.names or ()]
-        needs.declare(host, owner, gpus, set(left.devices) - whole.still_serving, names)
+        need = needs.Need(owner, sorted(gpus), sorted(set(left.devices) - whole.still_serving), sorted(names))
+        if left.needs_reset:
+            need = replace(need, resets=True, jobs=_jobs_by_device(left.gpus), read_at=read_at)
+        needs.declare(host, need)
+
+
+def _jobs_by_device(gpus: Sequence[Gpu]) -> dict[str, dict[str, list[int]]]:
+    """By address, what a user's own glance would show."""
+
+    def on(gpu: Gpu) -> dict[str, list[int]]:
+        if not gpu.mode:
+            return {gpu.uuid: [job.pid for job in gpu.processes]}
+        return {
+            compute.uuid: [
+                job.pid
+                for job in gpu.processes
+                if job.instance in (None, instance.id) and job.compute in (None, compute.id)
+            ]
+            for instance in (*gpu.instances, *gpu.pooled)
+            for compute in instance.computes
+        }
+
+    return {gpu.address: on(gpu) for gpu in gpus if not gpu.fault and not gpu.jobs_unknown}
 
 
 def batches(survey: Survey) -> list[Batch]:
-    together = survey.impact.resets if survey.impact and survey.linked else ()
+    resets = survey.impact.resets if survey.impact and survey.linked else ()
+    together = tuple(index for index in resets if not survey.plan.gpus[index].fault)
     alone: list[Batch] = [(change.gpu.index,) for change in survey.plan.changes if change.gpu.index not in together]
     return [together, *alone] if together else alone
 

@@ -47,6 +47,9 @@ class SimulatedHost(Host):
             return f"{name}:x"  # the node's one user is whoever simulates it
         raise MigdError(f"{argv[0]} is not simulated")
 
+    def is_barred(self, device_file: str) -> bool:
+        return self.node.may_open(self.node.read(), device_file.removeprefix("/dev/")) is False
+
     def require_root(self, purpose: str) -> None:
         pass
 

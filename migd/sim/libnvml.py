@@ -1,8 +1,25 @@
-"""What pynvml calls in place of libnvidia-ml.so.1: the same symbols, with the same ctypes arguments."""
+"""What pynvml calls in place of libnvidia-ml.so.1: the same symbols, with the same ctypes arguments.
+
+It has these habits of NVIDIA's library, which its header does not tell:
+
+- A session that begins with NO_ATTACH has no GPUs. Any other opens them all.
+- The id of a compute profile is NOT_SUPPORTED until the session has asked that very GPU instance for a profile.
+- Root too enters a GPU instance through its device file, and a MIG device that cannot be entered is not listed.
+- A GPU whose device file the caller may not open is NOT_FOUND.
+- A change of mode on Ampere gives SIGINT its default action again.
+- With MIG off, an A30 gives its smallest profile another id than it takes with MIG on.
+
+Where the header is silent and nobody has seen the answer, it gives the less forgiving one:
+
+- The id of a profile is NOT_SUPPORTED until the session has asked that very GPU for it, since its last change of mode.
+- A session that has reset a GPU by changing its mode gets RESET_REQUIRED for all else than that GPU's mode.
+- The handle of a destroyed instance is invalid, even if a later instance has the same id.
+"""
 
 import ctypes
 import os
 import re
+import signal
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,9 +50,15 @@ STATUS = {
     "NOT_READY": 27,
     "UNKNOWN": 999,
 }
-_ARCHITECTURES = {"turing": 6, "ampere": 7, "ada": 8, "hopper": 9, "blackwell": 10}
-_PRIVILEGED = re.compile("GetGpuInstances|GetComputeInstances|Placements|Create|Destroy|SetMigMode")
+_ARCHITECTURES = {"turing": 6, "ampere": 7, "ada": 8, "hopper": 9, "blackwell": 10, "rubin": 13}
+_PRIVILEGED = re.compile("GetGpuInstances|InstanceById|GetComputeInstances|Placements|Create|Destroy|SetMigMode")
 _NO_ID = 0xFFFFFFFF
+_NO_ATTACH = 2
+_A30_SMALLEST_ID = 14
+
+Key = tuple[
+    int, ...
+]  # what a handle stands for: a GPU, its resets so far, and perhaps an instance's id and a compute's
 
 
 def _plain(argument: Any) -> Any:
@@ -57,8 +80,11 @@ class Library:
         self._node = node
         self._stamp: object = None
         self._state: State = {}
-        self._handles: dict[tuple[int, ...], int] = {}
-        self._keys: list[tuple[int, ...]] = []
+        self._handles: dict[Key, int] = {}
+        self._keys: list[Key] = []
+        self._is_started = self._is_attached = False
+        self._asked: set[tuple[Key, int | None]] = set()  # a GPU with the id of a profile, or a GPU instance with None
+        self._reset_by_us: set[int] = set()
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
         name = symbol.removeprefix("nvml").partition("_v")[0]
@@ -66,8 +92,9 @@ class Library:
 
         def function(*arguments: Any) -> int:
             try:
-                if answer := self._now().get("answers", {}).get(name):
+                if answer := self._answers(arguments).get(name):
                     raise Refusal(answer)
+                require(self._is_started or name == "InitWithFlags", "UNINITIALIZED")
                 require(self._is_privileged() or not _PRIVILEGED.search(name), "NO_PERMISSION")
                 method(*map(_plain, arguments))
             except Refusal as refusal:
@@ -75,6 +102,14 @@ class Library:
             return 0
 
         return function
+
+    def _answers(self, arguments: Sequence[Any]) -> dict[str, str]:
+        """Those that are set for the node, and for the card that a call is about."""
+        state = self._now()
+        answers: dict[str, str] = state.get("answers", {})
+        if arguments and isinstance(arguments[0], ctypes._Pointer):
+            answers = answers | state["cards"][self._key(arguments[0])[0]].get("answers", {})
+        return answers
 
     def _is_privileged(self) -> bool:
         """Whoever simulates a node of their own is its root."""
@@ -87,21 +122,29 @@ class Library:
         return self._state
 
     def _give(self, pointer: Any, *key: int) -> None:
-        """Hand out a handle for (GPU, its resets so far[, instance id[, compute id]])."""
         if key not in self._handles:
             self._keys.append(key)
             self._handles[key] = len(self._keys)
         ctypes.c_void_p.from_buffer(pointer).value = self._handles[key]
 
-    def _key(self, handle: Any) -> tuple[int, ...]:
-        return self._keys[(ctypes.cast(handle, ctypes.c_void_p).value or 0) - 1]
+    def _key(self, handle: Any) -> Key:
+        number = ctypes.cast(handle, ctypes.c_void_p).value or 0
+        key = self._keys[number - 1]
+        require(self._handles.get(key) == number, "INVALID_ARGUMENT")
+        return key
 
-    def _find(self, handle: Any, state: State | None = None) -> list[Any]:
+    def _forget(self, handle: Any) -> None:
+        key = self._key(handle)
+        del self._handles[key]
+        self._asked.discard((key, None))
+
+    def _find(self, handle: Any, state: State | None = None, for_the_mode: bool = False) -> list[Any]:
         """The card, and the instances within it, that a handle stands for."""
         index, resets, *ids = self._key(handle)
         found = [(state or self._now())["cards"][index]]
         require(not found[0]["lost"], "GPU_IS_LOST")
         require(found[0]["resets"] == resets, "INVALID_ARGUMENT")
+        require(for_the_mode or index not in self._reset_by_us, "RESET_REQUIRED")
         for number, children in zip(ids, ("instances", "computes"), strict=False):
             found += [item for item in found[-1][children] if item["id"] == number]
         require(len(found) == 1 + len(ids), "INVALID_ARGUMENT")
@@ -110,6 +153,27 @@ class Library:
     def _card(self, handle: Any) -> Card:
         card: Card = self._find(handle)[0]
         return card
+
+    def _enter(self, handle: Any) -> list[Any]:
+        """As `_find`, for a call on the compute instances of a GPU instance."""
+        found = self._find(handle)
+        require(self._node.may_enter(self._now(), found[0], found[1]["id"]), "NO_PERMISSION")
+        return found
+
+    def _require_asked(self, handle: Any, profile_id: int | None = None) -> None:
+        self._find(handle)
+        require((self._key(handle), profile_id) in self._asked, "NOT_SUPPORTED")
+
+    def _counted(self) -> list[int]:
+        listed = nodes.listed(self._now()) if self._is_attached else []
+        return listed if nodes.has_quirk(self._now(), "counts-barred") else [*filter(self._may_open, listed)]
+
+    def _may_open(self, number: int) -> bool:
+        return self._node.may_open(self._now(), f"nvidia{self._now()['cards'][number]['minor']}") is not False
+
+    def _shown_id(self, card: Card, profile_id: int) -> int:
+        is_misnumbered = card["model"] == "a30" and not card["mode"] and profile_id == _A30_SMALLEST_ID
+        return profile_id + 1 if is_misnumbered else profile_id
 
     def _change(self, kind: str, handle: Any) -> Any:
         self._stamp = None
@@ -131,31 +195,41 @@ class Library:
         count.value = len(starts)
 
     def c_InitWithFlags(self, flags: int) -> None:
-        if not os.access(self._node.root, os.W_OK):
-            return  # a user of a guest's node, who cannot be put on record
-        with rules.change(self._node, "init") as (state, _):
-            state["clients"] = [*filter(process.alive, state["clients"]), process.identity(os.getpid())]
+        # A user of a guest's node cannot be put on record.
+        if os.access(self._node.root, os.W_OK) and not flags & _NO_ATTACH:
+            with rules.change(self._node, "init") as (state, _):
+                state["clients"] = [*filter(process.alive, state["clients"]), process.identity(os.getpid())]
+                state["sessions"] = state.get("sessions", 0) + 1
+        self._is_started, self._is_attached = True, not flags & _NO_ATTACH
 
     def c_Shutdown(self) -> None:
-        with self._node.edit() as state:
-            state["clients"] = [client for client in state["clients"] if client != process.identity(os.getpid())]
+        self._is_started = False
+        if os.access(self._node.root, os.W_OK):
+            with self._node.edit() as state:
+                state["clients"] = [client for client in state["clients"] if client != process.identity(os.getpid())]
 
     def c_SystemGetDriverVersion(self, text: Any, room: int) -> None:
-        text.value = f"{self._now()['driver']}.00 (simulated)".encode()
+        text.value = f"{self._now()['driver']}.{self._now().get('release', 105)} (simulated)".encode()
 
     def c_DeviceGetCount(self, count: Any) -> None:
-        count.value = len(nodes.listed(self._now()))
+        count.value = len(self._counted())
 
     def c_DeviceGetHandleByIndex(self, index: int, handle: Any) -> None:
-        number = nodes.listed(self._now())[index]
-        card = self._now()["cards"][number]
-        require(not card["lost"], "GPU_IS_LOST")
-        self._give(handle, number, card["resets"])
+        counted = self._counted()
+        require(index < len(counted), "INVALID_ARGUMENT")
+        self._look_up(counted[index], handle)
 
     def c_DeviceGetHandleByPciBusId(self, address: bytes, handle: Any) -> None:
-        addresses = [self._now()["cards"][number]["address"].encode() for number in nodes.listed(self._now())]
-        require(address in addresses, "NOT_FOUND")
-        self.c_DeviceGetHandleByIndex(addresses.index(address), handle)
+        cards = self._now()["cards"]
+        found = [number for number in nodes.listed(self._now()) if cards[number]["address"].encode() == address]
+        require(found and self._is_attached, "NOT_FOUND")
+        self._look_up(found[0], handle)
+
+    def _look_up(self, number: int, handle: Any) -> None:
+        card = self._now()["cards"][number]
+        require(self._may_open(number), "NOT_FOUND")
+        require(not card["lost"], "GPU_IS_LOST")
+        self._give(handle, number, card["resets"])
 
     def c_DeviceGetPciInfo(self, device: Any, info: Any) -> None:
         card = self._card(device)
@@ -197,20 +271,29 @@ class Library:
         mode.value = int(nodes.persistenced_runs(self._now()))
 
     def c_DeviceGetMigMode(self, device: Any, current: Any, pending: Any) -> None:
-        card = self._card(device)
+        card = self._find(device, for_the_mode=True)[0]
         require(nodes.model_of(card).profiles and not card.get("display_mode"), "NOT_SUPPORTED")
         current.value, pending.value = card["mode"], card["pending"]
 
     def c_DeviceSetMigMode(self, device: Any, mode: int, activation: Any) -> None:
+        card = self._find(device, for_the_mode=True)[0]
+        is_ampere = nodes.model_of(card).architecture == "ampere"
+        if is_ampere:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         with self._change("set-mode", device) as (state, _):
-            activation.value = STATUS[rules.set_mode(self._node, state, self._find(device, state)[0], bool(mode))]
+            changing = self._find(device, state, for_the_mode=True)[0]
+            activation.value = STATUS[rules.set_mode(self._node, state, changing, bool(mode))]
+            if is_ampere and changing["resets"] != card["resets"]:
+                self._reset_by_us.add(self._key(device)[0])
 
     def c_DeviceGetGpuInstanceProfileInfo(self, device: Any, enum: int, info: Any) -> None:
         card = self._card(device)
         found = [profile for profile in nodes.model_of(card).profiles if profile.enum == enum]
         require(found and (card["mode"] or self._now()["driver"] > 535), "NOT_SUPPORTED")
         profile = found[0]
-        _fill(info, id=profile.id, sliceCount=profile.slices, instanceCount=self._claimed(profile.max_count))
+        shown_id = self._shown_id(card, profile.id)
+        self._asked.add((self._key(device), shown_id))
+        _fill(info, id=shown_id, sliceCount=profile.slices, instanceCount=self._claimed(profile.max_count))
         _fill(
             info, memorySizeMB=0 if card.get("unified_memory") else profile.memory_mib, multiprocessorCount=profile.sm
         )
@@ -226,17 +309,28 @@ class Library:
         info.name = f"MIG {name}".encode()
 
     def c_DeviceGetGpuInstancePossiblePlacements(self, device: Any, profile_id: int, array: Any, count: Any) -> None:
-        profile = rules.profile_of(self._card(device), profile_id)
+        self._require_asked(device, profile_id)
+        card = self._card(device)
+        profile = next(each for each in nodes.model_of(card).profiles if self._shown_id(card, each.id) == profile_id)
+        require(profile.name not in card.get("unplaced", ()), "NOT_SUPPORTED")
         self._placements(profile.starts, profile.size, array, count)
 
     def c_DeviceGetGpuInstances(self, device: Any, profile_id: int, array: Any, count: Any) -> None:
         card = self._card(device)
         require(card["mode"], "NOT_SUPPORTED")
+        self._require_asked(device, profile_id)
         self._list(
             device, [instance for instance in card["instances"] if instance["profile"] == profile_id], array, count
         )
 
+    def c_DeviceGetGpuInstanceById(self, device: Any, number: int, handle: Any) -> None:
+        card = self._card(device)
+        require(card["mode"], "NOT_SUPPORTED")
+        require(any(instance["id"] == number for instance in card["instances"]), "NOT_FOUND")
+        self._give(handle, *self._key(device), number)
+
     def c_DeviceCreateGpuInstanceWithPlacement(self, device: Any, profile_id: int, spot: Any, handle: Any) -> None:
+        self._require_asked(device, profile_id)
         with self._change("create-gi", device) as (state, _):
             card = self._find(device, state)[0]
             made = rules.create_instance(self._node, card, profile_id, spot.start, spot.size)
@@ -244,39 +338,50 @@ class Library:
 
     def c_GpuInstanceGetInfo(self, instance: Any, info: Any) -> None:
         part = self._find(instance)[-1]
-        info.id = part["id"]
-        info.profileId = part["profile" if "profile" in part else "enum"]
+        _fill(info, id=part["id"], profileId=part["profile"])
         _fill(info.placement, start=part["start"], size=part["size"])
 
-    c_ComputeInstanceGetInfo = c_GpuInstanceGetInfo
+    def c_ComputeInstanceGetInfo(self, compute: Any, info: Any) -> None:
+        part = self._enter(compute)[-1]
+        _fill(info, id=part["id"], profileId=part["enum"])
+        _fill(info.placement, start=part["start"], size=part["size"])
 
     def c_GpuInstanceDestroy(self, instance: Any) -> None:
         with self._change("destroy-gi", instance) as (state, _):
-            rules.destroy_instance(*self._find(instance, state))
+            rules.destroy_instance(self._node, *self._find(instance, state))
+            self._forget(instance)
 
-    def _compute_kind(self, instance: Any, enum: int) -> Any:
-        card, part = self._find(instance)
-        found = [kind for kind in rules.profile_of(card, part["profile"]).computes if kind.enum == enum]
+    def _compute_kind(self, instance: Any, enum: int) -> tuple[Any, int]:
+        """With its SMs."""
+        card, part = self._enter(instance)
+        profile = rules.profile_of(card, part["profile"])
+        found = [kind for kind in rules.compute_kinds(card, profile) if kind.enum == enum]
         require(found, "NOT_SUPPORTED")
-        return found[0]
+        return found[0], rules.sms_of(card, profile, found[0])
 
     def c_GpuInstanceGetComputeInstanceProfileInfo(self, instance: Any, enum: int, engine: int, info: Any) -> None:
-        kind = self._compute_kind(instance, enum)
+        kind, sms = self._compute_kind(instance, enum)
+        self._asked.add((self._key(instance), None))
         _fill(info, id=enum, sliceCount=kind.slices, instanceCount=self._claimed(kind.max_count))
+        info.multiprocessorCount = sms
 
     def c_GpuInstanceGetComputeInstancePossiblePlacements(self, instance: Any, enum: int, *result: Any) -> None:
-        kind = self._compute_kind(instance, enum)
+        self._require_asked(instance)
+        kind, _ = self._compute_kind(instance, enum)
         self._placements(kind.starts, kind.size, *result)
 
     def c_GpuInstanceGetComputeInstances(self, instance: Any, enum: int, array: Any, count: Any) -> None:
-        computes = self._find(instance)[-1]["computes"]
+        self._require_asked(instance)
+        computes = self._enter(instance)[-1]["computes"]
         self._list(instance, [compute for compute in computes if compute["enum"] == enum], array, count)
 
     def c_GpuInstanceGetComputeInstanceById(self, instance: Any, number: int, handle: Any) -> None:
-        require(any(compute["id"] == number for compute in self._find(instance)[-1]["computes"]), "NOT_FOUND")
+        require(any(compute["id"] == number for compute in self._enter(instance)[-1]["computes"]), "NOT_FOUND")
         self._give(handle, *self._key(instance), number)
 
     def c_GpuInstanceCreateComputeInstanceWithPlacement(self, instance: Any, enum: int, spot: Any, handle: Any) -> None:
+        self._require_asked(instance)
+        self._enter(instance)
         with self._change("create-ci", instance) as (state, _):
             card, parent = self._find(instance, state)
             start, size = rules.pick_placement(state, card, parent, enum) if spot is None else (spot.start, spot.size)
@@ -289,15 +394,19 @@ class Library:
         self.c_GpuInstanceCreateComputeInstanceWithPlacement(instance, enum, None, handle)
 
     def c_ComputeInstanceDestroy(self, compute: Any) -> None:
+        self._enter(compute)
         with self._change("destroy-ci", compute) as (state, _):
-            rules.destroy_compute(*self._find(compute, state))
+            rules.destroy_compute(self._node, *self._find(compute, state))
+            self._forget(compute)
 
     def c_DeviceGetMaxMigDeviceCount(self, device: Any, count: Any) -> None:
         card = self._card(device)
         count.value = rules.profile_of(card, 0).slices if card["mode"] else 0
 
     def c_DeviceGetMigDeviceHandleByIndex(self, device: Any, slot: int, handle: Any) -> None:
-        ids = [(gi["id"], ci["id"]) for gi in self._card(device)["instances"] for ci in gi["computes"]]
+        card, state, may_enter = self._card(device), self._now(), self._node.may_enter
+        ids = [(gi["id"], ci["id"]) for gi in card["instances"] for ci in gi["computes"]]
+        ids = [(gi, ci) for gi, ci in ids if may_enter(state, card, gi) and may_enter(state, card, gi, ci)]
         if nodes.has_quirk(self._now(), "empty-slot"):
             slot -= rules.profile_of(self._card(device), 0).slices - len(ids)
             require(0 <= slot < len(ids), "INVALID_ARGUMENT")

@@ -5,6 +5,10 @@ A node may have these traits besides those that `create` gives it:
     "manual_reset"  true: on Ampere a new mode always waits for `nvidia-smi -r`
     "needs_root"    true: anybody else sees only the MIG devices and the processes on each, as with the real driver
     "persistenced"  the processes that act as nvidia-persistenced
+    "resets_in_vm"  true: although its GPUs are passed through, `nvidia-smi -r` can reset them
+    "bridged"       true: its GPUs share NVLinks with no switch, and can only be reset together
+    "barred"        the device files that a filter keeps from every caller, such as ["/dev/nvidia0"]
+    "release"       the second number of the driver's version
     "answers"       {function: error} for NVML functions that always fail, such as {"DeviceGetMigMode": "UNKNOWN"}
     "quirks"        a list of any of QUIRKS
 
@@ -15,6 +19,8 @@ And a card, through `Node.alter`:
     "withheld"        true: migd runs in a container that was not given this card
     "unlisted"        true: it failed to start, and NVML does not even count it
     "display_mode"    true: a workstation card that offers no MIG
+    "answers"         as for the node, for the calls on this card alone
+    "unplaced"        the names of the profiles whose placements the driver refuses to tell
     "unified_memory"  true: it has no memory of its own, and its profiles are named `0gb`
 """
 
@@ -24,7 +30,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +44,9 @@ QUIRKS = {
     "low-counts": "each profile claims half the instances that really fit",
     "last-fit": "left to itself, the driver puts a compute instance in the last free place, not the first",
     "fresh-uuids": "a MIG device gets a new UUID each time that it is made",
+    "counts-barred": "a GPU that the caller may not open is counted, and NOT_FOUND by its index",
 }
+_CAPABILITIES = "proc/driver/nvidia/capabilities"
 State = dict[str, Any]
 Card = dict[str, Any]
 
@@ -71,13 +79,10 @@ def persistenced_runs(state: State) -> bool:
     return any(map(process.alive, state.get("persistenced", ())))
 
 
-def reset(card: Card) -> None:
-    card.update(mode=card["pending"], instances=[], resets=card["resets"] + 1)
-
-
 class Node:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, devices: Path | None = None) -> None:
+        """`devices` is a folder of real device files, which the simulator uses in place of its own plain ones."""
+        self.root, self._devices = root, devices
         self.file = root / "node.json"
 
     def create(self, spec: str, **traits: object) -> None:
@@ -129,6 +134,44 @@ class Node:
             state["cards"][number].update(traits)
             self._publish_card(state, number)
 
+    def reset(self, card: Card) -> None:
+        card.update(mode=card["pending"], instances=[], resets=card["resets"] + 1)
+        self._hide_capabilities(card)
+
+    def show_capability(self, card: Card, instance: int, compute: int | None) -> None:
+        """The kernel's access file has the same lines. Here the one that migd writes comes first, as a write does."""
+        minor, access = cap_minor(card, instance, compute), self._access_file(card, instance, compute)
+        access.parent.mkdir(parents=True, exist_ok=True)
+        access.write_text(f"DeviceFileModify: 1\nDeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
+        if not self._devices:
+            with suppress(FileExistsError):
+                (self.root / f"dev/nvidia-caps/nvidia-cap{minor}").touch(exist_ok=False)
+
+    def hide_capability(self, card: Card, instance: int, compute: int | None) -> None:
+        """Its device file stays, as on a real node."""
+        shutil.rmtree(self._access_file(card, instance, compute).parent, ignore_errors=True)
+
+    def _hide_capabilities(self, card: Card) -> None:
+        shutil.rmtree(self.root / f"{_CAPABILITIES}/gpu{card['minor']}", ignore_errors=True)
+
+    def _access_file(self, card: Card, instance: int, compute: int | None) -> Path:
+        inner = "" if compute is None else f"ci{compute}/"
+        return self.root / f"{_CAPABILITIES}/gpu{card['minor']}/mig/gi{instance}/{inner}access"
+
+    def may_open(self, state: State, name: str) -> bool | None:
+        """Whether the caller can open this file of /dev. None if there is none."""
+        path = f"{self._devices or self.root / 'dev'}/{name}"
+        if f"/dev/{name}" in state.get("barred", ()):
+            return False
+        return os.access(path, os.R_OK) or (False if os.path.lexists(path) else None)
+
+    def may_enter(self, state: State, card: Card, instance: int, compute: int | None = None) -> bool:
+        """Root too needs an instance's device file. The library has a missing one made, unless that is forbidden."""
+        answer = self.may_open(state, f"nvidia-caps/nvidia-cap{cap_minor(card, instance, compute)}")
+        if answer is None:
+            return "DeviceFileModify: 0" not in files.kernel_text(self._access_file(card, instance, compute))
+        return answer
+
     def in_use(self, state: State, card: Card, by_other_than: int = 0) -> bool:
         """Whether anything would block a reset."""
         clients = [client for client in state["clients"] if not client.startswith(f"{by_other_than}:")]
@@ -147,13 +190,14 @@ class Node:
                 card["pending"] = card["pending"] and model_of(card).architecture == "ampere"
                 card["mode"] = card["mode"] and card["pending"]
                 card.update(instances=[], jobs=[])
+                self._hide_capabilities(card)
             state.update(loaded=loaded, clients=[])
             self.publish(state)
 
     def reboot(self) -> None:
         with self.edit() as state:
             for card in state["cards"]:
-                reset(card)
+                self.reset(card)
         shutil.rmtree(self.root / "run", ignore_errors=True)
         self.load_driver()
 

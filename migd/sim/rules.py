@@ -14,6 +14,7 @@ from migd.sim import node as nodes
 from migd.sim.node import Card, Node, State
 
 Part = dict[str, Any]  # a GPU instance or a compute instance
+ALL_SMS = 7  # the enum of a compute profile
 
 
 class Refusal(Exception):
@@ -31,7 +32,7 @@ def change(node: Node, kind: str, card_index: int = 0) -> Iterator[tuple[State, 
 
     A fault is {"on": kind or "change", "skip": calls to let by, "times": n, "do": an action}, and may name one
     "gpu". The action is the name of an error, "hang", "crash", "ignore" (the call answers as if it had worked,
-    and changes nothing) or "slow" (the call works after "seconds").
+    and changes nothing), "slow" (the call works after "seconds") or "doubt" (it works, and answers UNKNOWN).
     """
     with node.edit() as state:
         fault = _strike(state, kind, card_index)
@@ -43,12 +44,13 @@ def change(node: Node, kind: str, card_index: int = 0) -> Iterator[tuple[State, 
     if action == "slow":
         time.sleep(fault["seconds"])
     with node.edit() as stored:
-        require(action in ("", "ignore", "slow"), action)
+        require(action in ("", "ignore", "slow", "doubt"), action)
         require(stored["loaded"], "DRIVER_NOT_LOADED")
         state = deepcopy(stored) if action == "ignore" else stored
         yield state, state["cards"][card_index] if kind != "init" else {}
         if kind != "init":
             state["changes"].append([kind, card_index])
+    require(action != "doubt", "UNKNOWN")
 
 
 def _strike(state: State, kind: str, card_index: int) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def set_mode(node: Node, state: State, card: Card, enabled: bool) -> str:
             return "IN_USE"  # it gives way to nvidia-smi's reset, but not to the driver's own
     elif nodes.jobs(card):
         return "IN_USE"
-    nodes.reset(card)
+    node.reset(card)
     return "SUCCESS"
 
 
@@ -105,14 +107,33 @@ def create_instance(node: Node, card: Card, profile_id: int, start: int, size: i
     engines = (sum(profile.engines[n] for profile in together) <= most for n, most in enumerate(entire.engines))
     room = together.count(profile) <= profile.max_count and sum(profile.slices for profile in together) <= entire.slices
     require(room and all(engines) and _fits(siblings, start, size), "INSUFFICIENT_RESOURCES")
-    made = {"id": _free_id(siblings, 1), "profile": profile_id, "start": start, "size": size, "computes": []}
+    made: Part = {"id": _free_id(siblings, 1), "profile": profile_id, "start": start, "size": size, "computes": []}
     siblings.append(made)
-    _make_capability(node, card, made["id"], None)
+    node.show_capability(card, made["id"], None)
     return made
 
 
+def compute_kinds(card: Card, profile: Profile) -> tuple[ComputeProfile, ...]:
+    """A 1g with more SMs than the smallest has a second compute profile, and only that one has them all."""
+    return (
+        (*profile.computes, profile.computes[0]._replace(enum=ALL_SMS))
+        if _has_spare_sms(card, profile)
+        else profile.computes
+    )
+
+
+def sms_of(card: Card, profile: Profile, kind: ComputeProfile) -> int:
+    if _has_spare_sms(card, profile) and kind.enum != ALL_SMS:
+        return nodes.model_of(card).profiles[0].sm
+    return profile.sm * kind.slices // profile.slices
+
+
+def _has_spare_sms(card: Card, profile: Profile) -> bool:
+    return profile.slices == 1 and profile.sm > nodes.model_of(card).profiles[0].sm
+
+
 def _compute_kind(card: Card, instance: Part, enum: int) -> ComputeProfile:
-    for kind in profile_of(card, instance["profile"]).computes:
+    for kind in compute_kinds(card, profile_of(card, instance["profile"])):
         if kind.enum == enum:
             return kind
     raise Refusal("INVALID_ARGUMENT")
@@ -133,25 +154,23 @@ def create_compute(node: Node, card: Card, instance: Part, enum: int, start: int
     clash = "INSUFFICIENT_RESOURCES" if nodes.model_of(card).architecture == "ampere" else "IN_USE"
     require(_fits(siblings, start, size), clash)
     name = uuid.uuid5(uuid.NAMESPACE_URL, f"{card['uuid']}/{instance['id']}/{instance['start']}/{start}")
-    made = {"id": _free_id(siblings, 0), "enum": enum, "start": start, "size": size, "uuid": f"MIG-{name}"}
+    made: Part = {"id": _free_id(siblings, 0), "enum": enum, "start": start, "size": size, "uuid": f"MIG-{name}"}
     siblings.append(made)
-    _make_capability(node, card, instance["id"], made["id"])
+    node.show_capability(card, instance["id"], made["id"])
     return made
 
 
-def _make_capability(node: Node, card: Card, instance: Any, compute: Any) -> None:
-    (node.root / f"dev/nvidia-caps/nvidia-cap{nodes.cap_minor(card, instance, compute)}").touch()
-
-
-def destroy_instance(card: Card, instance: Part) -> None:
+def destroy_instance(node: Node, card: Card, instance: Part) -> None:
     require(not instance["computes"], "IN_USE")
     card["instances"].remove(instance)
+    node.hide_capability(card, instance["id"], None)
 
 
-def destroy_compute(card: Card, instance: Part, compute: Part) -> None:
+def destroy_compute(node: Node, card: Card, instance: Part, compute: Part) -> None:
     using = [(job["instance"], job["compute"]) for job in nodes.jobs(card)]
     require((instance["id"], compute["id"]) not in using, "IN_USE")
     instance["computes"].remove(compute)
+    node.hide_capability(card, instance["id"], compute["id"])
 
 
 def reset_gpus(node: Node, addresses: list[str]) -> tuple[int, str]:
@@ -160,11 +179,12 @@ def reset_gpus(node: Node, addresses: list[str]) -> tuple[int, str]:
     try:
         with change(node, "reset", indexes[0]) as (state, _):
             cards = [state["cards"][n] for n in indexes]
-            require(not state["passthrough"], "NOT_SUPPORTED")
+            require(not state["passthrough"] or state.get("resets_in_vm"), "NOT_SUPPORTED")
             require(not any(node.in_use(state, card) for card in cards), "IN_USE")
-            require(not state["nvswitch"] or len(cards) == len(state["cards"]), "its NVLink peers must be reset too")
+            is_linked = state["nvswitch"] or state.get("bridged")
+            require(not is_linked or len(cards) == len(state["cards"]), "its NVLink peers must be reset too")
             for card in cards:
-                nodes.reset(card)
+                node.reset(card)
     except Refusal as refusal:
         if str(refusal) == "NOT_SUPPORTED":
             return 3, f"Resetting GPU {addresses[0]} is not supported."

@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from migd.core.errors import MigdError
-from migd.core.model import Gpu, Holder
+from migd.core.model import Fault, Gpu, Holder, known_devices
 from migd.state import pool, store
 from migd.system import files, log, process
 from migd.system.host import Host
@@ -41,7 +41,7 @@ def path(host: Host, uuid: str) -> Path:
 def offer(host: Host, gpus: Sequence[Gpu]) -> None:
     """Leave one file for each slice and whole GPU. One that is in use stays: its GPU may only be out of reach."""
     wanted = {path(host, compute.uuid) for gpu in gpus for instance in gpu.instances for compute in instance.computes}
-    wanted |= {path(host, gpu.uuid) for gpu in gpus if not gpu.mode and not gpu.lost}
+    wanted |= {path(host, gpu.uuid) for gpu in gpus if not gpu.mode and not gpu.fault}
     try:
         present = set(host.path(FOLDER).glob("*"))
         for file in wanted - present:
@@ -66,7 +66,18 @@ def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
             for compute in instance.computes:
                 if lease := holder(host, gpu.index, compute.uuid, device):
                     found.append(lease._replace(instance=instance.id, compute=compute.id))
-    return found + of_the_pool(host, gpus)
+    return found + of_the_pool(host, gpus) + _on_unreadable_gpus(host, gpus)
+
+
+def _on_unreadable_gpus(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
+    """Their slices are unknown, so a lease of a slice that is on no other GPU may be there."""
+    found = []
+    for gpu in (gpu for gpu in gpus if gpu.fault_kind is Fault.UNREADABLE):
+        offered = {file.name for file in host.path(FOLDER).glob("*")}
+        uuids = sorted(offered - (known_devices(gpus) - {gpu.uuid}))
+        found += [lease for uuid in uuids if (lease := holder(host, gpu.index, uuid, ""))]
+        found += [job.as_holder(gpu.index) for job in pool.jobs(host) if job.gpu == gpu.uuid]
+    return found
 
 
 def of_the_pool(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:

@@ -123,7 +123,7 @@ class Names(Consumer):
 
     def _vanished(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         """The published names whose slices went behind migd's back. A new slice would inherit their device numbers."""
-        present, lost = uuids_by_name(self._named, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
+        present, lost = uuids_by_name(self._named, gpus), {gpu.uuid for gpu in gpus if gpu.fault}
         published = stored_names.uuids(self._host)
         missing = [name for name, spot in self._named.items() if name not in present and spot.gpu not in lost]
         return {name: published[name] for name in missing if name in published}
@@ -159,7 +159,7 @@ class Names(Consumer):
     def assign(self, news: News, targets: Mapping[int, Target]) -> None:
         """Give each name its slice on the GPUs as they are now, and store that. `targets` are all of the goal's."""
         gpus, touched = news.gpus or (), news.touched
-        asked = {index for index, target in targets.items() if target.names is not None and not gpus[index].lost}
+        asked = {index for index, target in targets.items() if target.names is not None and not gpus[index].fault}
         rebuilt = [gpu.index for gpu in gpus if news.first or gpu.index in touched]
         # All or none: in a run that was held up or failed, a GPU that needed no change keeps its names as well.
         whole = asked <= news.reached.keys() or (news.first and not news.waited)
@@ -194,7 +194,7 @@ class Names(Consumer):
         by_gpu: dict[str, NamedSlices] = {}
         for index, target in targets.items():
             gpu = gpus[index]
-            if gpu.lost:
+            if gpu.fault:
                 continue
             if target.names is not None:
                 by_gpu[gpu.uuid] = self._assign(gpu, claims_of(target.names, gpu))
@@ -234,7 +234,7 @@ class Names(Consumer):
 
     def _stop_what_is_still_bound(self, gpus: Sequence[Gpu], named: NamedSlices) -> None:
         """A name can move or go with no change to any GPU, and then nothing has been prepared."""
-        after, lost = uuids_by_name(named, gpus), {gpu.uuid for gpu in gpus if gpu.lost}
+        after, lost = uuids_by_name(named, gpus), {gpu.uuid for gpu in gpus if gpu.fault}
         stale = [
             name
             for name, uuid in stored_names.uuids(self._host).items()

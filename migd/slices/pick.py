@@ -3,22 +3,27 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from migd.core import sizes
 from migd.core.errors import BadInput, Busy, nearest, quote
-from migd.core.model import Holder, by_owner, name_gpus
+from migd.core.model import OUT_OF_REACH, Holder, by_owner, name_gpus
 from migd.core.profiles import Name
-from migd.gpu.glance import Glance
+from migd.gpu.glance import RESET_DUE, Glance, Processes
 from migd.slices import leases, stock
 from migd.slices.stock import Article, Withheld
+from migd.state import needs
 from migd.state.node import present_driver_load
 from migd.system import log, process
 from migd.system.host import Host
 
+if TYPE_CHECKING:
+    from migd.core.settings import Settings
+
 POLL = 0.2
 GLANCE_AGAIN = 30.0  # while the processes that the driver listed live on; each glance opens the GPU
 CHANGE_GRACE = 5.0  # most changes are over by then, and one that only found a busy GPU takes a moment
+RESET_GRACE = 10.0  # a change that waits for a reset reads the GPUs every 2 or 3 s
 END_GRACE, END_POLL = 1.0, 0.02  # a lease outlives its command by a moment, and a script's next line may be as quick
 MOST_HOLDERS_NAMED = 3
 
@@ -66,8 +71,12 @@ def _is_a(article: Article, wanted: Name) -> bool:
 class Picker:
     """One `migd run`. Between its tries it has nothing open."""
 
-    def __init__(self, host: Host, word: str, is_coming: Callable[[str, bool], bool]) -> None:
-        self._host, self._word, self._is_coming = host, word, is_coming
+    def __init__(
+        self, host: Host, word: str, is_coming: Callable[[str, bool], bool], settings: Callable[[], "Settings"]
+    ) -> None:
+        self._host, self._word, self._is_coming, self._settings = host, word, is_coming, settings
+        self._unknown: dict[str, str] = {}  # by address, why nothing could be told of a GPU
+        self._waits_since: float | None = None  # for a reading by the change that needs a reset
         self._jobs: dict[str, list[int]] = {}  # by UUID, what the driver last listed
         self._gone: set[str] = set()  # on a lost card, or destroyed behind migd's back
         self._glanced, self._load = 0.0, ""
@@ -83,7 +92,8 @@ class Picker:
                 return taken
             withheld = Withheld.now(self._host)
             is_changing = any(lot[0].gpu.uuid in withheld.closed for lot in wanted.lots)
-            left = began + max(patience, CHANGE_GRACE if is_changing else 0) - time.monotonic()
+            grace = RESET_GRACE if RESET_DUE in self._unknown.values() else CHANGE_GRACE if is_changing else 0
+            left = began + max(patience, grace) - time.monotonic()
             if left <= 0:
                 refusal, is_passing = self._refusal(wanted, withheld)
                 if left < -END_GRACE or not is_passing:
@@ -99,12 +109,14 @@ class Picker:
         load = present_driver_load(host)  # UUIDs repeat, so what went with one load may be back with the next
         if time.monotonic() - self._glanced > GLANCE_AGAIN or load != self._load:
             self._jobs, self._gone, self._glanced, self._load = {}, set(), time.monotonic(), load
+            self._unknown = {}
+        self._unknown = {address: why for address, why in self._unknown.items() if why != RESET_DUE}
         likely = [lot for lot in wanted.lots if all(self._may_be_free(article, withheld) for article in lot)]
         if len(likely) < wanted.number:
             return []  # with no glance, or a waiter for two GPUs would keep opening the one that is free
         taken: list[Article] = []
         locks: list[int] = []
-        with Glance(host) as glance, ExitStack() as held:
+        with Glance(host, self._settings) as glance, ExitStack() as held:
             for lot in likely:
                 if not self._is_idle(lot, glance):
                     continue
@@ -126,14 +138,28 @@ class Picker:
         """As far as can be told without the driver."""
         if withheld.has(article) or article.uuid in self._gone or not leases.can_be_had(self._host, article.uuid):
             return False
+        if article.gpu.address in self._unknown or article.is_out_of_reach(self._host):
+            return False
         return not any(map(process.exists, self._jobs.get(article.uuid, ())))
 
     def _is_idle(self, lot: Lot, glance: Glance) -> bool:
-        if (running := glance.at(lot[0].gpu.address)) is None:
-            return True
+        address = lot[0].gpu.address
+        running = glance.at(address)
+        if glance.unknown.get(address) == RESET_DUE:
+            running = self._as_the_change_saw_it(address)
+        if running is None:
+            self._unknown[address] = glance.unknown[address]
+            return False  # not knowing is not idle
         self._jobs |= running
         self._gone |= {article.uuid for article in lot} - running.keys()
         return all(running.get(article.uuid) == [] for article in lot)
+
+    def _as_the_change_saw_it(self, address: str) -> Processes | None:
+        """A change may wait hours for its reset, and leases of other GPUs go on. Only a new reading will do for one."""
+        if self._waits_since is None:
+            self._waits_since = time.monotonic()
+        since = max(self._waits_since, time.monotonic() - RESET_GRACE)
+        return next((need.jobs.get(address) for need in needs.living(self._host) if need.read_at > since), None)
 
     def _still_stands(self, lot: Lot) -> bool:
         """In this order: a run stores the new slices before it opens their GPU again."""
@@ -177,6 +203,11 @@ class Picker:
             return "being changed"
         if article.uuid in withheld.needed:
             return "kept for a change that waits"
+        unknown = self._unknown.get(article.gpu.address)
+        if unknown == OUT_OF_REACH or article.is_out_of_reach(self._host):
+            return OUT_OF_REACH
+        if unknown:
+            return f"not known to be free: {unknown}"
         if article.uuid in self._gone:
             return "lost, or no longer as migd last saw"
         if not leases.path(self._host, article.uuid).exists():

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from migd.core.model import OUT_OF_REACH
 from migd.core.profiles import parse_name
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
-from migd.gpu.glance import Glance
+from migd.gpu.glance import RESET_DUE, Glance, Processes
 from migd.slices import leases
 from migd.state import needs, pool, store
 from migd.state.journal import Closed
 from migd.state.node import Seen, present_driver_load
+from migd.system import log
 from migd.system.host import Host
+
+if TYPE_CHECKING:
+    from migd.core.settings import Settings
 
 
 class Article(NamedTuple):
@@ -44,6 +49,9 @@ class Article(NamedTuple):
         instance = self.slice.gpu_instance
         return [Article(self.gpu, other) for other in self.gpu.devices.values() if other.gpu_instance == instance]
 
+    def is_out_of_reach(self, host: Host) -> bool:
+        return any(map(host.is_barred, self.gpu.device_files(self.slice)))
+
     @property
     def rank(self) -> tuple[int, ...]:
         """The smallest comes first."""
@@ -60,7 +68,7 @@ def stored_gpus(host: Host) -> list[SeenGpu]:
 
 
 def articles(gpus: Sequence[SeenGpu]) -> list[Article]:
-    usable = [gpu for gpu in gpus if not gpu.ignored and not gpu.lost]
+    usable = [gpu for gpu in gpus if not gpu.ignored and not gpu.fault]
     found = [Article(gpu, slice_) for gpu in usable for slice_ in (gpu.devices.values() if gpu.mig else [None])]
     return sorted(found, key=lambda article: article.rank)
 
@@ -127,15 +135,14 @@ def largest_in_the_pool(host: Host) -> int | None:
     return max(sizes)
 
 
-def with_present_users(host: Host, gpus: Sequence[SeenGpu], may_ask: bool) -> list[SeenGpu]:
+def with_present_users(host: Host, gpus: Sequence[SeenGpu], settings: "Settings", may_ask: bool) -> list[SeenGpu]:
     """For stored GPUs. Jobs come and go, so the last run's are no guide, and None stands for what is not known."""
     from migd.gpu import holders
 
     withheld = Withheld.now(host)
 
     def completed(gpu: SeenGpu, glance: Glance) -> SeenGpu:
-        # One that is to be reset must not be opened.
-        is_spared = gpu.lost or gpu.ignored or gpu.uuid in withheld.closed | withheld.needed
+        is_spared = gpu.fault or gpu.ignored or gpu.uuid in withheld.closed
         running = glance.at(gpu.address) if may_ask and not is_spared else None
 
         def users(uuid: str | None, place: str) -> list[SeenHolder] | None:
@@ -145,15 +152,25 @@ def with_present_users(host: Host, gpus: Sequence[SeenGpu], may_ask: bool) -> li
 
         if gpu.address in glance.lost:
             return replace(gpu, lost=glance.lost[gpu.address], mig=None, mig_pending=None, users=None, slices=[])
-        there = [slice_ for slice_ in gpu.slices if running is None or slice_.uuid in (None, *running)]
+        there = [slice_ for slice_ in gpu.slices if running is None or not _has_gone(host, slice_, running)]
         slices = [replace(slice_, users=users(slice_.uuid, slice_.place)) for slice_ in there]
         return replace(gpu, users=[] if gpu.mig and running else users(gpu.uuid, ""), slices=slices)
 
-    with Glance(host) as glance:
-        return [completed(gpu, glance) for gpu in gpus]
+    with Glance(host, lambda: settings) as glance:
+        shown = [completed(gpu, glance) for gpu in gpus]
+    for why in set(glance.unknown.values()) - {OUT_OF_REACH, RESET_DUE}:
+        log.warning(f"cannot see what runs on the GPUs: {why}")
+    return shown
+
+
+def _has_gone(host: Host, slice_: SeenSlice, listed: Processes) -> bool:
+    """The driver also leaves out a slice whose files this process may not open, or a container was not given."""
+    may_open = all(host.path(file).exists() and not host.is_barred(file) for file in slice_.files)
+    return slice_.uuid not in (None, *listed) and may_open
 
 
 def free(host: Host, gpus: Sequence[SeenGpu]) -> list[Article]:
-    """Of GPUs that have their leases and users: what anybody may take. One whose users are unknown counts."""
+    """Of GPUs that have their leases and users: what this user may ask for. One whose users are unknown counts."""
     withheld = Withheld.now(host)
-    return [article for article in articles(gpus) if not (article.name or withheld.has(article) or article.users)]
+    unused = [article for article in articles(gpus) if not (article.name or withheld.has(article) or article.users)]
+    return [article for article in unused if not article.is_out_of_reach(host)]

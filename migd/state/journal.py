@@ -72,6 +72,7 @@ class Closed(RunRecord):
 
     PATHS = (f"{RUNTIME}/closed.json",)
     uuids: list[str] = field(default_factory=list)
+    resets: bool = False  # then nobody may start the driver's library, which opens every GPU
 
 
 class Journal:
@@ -96,7 +97,11 @@ class Journal:
     def owe_gpus(self, gpus: Sequence[Gpu], restart: Iterable[str]) -> None:
         for gpu in gpus:
             self.gpus.setdefault(gpu.uuid, saved.save(gpu))  # an earlier run's record is of a whole layout, so it stays
-            self.unpublished.add(gpu.index)
+        self.owe_news([gpu.index for gpu in gpus], restart)
+
+    def owe_news(self, indexes: Iterable[int], restart: Iterable[str]) -> None:
+        """The consumers are to hear of these GPUs, and these units to be restarted."""
+        self.unpublished.update(indexes)
         self.restart = list(dict.fromkeys([*self.restart, *restart]))
         self.save()
 
@@ -108,12 +113,11 @@ class Journal:
         self.modules = list(dict.fromkeys([*self.modules, name]))
         self.save()
 
-    def close(self, gpus: Iterable[Gpu]) -> None:
+    def close(self, gpus: Iterable[Gpu], resets: bool) -> None:
         """Let no lease begin on these GPUs. After a crash they stay closed until a run has read them again."""
-        if new := [gpu.uuid for gpu in gpus if gpu.uuid not in self.closed]:
-            self.closed = [*self.closed, *new]
-            self.save()
-            store.save(self._host, Closed(self.closed))
+        self.closed = list(dict.fromkeys([*self.closed, *(gpu.uuid for gpu in gpus)]))
+        self.save()
+        store.save(self._host, Closed(self.closed, resets))
 
     def reopen(self) -> None:
         self.closed = []

@@ -1,6 +1,5 @@
 """What the changes that wait need, so that new leases and jobs cannot starve them. A need ends with its process."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from migd.core.frozen import frozen
@@ -15,6 +14,10 @@ class Need:
     gpus: list[str]  # the UUIDs of those that it will change
     devices: list[str]  # and of the slices and whole GPUs that will go
     names: list[str] = field(default_factory=list)  # those that it will give, for which `migd run` may wait
+    # While it waits for a reset, users do not open the GPUs. So it tells them what its own last reading showed.
+    resets: bool = False
+    jobs: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by address and by the UUID of each device
+    read_at: float = 0.0  # when that reading began, on the monotonic clock
 
 
 @dataclass
@@ -27,12 +30,13 @@ def living(host: Host) -> list[Need]:
     return [need for need in store.load(host, Needs).needs if process.alive(need.process)]
 
 
-def declare(
-    host: Host, owner: str, gpus: Iterable[str] = (), devices: Iterable[str] = (), names: Iterable[str] = ()
-) -> None:
-    """In place of this process's earlier need. With no GPUs, that is withdrawn."""
-    need = Need(owner, sorted(gpus), sorted(devices), sorted(names))
+def declare(host: Host, need: Need) -> None:
+    """In place of that process's earlier need. With no GPUs, that is withdrawn."""
     own = [need] if need.gpus else []
-    if own != [other for other in store.load(host, Needs).needs if other.process == owner]:
+    if own != [other for other in store.load(host, Needs).needs if other.process == need.process]:
         with locks.needs_lock(host):
-            store.save(host, Needs([other for other in living(host) if other.process != owner] + own))
+            store.save(host, Needs([other for other in living(host) if other.process != need.process] + own))
+
+
+def withdraw(host: Host, owner: str) -> None:
+    declare(host, Need(owner, [], []))

@@ -114,7 +114,7 @@ def closed_gpus(host: Host) -> set[str]:
 
 
 def is_usable(gpu: Gpu) -> bool:
-    return gpu.is_pool and not gpu.lost and not gpu.ignored
+    return gpu.is_pool and not gpu.fault and not gpu.ignored
 
 
 def rooms(host: Host) -> list[Room]:
@@ -149,7 +149,7 @@ def set_apart(host: Host, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
     pools, running = gpus_of(host), jobs(host)
 
     def completed(gpu: Gpu) -> Gpu:
-        ours = [job for job in running if job.gpu == gpu.uuid and gpu.mode and not gpu.lost]
+        ours = [job for job in running if job.gpu == gpu.uuid and gpu.mode and not gpu.fault]
         profiles = {profile.enum: profile for profile in gpu.profiles}
         made = {instance.place: instance for instance in gpu.instances}
         places = [(job.place.enum, job.place.start) for job in ours if job.place.enum in profiles]

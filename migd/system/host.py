@@ -25,10 +25,18 @@ class Host:
     simulated = False
     runs_hooks = True
     driver_root = ""  # MIGD_DRIVER_ROOT, which the Machine passes on
+    records_below = ""  # a folder that stands for / in the paths of migd's own records, so that a test leaves none
 
     def path(self, absolute: str) -> Path:
         """Where a fixed path, such as /etc/migd.conf or /sys/module, is found."""
+        if self.records_below and absolute.startswith(("/run/migd/", "/var/lib/migd/")):
+            absolute = self.records_below + absolute
         return self.root / absolute.lstrip("/")
+
+    def is_barred(self, device_file: str) -> bool:
+        """Whether its mode or a device filter keeps this process from a file that exists. This reaches no driver."""
+        path = self.path(device_file)
+        return not os.access(path, os.R_OK) and os.path.lexists(path)
 
     def setting_path(self, settings: Settings, name: str, default: str = "") -> Path:
         """A path from the conf is the host's own; one from the environment is as the caller sees it."""

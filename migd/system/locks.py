@@ -23,7 +23,7 @@ def run_lock(host: Host, timeout: float) -> Iterator[None]:
         try:
             yield
         finally:
-            process.held_locks.clear()
+            process.held_locks.remove(descriptor)
 
 
 @contextmanager

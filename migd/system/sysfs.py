@@ -79,10 +79,6 @@ def numa_node(host: Host, address: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def gpu_uuid(host: Host, address: str) -> str:
-    return information(host, address).uuid
-
-
 def information(host: Host, address: str) -> Information:
     """Empty if the driver has nothing to say of this GPU, or does not say it in time."""
     text = _driver_text(host.path(f"/proc/driver/nvidia/gpus/{address}/information"))

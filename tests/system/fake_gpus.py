@@ -49,13 +49,10 @@ class Timed:
 
 
 def load_simulator():
-    from migd.sim import rules
     from migd.sim.libnvml import Library
     from migd.sim.node import Node
 
-    if DEVICES.exists():
-        rules._make_capability = show_access_file
-    return Library(Node(ROOT))
+    return Library(Node(ROOT, Path("/dev") if DEVICES.exists() else None))
 
 
 def replace_library():
@@ -71,17 +68,6 @@ def replace_library():
         return Timed(load_simulator) if TIMES.exists() else load_simulator()
 
     ctypes.CDLL = load
-
-
-def show_access_file(node, card, instance, compute):
-    """The kernel's has the same lines. Here the one that migd writes comes first, since a write begins at the top."""
-    from migd.sim.node import cap_minor
-
-    folder = ROOT / f"proc/driver/nvidia/capabilities/gpu{card['minor']}/mig/gi{instance}"
-    folder /= "" if compute is None else f"ci{compute}"
-    folder.mkdir(parents=True, exist_ok=True)
-    minor = cap_minor(card, instance, compute)
-    (folder / "access").write_text(f"DeviceFileModify: 1\nDeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
 
 
 def make_devices(cards):

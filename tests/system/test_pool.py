@@ -1,5 +1,7 @@
 """A pool with real systemd, logins, device files and device filters. The GPUs stand in."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -45,6 +47,20 @@ def test_a_job_is_confined_to_its_slice_and_nobody_else_can_open_that(server):
     eventually(lambda: not server.files_of("ann"))
     server.job("ben", "5gb")
     assert own < server.files_of("ben")
+
+
+def test_inside_a_job_the_other_gpus_are_out_of_reach_and_not_lost(server):
+    server.write("/etc/migd/config.yaml", config(lab=[entry([0], {}) | {"pool": True}, entry([1], None)]))
+    server.sh("migd switch lab")
+    recorded = server.sh("cat /run/migd/gpus.json /run/migd/status.json")
+    for user in ("ann", "root"):
+        job = server.job(user, "5gb")
+        status = json.loads(job.does("migd status --json 2>/dev/null"))
+        assert status["ok"]
+        assert [gpu["lost"] for gpu in status["gpus"]] == [None, None]
+        assert "out of reach" in job.does("migd run gpu -- echo started")
+    assert "out of reach" in job.does("migd switch lab")
+    assert server.sh("cat /run/migd/gpus.json /run/migd/status.json") == recorded
 
 
 def test_the_command_keeps_what_it_had_and_does_not_start_unconfined(server):
@@ -140,15 +156,18 @@ def test_the_hardware_test_tries_what_a_pool_relies_on(server):
     def verdicts(modprobe):
         server.write("/usr/bin/nvidia-modprobe", f"#!/bin/sh\n{modprobe}\n", 0o755)
         said = server.run("cd /root; echo erase GPU 0 | migd selftest 0", 300).stderr.splitlines()
-        return [line.partition(":")[0] for line in said if "device files" in line]
+        return [line.partition(":")[0] for line in said if re.search("device files|lease it|pool's job ends", line)]
 
     assert "part of a pool" in server.run("migd selftest 0").stderr
     server.sh("migd switch all-enabled")
     reset = "chmod 444 /dev/nvidia-caps/nvidia-cap$(sed -n 's/DeviceFileMinor: //p' $2)"
-    assert verdicts(f"grep -q 'DeviceFileModify: 0' $2 || {reset}") == ["confirmed", "confirmed"]
+    assert verdicts(f"grep -q 'DeviceFileModify: 0' $2 || {reset}") == ["confirmed"] * 4
+    assert "| confirmed | 1 devices were listed" in server.sh(
+        "migd switch all-7g.40gb; migd selftest --read-only --report /root/r.md; cat /root/r.md"
+    )
     server.write("/etc/systemd/system/scope.d/open.conf", "[Scope]\nDeviceAllow=char-nvidia-caps rw\n")
     server.sh("systemctl daemon-reload")
-    assert verdicts(reset) == ["contradicted", "contradicted"]
+    assert verdicts(reset) == ["confirmed", "confirmed", "contradicted", "contradicted"]
     assert not server.files_of("nobody")
 
 

@@ -180,5 +180,5 @@ def _devices_gap(host: Host, api: "Api", record: Pause) -> str:
 
 def _cards(host: Host) -> list[OfferedGpu]:
     """As the last run left them, since an idle daemon makes no driver call."""
-    gpus = [gpu for gpu in store.load(host, Seen).gpus if not gpu.lost and gpu.name not in offers.SKIPPED_MODELS]
+    gpus = [gpu for gpu in store.load(host, Seen).gpus if not gpu.fault and gpu.name not in offers.SKIPPED_MODELS]
     return [OfferedGpu(gpu.uuid, frozenset(gpu.devices) if gpu.mig else None) for gpu in gpus]

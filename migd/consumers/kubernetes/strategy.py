@@ -44,7 +44,7 @@ def goal_of(plan: Plan) -> list[Gpu]:
         change.gpu.index: replace(change.gpu, mode=change.target.enabled, instances=change.after)
         for change in plan.selected
     }
-    return [changed.get(gpu.index, gpu) for gpu in plan.gpus if not gpu.lost]
+    return [changed.get(gpu.index, gpu) for gpu in plan.gpus if not gpu.fault]
 
 
 def outline(gpus: Iterable[Gpu]) -> list[str]:
@@ -72,7 +72,7 @@ def require_no_loss(plan: Plan, offered: Offers) -> None:
 
 
 def loss(gpus: Iterable[Gpu]) -> str:
-    lost = [gpu.index for gpu in gpus if gpu.lost]
+    lost = [gpu.index for gpu in gpus if gpu.is_lost]
     return f"the node's device plugin exits at its start while a GPU is lost ({name_gpus(lost)})" if lost else ""
 
 
@@ -87,7 +87,7 @@ def _serving(gpus: Iterable[Gpu], offered: Offers) -> set[int]:
 
 
 def _objection(strategy: str, gpus: Sequence[Gpu], mode_only: bool) -> str:
-    gpus = [gpu for gpu in gpus if not gpu.lost and gpu.name not in offers.SKIPPED_MODELS]
+    gpus = [gpu for gpu in gpus if not gpu.fault and gpu.name not in offers.SKIPPED_MODELS]
     partitioned = [gpu for gpu in gpus if gpu.mode]
     if strategy == "single" and 0 < len(partitioned) < len(gpus):
         return f"needs MIG on for all GPUs or for none, not {_describe(gpus)}"

@@ -135,7 +135,7 @@ class Slurm(Consumer):
             return False
         if record.outage:
             return not news.whole  # as when the driver is back, and the slices are not yet
-        awaited = any(gpu.lost and not gpu.ignored for gpu in gpus)  # an ignored card is written off
+        awaited = any(gpu.fault and not gpu.ignored for gpu in gpus)  # an ignored card is written off
         return awaited or (news.waited and self._is_up())
 
     def _write_lines(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> None:

@@ -10,7 +10,7 @@ from migd.consumers.slurm.controller import Controller
 from migd.consumers.slurm.detection import Detection, find_detection
 from migd.consumers.slurm.parse import conf_setting
 from migd.consumers.slurm.slurmd import Slurmd
-from migd.core.model import Gpu, losses
+from migd.core.model import Gpu, faults
 from migd.core.settings import SlurmMode
 from migd.gpu import inventory
 from migd.gpu.machine import Machine
@@ -36,7 +36,7 @@ def diagnose(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if settings.slurm is SlurmMode.DYNAMIC and not daemon.is_dynamic:
         remedy = "install the example drop-in for slurmd, or set MIGD_SLURM=yes"
         yield Finding("slurm", Level.FAIL, "MIGD_SLURM is dynamic, but slurmd does not run with -Z", remedy)
-    if gpus and not losses(gpus):
+    if gpus and not faults(gpus):
         seen = inventory.describe(host, gpus)
         if danger := detection.fatal_to_slurmd(gres.empty(seen)):
             yield Finding("slurm", Level.FAIL, danger, "change the layout before slurmd is restarted")

@@ -41,7 +41,7 @@ def _profile_name(profile: str, memory_mib: int, by_memory: bool) -> str:
 def records(gpus: Gpus, short: bool = False, by_memory: bool = False) -> list[GresLine]:
     found = []
     for gpu in gpus:
-        if gpu.lost:
+        if gpu.fault:
             continue
         for slice_ in gpu.devices.values() if gpu.mig else [None]:
             if not (files := gpu.device_files(slice_)):
@@ -74,7 +74,7 @@ def _after(plan: Plan) -> Iterator[tuple[Gpu, bool, Sequence[Instance]]]:
     for gpu in plan.gpus:
         if change := changes.get(gpu.index):
             yield gpu, change.target.enabled, change.after
-        elif not gpu.lost:
+        elif not gpu.fault:
             yield gpu, bool(gpu.mode), gpu.instances
 
 

@@ -1,0 +1,101 @@
+"""A GPU on which a reading fails is not lost, and turning its MIG off is still tried."""
+
+import pytest
+from harness import BALANCED, BALANCED_AT, entry, eventually
+
+from migd.state import pool
+
+FAILING = "GpuInstanceGetComputeInstances"
+
+
+def spoil(bench, call=FAILING):
+    bench.set(0, answers={call: "UNKNOWN"})
+    bench.changes()
+
+
+@pytest.fixture
+def bench(node):
+    made = node("2xa100-40gb")
+    made.ok("switch", "all-balanced")
+    return made
+
+
+@pytest.mark.parametrize("call", [FAILING, "DeviceGetGpuInstances", "DeviceGetName", "DeviceGetPciInfo"])
+def test_it_is_not_lost_and_the_call_is_named(bench, call):
+    spoil(bench, call)
+    status = bench.status()
+    assert status["state"] == "failed"
+    assert f"nvml{call}" in status["reason"]
+    assert status["gpus"][0]["lost"] is None
+    assert f"nvml{call}" in status["gpus"][0]["unreadable"]
+    assert " lost" not in bench.migd("status").said + bench.migd("doctor").said
+
+
+def test_the_metrics_do_not_count_it_as_lost_or_usable(bench):
+    bench.select("all-balanced", "MIGD_METRICS_FILE=/run/migd.prom")
+    spoil(bench)
+    bench.daemon().says("failed")
+    assert {"migd_gpus_lost 0", "migd_gpus_unreadable 1", "migd_gpus_usable 1"} <= set(bench.lines("/run/migd.prom"))
+
+
+def test_no_other_layout_touches_it(bench):
+    spoil(bench)
+    assert bench.migd("switch", "all-1g.5gb").code == 1
+    assert {gpu for _, gpu in bench.changes()} == {1}
+
+
+@pytest.mark.parametrize("call", [FAILING, "DeviceGetGpuInstances", "DeviceGetGpuInstanceProfileInfoV"])
+def test_all_disabled_clears_it(bench, call):
+    spoil(bench, call)
+    bench.ok("switch", "all-disabled")
+    assert bench.layout() == [None, None]
+    assert bench.status()["state"] == "in-place"
+
+
+def test_a_failure_to_clear_it_names_both_calls(bench):
+    spoil(bench)
+    bench.fault("NOT_SUPPORTED", on="destroy-ci", gpu=0)
+    result = bench.migd("switch", "all-disabled")
+    assert result.code == 1
+    assert f"nvml{FAILING}" in result.said
+    assert "nvmlComputeInstanceDestroy" in result.said
+    assert bench.placements() == BALANCED_AT
+
+
+def test_a_job_keeps_it_from_being_cleared(bench):
+    bench.job(0, 4)
+    spoil(bench)
+    assert bench.migd("switch", "all-disabled").code == 3
+    assert bench.changes() == []
+
+
+def test_a_lease_keeps_it_from_being_cleared(bench):
+    lease = bench.start("run", "20gb", "--", "sh", "-c", "echo started; exec sleep 3600")
+    eventually(lambda: lease.text(1))
+    spoil(bench)
+    assert bench.migd("switch", "all-disabled").code == 3
+    assert bench.layout() == [BALANCED] * 2
+
+
+def test_an_allocated_slice_keeps_it_from_being_cleared(bench):
+    uuid = bench.card()["instances"][0]["computes"][0]["uuid"]
+    bench.hooks(inspect=f"echo allocated {uuid} job 7")
+    spoil(bench)
+    assert bench.apply(entry([0], None)).code == 3
+    assert bench.changes() == []
+
+
+def test_a_job_in_its_pool_keeps_it_from_being_cleared(bench):
+    bench.ok("switch", "all-pool")
+    job = bench.start("run", "20gb", "--", "sh", "-c", "echo started; exec sleep 3600")
+    eventually(lambda: job.text(1))
+    spoil(bench)
+    assert bench.migd("switch", "all-disabled").code == 3
+    bench.set(0, answers={})
+    job.stop()
+    eventually(lambda: not pool.jobs(bench.host))
+
+
+def test_root_whom_one_instance_refuses_goes_on_with_the_other_gpus(bench):
+    bench.set(0, answers={FAILING: "NO_PERMISSION"})
+    assert [bool(gpu["unreadable"]) for gpu in bench.status()["gpus"]] == [True, False]

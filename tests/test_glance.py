@@ -81,9 +81,10 @@ def test_while_a_change_waits_for_a_reset_a_user_does_not_open_the_gpus(lab, mon
 
 def test_a_look_that_is_slow_to_start_gives_way_to_a_reset(lab):
     lab.fault("hang", on="init")
-    user = lab.start("run", "20gb", "--wait", "--", *SAY)
+    user = lab.start("run", "20gb", "--wait", "--", *SAY, env={"MIGD_DRIVER_TIMEOUT": "3600"})
     eventually(lab.struck)
     (looking,) = set(user.children()) - {user.pid}
     lab.hooks(pre_apply_mode=f"while kill -0 {looking}; do sleep 0.02; done")
+    lab.select("halves", "MIGD_HOOK_TIMEOUT=10")
     lab.ok("switch", "first_off")
     assert user.wait().out.strip() == uuid_at(lab, 1, 0)

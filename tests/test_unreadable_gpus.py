@@ -1,8 +1,12 @@
 """A GPU on which a reading fails is not lost, and turning its MIG off is still tried."""
 
 import pytest
-from harness import BALANCED, BALANCED_AT, entry, eventually
+from harness import BALANCED, BALANCED_AT, eventually
 
+from migd.core import blockers
+from migd.core.blockers import Allocation, Impact, Inspection
+from migd.core.model import Fault, Gpu
+from migd.core.planner import Target, plan_gpu
 from migd.state import pool
 
 FAILING = "GpuInstanceGetComputeInstances"
@@ -77,12 +81,16 @@ def test_a_lease_keeps_it_from_being_cleared(bench):
     assert bench.layout() == [BALANCED] * 2
 
 
-def test_an_allocated_slice_keeps_it_from_being_cleared(bench):
-    uuid = bench.card()["instances"][0]["computes"][0]["uuid"]
-    bench.hooks(inspect=f"echo allocated {uuid} job 7")
-    spoil(bench)
-    assert bench.apply(entry([0], None)).code == 3
-    assert bench.changes() == []
+def test_a_slice_that_a_scheduler_has_given_out_keeps_it_from_being_cleared():
+    unreadable = Gpu(0, "a", uuid="GPU-0", mode=True, pending=True).failing(Fault.UNREADABLE, "a call failed")
+    healthy = Gpu(1, "b", uuid="GPU-1", mode=False, pending=False)
+    impact = Impact((unreadable, healthy), (plan_gpu(unreadable, Target(False)),), (), ())
+
+    def blocks(uuid):
+        return bool(blockers.find(impact, Inspection(allocations=(Allocation("a pod", frozenset([uuid])),))))
+
+    assert blocks("MIG-of-no-gpu-that-was-read")
+    assert not blocks("GPU-1")
 
 
 def test_a_job_in_its_pool_keeps_it_from_being_cleared(bench):

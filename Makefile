@@ -12,13 +12,23 @@ TOOLS = .venv-ansible
 # A package build needs only pip, to fetch the libraries that it bundles.
 BUILDER = build/venv
 
-.PHONY: demo test lint test-system test-kubernetes test-qemu test-debian13 test-pythons test-hardware soak bench bench-kubernetes deb rpm clean
+# Two workers to a core, since a test waits for as long as it works.
+WORKERS ?= $(shell expr 2 \* $$(nproc))
+# The tests sync thousands of small files, which costs nothing in memory. A container's /dev/shm is small and noexec.
+IN_MEMORY = $(shell findmnt -nb -o AVAIL,OPTIONS /dev/shm | awk '$$1 > 2^30 && !/noexec/ { print "/dev/shm"; exit }')
+PYTEST = PYTHONDONTWRITEBYTECODE= TMPDIR="$(or $(IN_MEMORY),$(TMPDIR),/tmp)" $(BIN)/pytest -n $(WORKERS) --dist worksteal
+
+.PHONY: demo test test-all lint test-system test-kubernetes test-qemu test-debian13 test-pythons test-hardware soak bench bench-kubernetes deb rpm clean
 
 demo: $(READY)
 	MIGD=$(BIN)/migd sh examples/demo.sh
 
 test: $(READY)
-	$(BIN)/pytest -n auto
+	$(PYTEST) -m 'not exhaustive'
+
+# With the sweeps, the random walks and the brute force.
+test-all: $(READY)
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,25 +37,26 @@ lint: $(READY)
 
 # The next four boot Debian guests. They need root, and the packages that .ci/run installs.
 test-system: $(READY) $(TOOLS)/.ready
-	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -n 2 tests/system \
-	    --ignore tests/system/test_qemu.py --ignore tests/system/test_kubernetes.py
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -n 3 --dist worksteal tests/guests \
+	    --ignore tests/guests/test_qemu.py --ignore tests/guests/test_kubernetes.py
 
 # One cluster at a time, since each keeps two cores busy. It also needs micromamba.
 test-kubernetes: $(READY)
-	$(BIN)/pytest tests/system/test_kubernetes.py
+	$(BIN)/pytest tests/guests/test_kubernetes.py
 
 test-qemu: $(READY)
-	$(BIN)/pytest tests/system/test_qemu.py
+	$(BIN)/pytest tests/guests/test_qemu.py
 
 test-debian13: $(READY)
-	GUEST_IMAGE=trixie $(BIN)/pytest tests/system/test_packages.py -k 'life and deb'
+	GUEST_IMAGE=trixie $(BIN)/pytest tests/guests/test_packages.py -k 'life and deb'
 
-# The oldest and newest supported Python, from conda-forge.
+# The oldest and the newest supported Python. Debian's own, which lies between them, runs in the guests.
 test-pythons:
 	set -e; for version in 3.10 3.14; do \
 	    test -d build/python$$version || micromamba create -qy -p $(CURDIR)/build/python$$version -c conda-forge python=$$version; \
-	    $(MAKE) test PYTHON=build/python$$version/bin/python VENV=.venv-$$version; \
 	done
+	$(MAKE) test PYTHON=build/python3.10/bin/python VENV=.venv-3.10
+	$(MAKE) test-all PYTHON=build/python3.14/bin/python VENV=.venv-3.14
 
 # Changes a real GPU, after asking. See docs/hardware.md.
 test-hardware: $(READY)
@@ -53,7 +64,7 @@ test-hardware: $(READY)
 	$(BIN)/migd selftest $(GPU) $(if $(REPORT),--report "$(REPORT)") $(if $(SIMULATE),--simulate "$(SIMULATE)")
 
 soak: $(READY)
-	SOAK_MOVES=10000 $(BIN)/pytest -n auto tests/test_state_machine.py
+	SOAK_MOVES=10000 $(PYTEST) tests/run/test_random_walks.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py
@@ -61,7 +72,7 @@ bench: $(READY)
 
 # It needs what test-kubernetes needs.
 bench-kubernetes: $(READY)
-	PYTHONPATH=tests:tests/system $(BIN)/python benchmarks/node_label.py
+	PYTHONPATH=. $(BIN)/python benchmarks/node_label.py
 
 deb rpm: $(BUILDER)/.ready
 	sh packaging/build.sh $@ $(BUILDER)/bin/python

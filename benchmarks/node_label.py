@@ -13,10 +13,11 @@ import time
 from pathlib import Path
 
 from bench import misses, report
-from control_plane import NODE
-from gpu_node import build
-from harness import eventually
-from kube_node import LABEL, KubeNode, kube_node
+
+from tests.guests.control_plane import NODE
+from tests.guests.gpu_node import build
+from tests.guests.kube_node import LABEL, KubeNode, kube_node
+from tests.support.waiting import eventually
 
 CHANGES = int(os.environ.get("CHANGES", 15))
 STATUS_PERIOD = 10.0  # kubelet reports its devices this often

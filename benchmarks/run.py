@@ -93,10 +93,10 @@ def measure_leases(released: list[str]) -> None:
 
 
 def measure_the_pool(folder: Path) -> None:
-    sys.path += [str(Path(__file__).parents[1] / part) for part in ("tests", "tests/system")]
-    from gpu_node import build
-    from harness import eventually
-    from pool_node import PoolNode
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.guests.gpu_node import build
+    from tests.guests.pool_node import PoolNode
+    from tests.support.waiting import eventually
 
     guest = PoolNode(folder / "guest")
     try:

@@ -20,7 +20,7 @@ mkdir -p "$private/licenses" "$docs" "$root/etc/migd/config.d" "$root/etc/migd.c
 mkdir -p "$root/var/lib/migd"
 cp -r migd hooks $downloads/sdnotify $downloads/pynvml.py $downloads/typing_extensions.py "$private"
 # Without their .dist-info folders, which dh_python3 would turn into dependencies.
-for module in dacite dbus_next lightkube anyio certifi exceptiongroup h11 h2 hpack httpcore httpx httpx_ws hyperframe idna wsproto; do
+for module in dacite dbus_next anyio certifi exceptiongroup h11 h2 hpack httpcore httpx hyperframe idna; do
     cp -r "$downloads/$module" "$private"
 done
 find $downloads -path '*.dist-info/*' -type f -name 'LICENSE*' | while read -r licence; do
@@ -30,7 +30,7 @@ done
 cp $downloads/LICENSE.txt "$private/licenses/sdnotify"
 sed -n '2,/^#####/s/^# \{0,1\}//p' $downloads/pynvml.py | sed '$d' >"$private/licenses/nvidia-ml-py"
 grep -o '^[a-z0-9-]*==[^ ]*' packaging/bundled.txt >"$private/licenses/versions"
-cp -r README.md docs examples "$docs"
+cp -r README.md CHANGELOG.md CONTRIBUTING.md docs examples "$docs"
 # Not among the docs, which a slim image leaves out: the deb makes /etc/migd.conf from it.
 cp packaging/migd.conf "$private"
 PYTHONPATH=$private "$python" packaging/manuals.py "$root/usr/share"

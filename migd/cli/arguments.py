@@ -370,10 +370,10 @@ def _operand_follows_wait(words: list[str], flag_at: int, parser: argparse.Argum
         return len(operands) == 1 and not following.replace(".", "").isdecimal()
     # A GPU's index and a profile's id look like times, so the reading that makes sense is taken.
     others = _bare_words(words[:position] + words[position + 1 :])[1:]
-    if not (_is_a_time(following) and _is_a_wish(others)):
-        return len(others) < 2 or _is_a_wish(operands)
+    if not (_is_a_time(following) and _is_set_request(others)):
+        return len(others) < 2 or _is_set_request(operands)
     could_be_the_gpu = following in map(str, range(_LIKELY_INDEXES)) and not _bare_words(words[:position])[1:]
-    if len(others) > 2 and could_be_the_gpu and _is_a_wish(operands):
+    if len(others) > 2 and could_be_the_gpu and _is_set_request(operands):
         parser.error(f"{following} could be a time or a GPU; write --wait={following}, or put --wait last")
     return False
 
@@ -386,13 +386,13 @@ def _is_a_time(word: str) -> bool:
     return True
 
 
-def _is_a_wish(operands: list[str]) -> bool:
-    from migd.edit.set import parse_wish
+def _is_set_request(operands: list[str]) -> bool:
+    from migd.edit.set import parse_set_request
 
     if len(operands) < 2:
         return False
     try:
-        parse_wish(*_gpus_and_profiles(operands))
+        parse_set_request(*_gpus_and_profiles(operands))
     except BadInput:
         return False
     return True

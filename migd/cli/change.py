@@ -14,10 +14,11 @@ from migd.core.seen import SeenHolder
 from migd.core.settings import CONF, ENVIRONMENT, OWN_LABELS
 from migd.formats import checkpoint
 from migd.gpu.machine import Machine
-from migd.run import history, inputs
-from migd.run.goal import Kind, Proposer, Request
+from migd.run import history
+from migd.run.goal import GoalKind, Proposer, Request
 from migd.run.outcome import Ending, Outcome
 from migd.run.wait import run_when_free
+from migd.site import inputs
 from migd.slices import cdi
 from migd.state.node import manual_layout, running_daemon
 from migd.system import files, log, process, systemd
@@ -33,7 +34,7 @@ def daemon(context: Context) -> None:
 
 
 def apply(context: Context) -> int:
-    context.await_rest(Kind.MANUAL)
+    context.await_rest(GoalKind.MANUAL)
     options, request = context.options, context.manual_request()
     if options.driverless and not options.mode_only:
         raise BadInput("--driverless can only set the mode, so it needs --mode-only")
@@ -52,13 +53,13 @@ def apply(context: Context) -> int:
 
 
 def restore(context: Context) -> int:
-    context.await_rest(Kind.MANUAL)
+    context.await_rest(GoalKind.MANUAL)
     options = context.options
     file = options.checkpoint_file
     if not file:
         raise BadInput("restore needs a checkpoint: -f FILE")
     request = Request(
-        Kind.MANUAL,
+        GoalKind.MANUAL,
         label=f"checkpoint {file}",
         checkpoint=checkpoint.parse(file, files.read(file, named=True)),
         checkpoint_file=file,
@@ -74,23 +75,23 @@ def restore(context: Context) -> int:
 
 
 def switch(context: Context) -> int:
-    context.await_rest(Kind.SWITCH)
-    request = Request(Kind.SWITCH, label=context.options.label, rolling=bool(context.options.rolling))
+    context.await_rest(GoalKind.SWITCH)
+    request = Request(GoalKind.SWITCH, label=context.options.label, rolling=bool(context.options.rolling))
     return _switch(context, request)
 
 
 def set_gpus(context: Context) -> int:
-    from migd.edit.set import parse_wish, propose_set
+    from migd.edit.set import parse_set_request, propose_set
 
-    context.await_rest(Kind.SWITCH)
-    wish = parse_wish(context.options.devices, context.options.profiles)
-    return _switch_to_proposal(context, lambda gpus: partial(propose_set, gpus, wish))
+    context.await_rest(GoalKind.SWITCH)
+    wanted = parse_set_request(context.options.devices, context.options.profiles)
+    return _switch_to_proposal(context, lambda gpus: partial(propose_set, gpus, wanted))
 
 
 def undo(context: Context) -> int:
     from migd.edit.undo import propose_undo
 
-    context.await_rest(Kind.SWITCH)
+    context.await_rest(GoalKind.SWITCH)
     asked = history.undo_point(context.host, context.inputs.selection)
     return _switch_to_proposal(context, lambda gpus: partial(propose_undo, gpus, asked))
 
@@ -100,19 +101,19 @@ def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Pr
     host = context.host
     if not context.options.dry_run:
         host.require_root("change GPUs")
-    with context.machine(Kind.SWITCH) as machine:
-        request = Request(Kind.SWITCH, propose=proposer(machine.observe()))
+    with context.machine(GoalKind.SWITCH) as machine:
+        request = Request(GoalKind.SWITCH, propose=proposer(machine.observe()))
         if context.options.dry_run:
-            from migd.cli.plan import preview
+            from migd.cli.plan import show_preview
 
-            return preview(context, machine, context.goal(request))
+            return show_preview(context, machine, context.goal(request))
     return _switch(context, request)
 
 
 def _switch(context: Context, request: Request) -> int:
     host = context.host
     request = replace(request, began=time.monotonic())
-    with context.machine(Kind.SWITCH) as machine:
+    with context.machine(GoalKind.SWITCH) as machine:
         _warn_of_what_the_daemon_overrules(context, machine)
         own_labels = context.goal(request).own_labels
         host.require_root("change GPUs")

@@ -10,8 +10,8 @@ from migd.core.errors import BadInput, quote, refuse
 from migd.core.model import Gpu
 from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.gpu.machine import Machine
-from migd.run.goal import Goal, Kind, Request, read_inputs, resolve, settings_for
-from migd.run.inputs import Inputs
+from migd.run.goal import Goal, GoalKind, Request, read_inputs, resolve, settings_for
+from migd.site.inputs import Inputs
 from migd.system import log
 from migd.system.host import Host
 
@@ -25,7 +25,7 @@ class Context:
     def inputs(self) -> Inputs:
         return Inputs(self.host)
 
-    def await_rest(self, kind: Kind) -> None:
+    def await_rest(self, kind: GoalKind) -> None:
         """Only before a change. `migd export >FILE` is itself the writer of one of these files."""
         self.inputs = read_inputs(self.host, Request(kind))
 
@@ -37,7 +37,7 @@ class Context:
         refuse(settings.problems)
         return settings
 
-    def machine(self, kind: Kind = Kind.MANUAL) -> Machine:
+    def machine(self, kind: GoalKind = GoalKind.MANUAL) -> Machine:
         return Machine(self.host, settings_for(self.inputs, kind))
 
     def manual_request(self) -> Request:
@@ -49,7 +49,7 @@ class Context:
             named = flags["selected_config"] or flags["config_file"]
             mode_only = self.settings.mode_only and (not named or flags["command"] == "plan")
         return Request(
-            Kind.MANUAL,
+            GoalKind.MANUAL,
             label=layout.label,
             layout=layout,
             config_file=flags["config_file"] or "",

@@ -25,13 +25,13 @@ from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
 from migd.run import pool
 from migd.run.consumers import guards, managed
-from migd.run.goal import NO_ROLL_UNDER_SLURM, under_slurm
-from migd.run.inputs import Inputs, hooks_path
-from migd.run.metrics import out_of_reach
-from migd.run.status import absent_cards, plan_of, ways_out
+from migd.site.inputs import Inputs, hooks_path
+from migd.site.slurm import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.slices import toolkit
 from migd.slices.names import services_without_a_name
 from migd.state import names as stored_names
+from migd.status.assess import absent_cards, plan_of, ways_out
+from migd.status.metrics import out_of_reach
 from migd.system import locks, sysfs, systemd
 from migd.system.host import search_path
 

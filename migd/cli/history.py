@@ -50,7 +50,7 @@ def _local(utc: str) -> str:
         return utc
 
 
-def _layout(side: stored_history.Side | None) -> str:
+def _layout(side: stored_history.GpuLayout | None) -> str:
     if side is None:
         return "unknown"
     if side.pool:

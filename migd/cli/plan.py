@@ -10,11 +10,11 @@ from migd.core.model import Holder, Instance, describe_holders, devices, faults,
 from migd.core.planner import Change
 from migd.core.profiles import parse_name
 from migd.core.seen import SeenHolder
-from migd.core.slices import NamedSlices, spots_of
+from migd.core.slices import NamedSlices, positions_of
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run.goal import Goal
-from migd.run.look import look
+from migd.run.preview import preview
 from migd.run.survey import Survey
 from migd.slices import leases
 from migd.state import names as stored_names
@@ -35,11 +35,11 @@ _JOB_WORDS = {"job": "pool job", "await": "job must end"}
 def plan(context: Context) -> int:
     request = context.manual_request()
     with context.machine() as machine:
-        return preview(context, machine, context.goal(request), bool(context.options.exit_code))
+        return show_preview(context, machine, context.goal(request), bool(context.options.exit_code))
 
 
-def preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = False) -> int:
-    found, free_part, _, consumers = look(machine, goal, draining=False)
+def show_preview(context: Context, machine: Machine, goal: Goal, exit_code: bool = False) -> int:
+    found, free_part, _, consumers = preview(machine, goal, draining=False)
     advice = consumers.advise(found.plan)
     free = [change.gpu.index for change in free_part.plan.changes] if free_part else []
     if free and found.blockers:
@@ -96,7 +96,7 @@ def _gpu(change: Change, found: Survey, jobs: list[Holder], now: NamedSlices, th
             "action": "keep" if not steps else "modify" if all(step.compute for step in steps) else action,
             "busy": instance.place in users and not is_new,
             "users": [] if is_new else users.get(instance.place, []),
-            "names": sorted(name for name, spot in named.items() if spot in spots_of(gpu, [instance])),
+            "names": sorted(name for name, position in named.items() if position in positions_of(gpu, [instance])),
         }
 
     def side(enabled: object, instances: Any, listed: list[dict[str, Any]]) -> dict[str, Any]:

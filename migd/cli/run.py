@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from migd.core import sizes
 from migd.core.errors import BadInput, quote
 from migd.slices import cdi
-from migd.slices.pick import Picker, Wanted
+from migd.slices.pick import LeaseRequest, Picker
 from migd.state import names as stored_names
 from migd.state import needs, pool, store
 from migd.state.node import Cards, is_same_driver
@@ -30,39 +30,39 @@ def run(options: Namespace, host: Host) -> int:
     picker = Picker(host, options.slice, partial(_is_coming, host), partial(_settings, host))
     began = time.monotonic()
 
-    def is_for_the_pool(wanted: Wanted) -> bool:
+    def is_for_the_pool(wanted: LeaseRequest) -> bool:
         return wanted.size is not None and pool.exists(host)
 
     if options.time is not None and not (options.time and is_for_the_pool(picker.wanted())):
         raise BadInput("--time must be more than 0, and is for a size or a profile on a node with a pool")
     if not (taken := picker.take(options.wait or 0, is_for_the_pool)):
-        patience = POOL_WAIT if options.wait_is_default else (options.wait or 0)
-        left = max(patience - (time.monotonic() - began), 0)
+        timeout = POOL_WAIT if options.wait_is_default else (options.wait or 0)
+        left = max(timeout - (time.monotonic() - began), 0)
         return _become(options.program, _from_the_pool(host, options.slice, left, options.time or 0))
     slice_, size = taken[0].slice, sizes.parse_size(options.slice)
     if slice_ and not slice_.name and size and (short := sizes.shortfall(size, slice_.profile, slice_.memory_mib)):
         log.warning(short)
-    variables = {"CUDA_VISIBLE_DEVICES": ",".join(article.uuid for article in taken)}
-    devices = [cdi.device_name(host, article.uuid, article.name) for article in taken]
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in taken)}
+    devices = [cdi.device_name(host, device.uuid, device.name) for device in taken]
     if all(devices):
         variables["MIGD_DEVICE"] = " ".join(devices)
     return _become(options.program, variables)
 
 
-def _from_the_pool(host: Host, word: str, patience: float, limit: float) -> dict[str, str]:
+def _from_the_pool(host: Host, word: str, timeout: float, limit: float) -> dict[str, str]:
     from migd.pool import wire
 
-    if not wire.parse_ask(wire.encode_ask(word, 0, 0)):
+    if not wire.parse_request(wire.encode_request(word, 0, 0)):
         word = sizes.plain(word)  # as with a pasted space, which root does not take
     if host.simulated:
-        from migd.pool.simulated import request
+        from migd.pool.simulated import request_slice
     else:
-        from migd.pool.client import request
-    return request(host, word, patience, limit)
+        from migd.pool.client import request_slice
+    return request_slice(host, word, timeout, limit)
 
 
 def _settings(host: Host) -> "Settings":
-    from migd.run.inputs import Inputs
+    from migd.site.inputs import Inputs
 
     return Inputs(host).command_settings
 
@@ -75,7 +75,7 @@ def _is_coming(host: Host, name: str, has_other_meaning: bool) -> bool:
         return True
     if has_other_meaning:
         return False  # reading the site's files would double the time of every `migd run 10gb`
-    from migd.run.inputs import Inputs
+    from migd.site.inputs import Inputs
 
     layout = Inputs(host).selection.layout
     given = [named for entry in (layout and layout.entries) or () for named in entry.slice_names]

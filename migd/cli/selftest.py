@@ -2,7 +2,7 @@
 
 from migd.cli.context import Context
 from migd.core.errors import BadInput
-from migd.qualify import run
+from migd.selftest import run
 
 
 def selftest(context: Context) -> int:

@@ -14,10 +14,10 @@ from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.core.settings import CONF
 from migd.core.verdict import State
 from migd.gpu import holders
-from migd.run.inputs import config_paths
-from migd.run.status import Status, assess, with_users
-from migd.slices import stock
+from migd.site.inputs import config_paths
+from migd.slices import availability
 from migd.state import pool
+from migd.status.assess import Status, assess, with_users
 from migd.system import process
 from migd.system.host import Host
 
@@ -39,7 +39,7 @@ def status(context: Context) -> int:
         {"user": holders.user_name(context.host, waiter.uid), "wanted": waiter.wanted, "since": waiter.since}
         for waiter in pool.waiters(context.host)
     ]
-    largest = stock.largest_in_the_pool(context.host)
+    largest = availability.largest_in_the_pool(context.host)
     if options.json:
         data = {
             "label": found.label,
@@ -86,7 +86,7 @@ def _show_gpus(host: Host, found: Status, largest: int | None) -> None:
     screens = [gpu.index for gpu in found.gpus if gpu.display_mode]
     if screens and all(gpu.mig is None for gpu in found.gpus) and DISPLAY_MODE not in found.verdict.reason:
         output.say(f"{name_gpus(screens)} {DISPLAY_MODE}", "Note:     ")
-    if any(article.users is None for article in stock.articles(found.gpus)):
+    if any(device.users is None for device in availability.leasables(found.gpus)):
         output.say("the GPUs are as migd last saw them, and who uses them without a lease is unknown", "Note:     ")
     if barred := [gpu.index for gpu in found.gpus if any(map(host.is_barred, gpu.device_files()))]:
         output.say(f"{name_gpus(barred)}: {OUT_OF_REACH}", "Note:     ")
@@ -102,10 +102,12 @@ def _show_gpus(host: Host, found: Status, largest: int | None) -> None:
 
 def _show_to_a_user(host: Host, gpus: Sequence[SeenGpu], has_pool: bool) -> None:
     # Where there is a pool, a size means the pool, and an unnamed fixed slice is to be had only by its UUID.
-    articles = [article for article in stock.free(host, gpus) if not (has_pool and article.slice)]
-    free = Counter(map(_kind, articles))
+    leasables = [device for device in availability.free(host, gpus) if not (has_pool and device.slice)]
+    free = Counter(map(_kind, leasables))
     if free or not has_pool:
-        output.say(summarise(free) if free else "no unnamed slice or whole GPU", "Free:     ")
+        is_known = all(device.users is not None for device in availability.leasables(gpus))
+        nothing = "no unnamed slice or whole GPU" if is_known else "unknown"
+        output.say(summarise(free) if free else nothing, "Free:     ")
     rows = _who_has_what(gpus)
     rows += [(gpu.index, "whole GPU", "-", "-", "-", _fault(gpu) or "ignored") for gpu in _unusable(gpus)]
     if rows:
@@ -124,24 +126,24 @@ def _unusable(gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
 
 def _who_has_what(gpus: Sequence[SeenGpu]) -> list[tuple[object, ...]]:
     """A row for each name and each job in a pool, and one for all else that a person has of one kind."""
-    alike: dict[tuple[bool, str, str, str, str], list[stock.Article]] = {}
-    for article in stock.articles(gpus):
-        if article.name or article.users:
-            who = "free" if article.users == [] else _owners(article.slice or article.gpu)
-            job = article.uuid if article.gpu.pool else ""
-            alike.setdefault((not article.name, article.name or "-", who, _kind(article), job), []).append(article)
+    alike: dict[tuple[bool, str, str, str, str], list[availability.Leasable]] = {}
+    for device in availability.leasables(gpus):
+        if device.name or device.users:
+            who = "free" if device.users == [] else _owners(device.slice or device.gpu)
+            job = device.uuid if device.gpu.pool else ""
+            alike.setdefault((not device.name, device.name or "-", who, _kind(device), job), []).append(device)
     rows: list[tuple[object, ...]] = []
     for (_, name, who, kind, _), same in sorted(alike.items(), key=lambda item: item[0][:3]):
-        users = [user for article in same for user in article.users or ()]
-        where = name_gpus(article.gpu.index for article in same).partition(" ")[2].replace(" ", "")
+        users = [user for device in same for user in device.users or ()]
+        where = name_gpus(device.gpu.index for device in same).partition(" ")[2].replace(" ", "")
         rows.append(
             (where, f"{len(same)} x {kind}" if len(same) > 1 else kind, name, _since(users), _until(users), who)
         )
     return rows
 
 
-def _kind(article: stock.Article) -> str:
-    return article.slice.profile if article.slice else "whole GPU"
+def _kind(device: availability.Leasable) -> str:
+    return device.slice.profile if device.slice else "whole GPU"
 
 
 def _show_line(line: Sequence[Mapping[str, Any]]) -> None:

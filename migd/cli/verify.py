@@ -11,7 +11,7 @@ from migd.core.errors import BadInput, Impossible, MigdError, refuse
 from migd.core.model import Gpu, devices, faults, summarise
 from migd.core.planner import Change, grouped, plan_node
 from migd.formats import conf, config
-from migd.run import inputs
+from migd.site import inputs
 from migd.system import log, sysfs
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from migd.consumers.protocol import Consumer, News
+from migd.consumers.protocol import ChangeSummary, Consumer
 from migd.core.blockers import Allocation, Impact, Inspection
 from migd.core.errors import MigdError, quote
 from migd.core.settings import unit_names
@@ -39,20 +39,20 @@ class SiteHooks(Consumer):
         for point in self._due(impact):
             self._run(point, _before(impact))
 
-    def publish(self, news: News) -> None:
-        self._run(HookPoint.POST_APPLY, _after(news))
+    def publish(self, summary: ChangeSummary) -> None:
+        self._run(HookPoint.POST_APPLY, _after(summary))
 
-    def end(self, news: News) -> None:
-        self._run(HookPoint.APPLY_EXIT, _after(news))
+    def end(self, summary: ChangeSummary) -> None:
+        self._run(HookPoint.APPLY_EXIT, _after(summary))
 
-    def undrain(self, news: News) -> None:
-        self._run(HookPoint.UNDRAIN, _after(news))
+    def undrain(self, summary: ChangeSummary) -> None:
+        self._run(HookPoint.UNDRAIN, _after(summary))
 
     def _due(self, impact: Impact) -> list[HookPoint]:
         points = []
         if any(change.switches_mode for change in impact.changes):
             points.append(HookPoint.PRE_APPLY_MODE)
-        if any(change.steps for change in impact.changes):
+        if any(change.steps or change.gpu.fault for change in impact.changes):
             points.append(HookPoint.PRE_APPLY_CONFIG)
         return [point for point in points if self._hooks.get(point)]
 
@@ -81,12 +81,12 @@ def _before(impact: Impact) -> dict[str, str]:
     return {"MIGD_RUN_GPUS": " ".join(map(str, impact.indexes)), "MIGD_RUN_UUIDS": " ".join(impact.devices)}
 
 
-def _after(news: News) -> dict[str, str]:
+def _after(summary: ChangeSummary) -> dict[str, str]:
     return {
-        "MIGD_RUN_GPUS": " ".join(map(str, news.touched)),
-        "MIGD_RUN_CHANGED": str(bool(news.touched)).lower(),
-        "MIGD_RUN_SUCCEEDED": str(news.succeeded).lower(),
-        "MIGD_RUN_FIRST": str(news.first).lower(),
+        "MIGD_RUN_GPUS": " ".join(map(str, summary.touched)),
+        "MIGD_RUN_CHANGED": str(bool(summary.touched)).lower(),
+        "MIGD_RUN_SUCCEEDED": str(summary.succeeded).lower(),
+        "MIGD_RUN_FIRST": str(summary.first).lower(),
     }
 
 

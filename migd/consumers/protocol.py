@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 
 
 @frozen
-class News:
+class ChangeSummary:
     """How a run went, so far."""
 
     gpus: tuple[Gpu, ...] | None  # as they are now, if they could be read
@@ -66,22 +66,22 @@ class Consumer:
     def prepare(self, impact: Impact, found: Inspection) -> None:
         """Clear the way. Nothing blocks the change, and migd has let go of the driver."""
 
-    def publish(self, news: News) -> None:
+    def publish(self, summary: ChangeSummary) -> None:
         """Pass on the GPUs as they are now, after a failure too."""
 
     def give_back(self) -> None:
         """Undo what `prepare` did, in this run or in one that crashed. It is called whatever else has failed."""
 
-    def end(self, news: News) -> None:
+    def end(self, summary: ChangeSummary) -> None:
         """Last under the lock, unless `begin` failed."""
 
     def confirm(self) -> None:
         """See that what was given back works. The lock is free, and the boot no longer waits for migd."""
 
-    def follow_up(self, news: News, drained: bool) -> None:
-        """After each run, and each look that has news, even with no change. If `drained`, an `undrain` is to come."""
+    def follow_up(self, summary: ChangeSummary, drained: bool) -> None:
+        """After each run, and each probe that finds a fault. If `drained`, an `undrain` is to come."""
 
-    def undrain(self, news: News) -> None:
+    def undrain(self, summary: ChangeSummary) -> None:
         """Let work in again, once nobody waits behind the drain. NotReady has the daemon ask again soon."""
 
     def diagnose(self, gpus: Sequence[Gpu]) -> Iterable[Finding]:

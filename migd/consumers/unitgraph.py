@@ -9,7 +9,7 @@ from migd.core.errors import MigdError
 from migd.core.model import Holder
 from migd.core.slices import name_of_unit, slice_unit
 from migd.system import procfs
-from migd.system.bus import Refused
+from migd.system.bus import CallRefused
 from migd.system.host import Host
 from migd.system.systemd import Systemd, Unit
 
@@ -153,10 +153,10 @@ def with_requirements(systemd: Systemd, unit: Unit, coming: Collection[str]) -> 
     found, names = [unit], {unit.name, *coming}
     for needing in found:
         if rival := _in_conflict_with(systemd, needing):
-            raise Refused(f"it conflicts with {rival}, which runs")
+            raise CallRefused(f"it conflicts with {rival}, which runs")
         for other in [] if needing.name.endswith(".target") else systemd.related(needing, "Requires", "BindsTo"):
             if other.name not in names and other.job == "stop":
-                raise Refused(f"it requires {other.name}, which is being stopped")
+                raise CallRefused(f"it requires {other.name}, which is being stopped")
             if other.name not in names and not (other.running or other.job):
                 names.add(other.name)
                 found.append(other)

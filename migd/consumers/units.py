@@ -16,9 +16,9 @@ from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
 from migd.state import names as stored_names
 from migd.state import store
-from migd.state.journal import Debts, Down, Journal
+from migd.state.journal import Down, Journal, JournalRecord
 from migd.system import log, process, sysfs
-from migd.system.bus import Refused
+from migd.system.bus import CallRefused
 from migd.system.host import Host
 from migd.system.systemd import Systemd, Unit
 
@@ -154,7 +154,7 @@ class Units(Consumer):
             for name in group:
                 try:
                     systemd.stop(name)
-                except Refused as error:
+                except CallRefused as error:
                     raise MigdError(f"cannot stop {name}: {error}") from None
             if left := _await_stops(systemd, group, deadline - time.monotonic()):
                 raise MigdError(f"{', '.join(left)} did not stop within {timeout:g} s (MIGD_UNIT_TIMEOUT)")
@@ -187,7 +187,7 @@ class Units(Consumer):
                     for needed in unitgraph.with_requirements(systemd, unit, coming) if unit in to_start else ():
                         systemd.start(needed.name)
                     self._starting.append(unit.name)
-                except Refused as error:
+                except CallRefused as error:
                     refused[unit.name] = str(error)
             if self._starting:
                 self._machine.report(f"starting {', '.join(self._starting)}")
@@ -256,8 +256,8 @@ def trouble(down: Down) -> UnitsDown | None:
 
 def are_owed(host: Host) -> bool:
     """Whether units are down for migd's sake, with no run that is about to start them."""
-    debts = store.load(host, Debts)
-    return store.load(host, Down) != Down() or (bool(debts.start or debts.modules) and not process.alive(debts.process))
+    owed = store.load(host, JournalRecord)
+    return store.load(host, Down) != Down() or (bool(owed.start or owed.modules) and not process.alive(owed.process))
 
 
 def _describe(down: Down) -> str:

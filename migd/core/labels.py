@@ -127,6 +127,15 @@ def builtins(gpus: Sequence[Gpu]) -> list[Layout]:
     return [Layout(label, None) for label in (*_FIXED, *offered)]
 
 
+def indexes_note(layout: Layout | None, gpus: Sequence[Gpu]) -> list[str]:
+    if not layout or not (moved := layout.moved_by_closing_up(gpus)):
+        return []
+    return [
+        f"the indexes in {layout.label} go on counting a card that has left, since closing them up would change "
+        f"{name_gpus(moved)}; they close up once a label without indexes is selected with `migd switch`"
+    ]
+
+
 def _builtin_label(profile: str) -> str:
     return f"all-{profile.replace('+', '.')}"
 

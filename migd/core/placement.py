@@ -107,7 +107,7 @@ def place(
         return None
 
     # Among equals, leave the most room for instances that a later edit may add.
-    spots = [bits(start, profile.size) for profile in profiles if profile.plain for start in profile.starts]
+    placements = [bits(start, profile.size) for profile in profiles if profile.plain for start in profile.starts]
 
     def largest_left(taken: int) -> tuple[int, int]:
         if pooled is None:
@@ -118,7 +118,7 @@ def place(
 
     def rank(key: tuple[int, tuple[int, ...]]) -> tuple[object, ...]:
         size, slices = largest_left(key[0])
-        return best[key].cost, -size, -slices, sum(bool(spot & key[0]) for spot in spots), key[0]
+        return best[key].cost, -size, -slices, sum(bool(slots & key[0]) for slots in placements), key[0]
 
     winner = min(best, key=rank)
     return best[winner].instances
@@ -191,10 +191,10 @@ def _compute_layouts(kinds: tuple[ComputeProfile, ...], sizes: Sizes) -> list[tu
     for kind in sorted(kinds, key=lambda kind: -kind.slices):
         most = min(kind.max_count, sizes.count(kind.slices))
         for start in kind.starts:
-            spot = bits(start, kind.size)
+            slots = bits(start, kind.size)
             layouts += [
-                (mask | spot, (*layout, Compute(kind.slices, start)))
+                (mask | slots, (*layout, Compute(kind.slices, start)))
                 for mask, layout in layouts
-                if not mask & spot and sum(compute.slices == kind.slices for compute in layout) < most
+                if not mask & slots and sum(compute.slices == kind.slices for compute in layout) < most
             ]
     return [(tuple(sorted(compute.slices for compute in layout)), layout) for _, layout in layouts[1:]]

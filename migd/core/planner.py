@@ -86,6 +86,8 @@ class Change:
         """Whether this change takes away what the holder uses. A reset disturbs every holder besides."""
         if holder.gpu != self.gpu.index:
             return False
+        if self.gpu.fault and holder.instance is not None:
+            return True  # all its instances go, although none is known
         if self.switches_mode and holder.job:
             return True
         if holder.job and holder.instance in [instance.id for instance in self.awaits]:

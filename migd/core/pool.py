@@ -35,7 +35,7 @@ class Place:
 
 
 @frozen
-class Room:
+class PoolGpu:
     """One GPU of the pool, as it was last read. One that is lost or ignored has no places."""
 
     uuid: str
@@ -47,7 +47,7 @@ class Room:
     budget: list[int]
 
     @classmethod
-    def of(cls, gpu: Gpu) -> "Room":
+    def of(cls, gpu: Gpu) -> "PoolGpu":
         profiles = gpu.profiles if gpu.mode and gpu.pending and not (gpu.fault or gpu.ignored) else ()
         places = [Place.of(profile, start) for profile in profiles for start in profile.starts]
         fixed = [Place.of(instance.profile, instance.start) for instance in gpu.instances]
@@ -70,9 +70,9 @@ class Room:
         return [place for place in large if place.gb == least and self.fits(place)]
 
 
-def choices(rooms: Sequence[Room], wanted: float | Name) -> list[tuple[Room, Place]]:
+def choices(pool_gpus: Sequence[PoolGpu], wanted: float | Name) -> list[tuple[PoolGpu, Place]]:
     """All that would do in a pool with no jobs. The first placement comes first, with the most compute that it has."""
-    found = [(room, place) for room in rooms for place in room.suiting(wanted)]
+    found = [(pool_gpu, place) for pool_gpu in pool_gpus for place in pool_gpu.suiting(wanted)]
     least = min((place.gb for _, place in found), default=0)  # models differ in their sizes
-    found = [(room, place) for room, place in found if place.gb == least]
+    found = [(pool_gpu, place) for pool_gpu, place in found if place.gb == least]
     return sorted(found, key=lambda pair: (pair[0].index, pair[1].start, -pair[1].needs[0]))

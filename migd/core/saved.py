@@ -96,4 +96,4 @@ def _instance(saved: SavedInstance, gpu: Gpu) -> Instance:
     if not filled:
         raise Impossible(f"{profile.name} cannot hold the compute instances listed")
     placed = zip(sorted(filled.computes), computes, strict=True)
-    return Instance(profile, saved.start, tuple(spot._replace(enum=compute.enum) for spot, compute in placed))
+    return Instance(profile, saved.start, tuple(placement._replace(enum=compute.enum) for placement, compute in placed))

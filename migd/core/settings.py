@@ -165,7 +165,7 @@ class Settings:
     blank: bool = True  # the file is missing or holds nothing, not even a comment
 
     @property
-    def look_interval(self) -> float:
+    def probe_interval(self) -> float:
         """Metrics and repairs both promise that somebody looks. 0 means never."""
         if self.drift_interval is not None:
             return self.drift_interval

@@ -76,7 +76,7 @@ def name_of_unit(unit_name: str) -> str:
     return match[1] if match else ""
 
 
-class Spot(NamedTuple):
+class SlicePosition(NamedTuple):
     """Where a slice lies. Unlike its UUID, this is known beforehand, and outlasts a rollback or a reboot."""
 
     gpu: str  # the card's UUID
@@ -92,17 +92,19 @@ class Claim(NamedTuple):
     profile: str
     start: int | None = None
 
-    def accepts(self, spot: Spot) -> bool:
-        return spot.profile == self.profile and self.start in (None, spot.start)
+    def accepts(self, position: SlicePosition) -> bool:
+        return position.profile == self.profile and self.start in (None, position.start)
 
 
-NamedSlices = Mapping[str, Spot]  # by name
+NamedSlices = Mapping[str, SlicePosition]  # by name
 
 
-def spots_of(gpu: Gpu, instances: Iterable[Instance] | None = None) -> dict[Spot, str]:
+def positions_of(gpu: Gpu, instances: Iterable[Instance] | None = None) -> dict[SlicePosition, str]:
     """The slices of a GPU, or of a layout that is planned for it, with their UUIDs."""
     return {
-        Spot(gpu.uuid, instance.profile.device_name(compute.slices), instance.start, compute.start): compute.uuid
+        SlicePosition(
+            gpu.uuid, instance.profile.device_name(compute.slices), instance.start, compute.start
+        ): compute.uuid
         for instance in (gpu.instances if instances is None else instances)
         for compute in instance.computes
     }
@@ -110,8 +112,8 @@ def spots_of(gpu: Gpu, instances: Iterable[Instance] | None = None) -> dict[Spot
 
 def uuids_by_name(named: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, str]:
     """The UUID of each name whose slice exists."""
-    present = {spot: uuid for gpu in gpus for spot, uuid in spots_of(gpu).items()}
-    return {name: present[spot] for name, spot in named.items() if spot in present}
+    present = {position: uuid for gpu in gpus for position, uuid in positions_of(gpu).items()}
+    return {name: present[position] for name, position in named.items() if position in present}
 
 
 def claims_of(wanted: Iterable[SliceName], gpu: Gpu) -> list[Claim]:
@@ -126,21 +128,21 @@ def claims_of(wanted: Iterable[SliceName], gpu: Gpu) -> list[Claim]:
     return found
 
 
-def assign_spots(
+def assign_positions(
     wanted: Sequence[Claim],
-    slices: Iterable[Spot],
+    slices: Iterable[SlicePosition],
     now: NamedSlices,
     earlier: NamedSlices,
-    in_use: Collection[Spot] = (),
-) -> dict[str, Spot]:
+    in_use: Collection[SlicePosition] = (),
+) -> dict[str, SlicePosition]:
     """Give each name a slice of one GPU: the one that it has now, else the one that it had earlier, else a free one."""
     free = sorted(slices)
-    given: dict[str, Spot] = {}
+    given: dict[str, SlicePosition] = {}
 
-    def give(claim: Claim, spot: Spot | None) -> None:
-        if claim.name not in given and spot is not None and spot in free and claim.accepts(spot):
-            given[claim.name] = spot
-            free.remove(spot)
+    def give(claim: Claim, position: SlicePosition | None) -> None:
+        if claim.name not in given and position is not None and position in free and claim.accepts(position):
+            given[claim.name] = position
+            free.remove(position)
 
     spoken_for = {now.get(claim.name) for claim in wanted}
     # Pinned names have the least choice, so they go first.
@@ -152,7 +154,7 @@ def assign_spots(
                     give(claim, named.get(claim.name))
         for claim in group:
             suitable = filter(claim.accepts, free)
-            give(claim, min(suitable, key=lambda spot: (spot in spoken_for, spot in in_use), default=None))
+            give(claim, min(suitable, key=lambda position: (position in spoken_for, position in in_use), default=None))
     return given
 
 
@@ -161,25 +163,30 @@ def without_size(text: str) -> str:
     return re.sub(r"\.[0-9]+gb", "", text)
 
 
-def as_called_now(named: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, Spot]:
-    """Where the driver no longer knows a spot's profile, the slice of the same shape at that place is meant."""
+def as_called_now(named: NamedSlices, gpus: Sequence[Gpu]) -> dict[str, SlicePosition]:
+    """Where the driver no longer knows a position's profile, the slice of the same shape at that place is meant."""
 
-    def shape(spot: Spot) -> Spot:
-        return spot._replace(profile=without_size(spot.profile))
+    def shape(position: SlicePosition) -> SlicePosition:
+        return position._replace(profile=without_size(position.profile))
 
-    def is_known(spot: Spot) -> bool:
-        return any(spot.profile.endswith(known.name) for gpu in gpus if gpu.uuid == spot.gpu for known in gpu.profiles)
+    def is_known(position: SlicePosition) -> bool:
+        return any(
+            position.profile.endswith(known.name) for gpu in gpus if gpu.uuid == position.gpu for known in gpu.profiles
+        )
 
-    by_shape = {shape(spot): spot for gpu in gpus for spot in spots_of(gpu)}
-    return {name: spot if is_known(spot) else by_shape.get(shape(spot), spot) for name, spot in named.items()}
+    by_shape = {shape(position): position for gpu in gpus for position in positions_of(gpu)}
+    return {
+        name: position if is_known(position) else by_shape.get(shape(position), position)
+        for name, position in named.items()
+    }
 
 
 class Renaming(NamedTuple):
     """A name that comes, goes or moves."""
 
     name: str
-    before: Spot | None
-    after: Spot | None
+    before: SlicePosition | None
+    after: SlicePosition | None
 
     def describe(self, gpus: Sequence[Gpu]) -> str:
         if not self.after:
@@ -196,8 +203,8 @@ def renamings(before: NamedSlices, after: NamedSlices, gpus: Sequence[Gpu]) -> l
     return [renaming for renaming in found if renaming.before != renaming.after]
 
 
-def names_on_gpu(named: NamedSlices, gpu: Gpu) -> dict[str, Spot]:
-    return {name: spot for name, spot in named.items() if spot.gpu == gpu.uuid}
+def names_on_gpu(named: NamedSlices, gpu: Gpu) -> dict[str, SlicePosition]:
+    return {name: position for name, position in named.items() if position.gpu == gpu.uuid}
 
 
 def names_are_given(wanted: Iterable[SliceName], gpu: Gpu, named: NamedSlices) -> bool:
@@ -206,7 +213,7 @@ def names_are_given(wanted: Iterable[SliceName], gpu: Gpu, named: NamedSlices) -
     return here.keys() == {claim.name for claim in asked} and all(claim.accepts(here[claim.name]) for claim in asked)
 
 
-def replacing_names(named: NamedSlices, by_gpu: Mapping[str, NamedSlices]) -> dict[str, Spot]:
+def replacing_names(named: NamedSlices, by_gpu: Mapping[str, NamedSlices]) -> dict[str, SlicePosition]:
     """With new names for some cards. A name that one of them takes is gone from any other."""
-    kept = {name: spot for name, spot in named.items() if spot.gpu not in by_gpu}
-    return kept | {name: spot for new in by_gpu.values() for name, spot in new.items()}
+    kept = {name: position for name, position in named.items() if position.gpu not in by_gpu}
+    return kept | {name: position for new in by_gpu.values() for name, position in new.items()}

@@ -20,7 +20,7 @@ _AS_MANY_AS_FIT = re.compile(r"[*x] ?max$")
 
 
 @frozen
-class Need:
+class Workload:
     name: str
     gb: float  # at least this much for each instance; or
     share: float  # this percentage of the GPU; or
@@ -30,8 +30,8 @@ class Need:
 
 
 @frozen
-class Allotment:
-    need: Need
+class Assignment:
+    need: Workload
     profile: Profile
     count: int
     compute_share: float  # of the whole GPU, for one instance
@@ -46,10 +46,10 @@ class Allotment:
         return sizes.shortfall(self.need.gb, self.profile.name, self.profile.memory_mib)
 
 
-Offer = tuple[Allotment, ...]
+Offer = tuple[Assignment, ...]
 
 
-def parse(words: Sequence[str]) -> list[Need]:
+def parse(words: Sequence[str]) -> list[Workload]:
     needs, problems = [], []
     for number, text in enumerate(words, 1):
         need = _parse_need(text, f"need {number}")
@@ -70,7 +70,7 @@ def parse(words: Sequence[str]) -> list[Need]:
     return needs
 
 
-def _parse_need(text: str, made_up_name: str) -> Need | None:
+def _parse_need(text: str, made_up_name: str) -> Workload | None:
     name, equals, wanted = text.strip().rpartition("=")
     if not text.isprintable() or "=" in name or (equals and not name):
         return None
@@ -81,7 +81,7 @@ def _parse_need(text: str, made_up_name: str) -> Need | None:
     if count == 0 or not (share or asked):
         return None
     gb, profile = (0.0, asked) if isinstance(asked, Name) else (asked or 0.0, None)
-    return Need(name.strip() or made_up_name, gb, share, profile, count, named=bool(name))
+    return Workload(name.strip() or made_up_name, gb, share, profile, count, named=bool(name))
 
 
 def counts(offer: Offer) -> dict[Profile, int]:
@@ -111,7 +111,7 @@ def slice_names(offer: Offer, many_gpus: bool) -> dict[str, str]:
     return found
 
 
-def best(needs: Sequence[Need], profiles: tuple[Profile, ...]) -> tuple[Offer | None, list[Offer]]:
+def best(needs: Sequence[Workload], profiles: tuple[Profile, ...]) -> tuple[Offer | None, list[Offer]]:
     """The offer that meets every need; or None, and the nearest that the GPU can do."""
     offers = list(_offers([(need, _candidates(need, profiles)) for need in needs], profiles, ()))
     if good := list(filter(_meets, offers)):
@@ -128,7 +128,7 @@ def best(needs: Sequence[Need], profiles: tuple[Profile, ...]) -> tuple[Offer | 
     return None, shown
 
 
-def _candidates(need: Need, profiles: Sequence[Profile]) -> list[Profile]:
+def _candidates(need: Workload, profiles: Sequence[Profile]) -> list[Profile]:
     """Raises Impossible if the need is for a profile that this GPU lacks."""
     if need.profile:
         return [match_name(need.profile, profiles)[0]]
@@ -136,7 +136,7 @@ def _candidates(need: Need, profiles: Sequence[Profile]) -> list[Profile]:
 
 
 def _offers(
-    needs: Sequence[tuple[Need, list[Profile]]], profiles: tuple[Profile, ...], so_far: Offer
+    needs: Sequence[tuple[Workload, list[Profile]]], profiles: tuple[Profile, ...], so_far: Offer
 ) -> Iterator[Offer]:
     if not needs:
         yield so_far
@@ -147,7 +147,7 @@ def _offers(
         for count in range(1, (need.count or slices) + 1):
             offer = (
                 *so_far,
-                Allotment(need, profile, count, 100 * profile.slices / slices, 100 * profile.size / width),
+                Assignment(need, profile, count, 100 * profile.slices / slices, 100 * profile.size / width),
             )
             if not _fits(tuple(counts(offer).items()), profiles):
                 break
@@ -169,7 +169,7 @@ def _meets(offer: Offer) -> bool:
 
 
 def _miss(offer: Offer) -> float:
-    def miss(grant: Allotment) -> float:
+    def miss(grant: Assignment) -> float:
         need = grant.need
         short = 1 - grant.count / (need.count or grant.count)
         if need.share:

@@ -4,83 +4,65 @@ The daemon can abandon either, does not keep their memory, and never waits for t
 """
 
 import os
-import pickle
 import signal
 import time
+from contextlib import suppress
+from functools import partial
 
 from migd.core.settings import Settings
-from migd.daemon.messages import Crashed, Errand, Finished, Message
+from migd.daemon.messages import Crashed, Finished, Message, PassRequest
 from migd.state import cluster as stored_cluster
 from migd.state import store
 from migd.system import log, process
+from migd.system.child import Channel, Child
 from migd.system.host import Host
 
 RESTART = 5.0  # between two starts, should it keep dying
 
 
-class Child:
-    def __init__(self, host: Host, errand: Errand) -> None:
-        self.errand = errand
+class RunningPass(Child):
+    def __init__(self, host: Host, pass_request: PassRequest) -> None:
+        super().__init__(partial(_run_pass, host, pass_request), if_orphaned=signal.SIGTERM)
+        self.pass_request = pass_request
         self.heard = time.monotonic()
-        self.pipe, writing = os.pipe()
-
-        def work() -> None:
-            os.close(self.pipe)
-            _make_pass(host, errand, writing)
-
-        self._pid = process.fork(work, if_orphaned=signal.SIGTERM)
-        os.close(writing)
-        self.identity = process.identity(self._pid)
+        self.identity = process.identity(self.pid)
         self.settled = False  # it has done its work on the GPUs
         self.ended = ""  # how
-        os.set_blocking(self.pipe, False)
-        self._unread = b""
 
     def messages(self) -> list[Message]:
         """What has arrived. Once the process is gone, `ended` is set, and this was the last of it."""
-        gone = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        has_ended, arrived = self.has_ended(), []
         try:
-            while data := os.read(self.pipe, 2**16):
-                self._unread += data
-        except BlockingIOError:
-            pass
-        else:
+            while self.has_message(0):
+                arrived.append(self.receive())
+                self.heard = time.monotonic()
+        except EOFError:
             time.sleep(0.002)  # the pipe closes just before the exit can be seen
-        *lines, self._unread = self._unread.split(b"\n")
-        if lines:
-            self.heard = time.monotonic()
-        if gone:
-            status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        if has_ended:
+            status = self.wait()
             self.ended = f"signal {-status}" if status < 0 else f"status {status}"
-            os.close(self.pipe)
-        return [pickle.loads(bytes.fromhex(line.decode())) for line in lines]
-
-    def signal(self, number: int) -> None:
-        os.kill(self._pid, number)
+        return arrived
 
 
-def _make_pass(host: Host, errand: Errand, pipe: int) -> None:
+def _run_pass(host: Host, pass_request: PassRequest, daemon: Channel) -> None:
     def send(message: Message) -> None:
-        try:
-            with open(pipe, "w", closefd=False) as stream:
-                stream.write(pickle.dumps(message).hex() + "\n")
-        except OSError:  # the daemon is gone; what was begun must still be finished
-            pass
+        with suppress(OSError):  # the daemon is gone; what was begun must still be finished
+            daemon.send(message)
 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     process.defer_stop_signals()
-    log.forget_warnings(except_for=list(errand.warned))
+    log.forget_warnings(except_for=list(pass_request.warned))
     try:
         from migd.daemon import passes
 
-        result = passes.make_pass(host, errand, send)
+        result = passes.run_pass(host, pass_request, send)
     except BaseException as error:
         send(Crashed(repr(error)))
         raise
     send(Finished(result, tuple(log.warnings_given())))
 
 
-class Follower:
+class ClusterWatch:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._pid = 0

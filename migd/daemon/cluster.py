@@ -17,13 +17,13 @@ from migd.consumers.kubernetes.objects import Json, KubeNode, layout_files, pars
 from migd.core.errors import MigdError, NotReady, Trouble
 from migd.core.settings import ENVIRONMENT, Settings
 from migd.core.verdict import State, Verdict, judge
-from migd.run import drain
-from migd.run.inputs import Inputs, Stamps, file_stamps
-from migd.run.status import facts_at_a_look
+from migd.site.inputs import Inputs, Stamps, file_stamps
 from migd.state import cluster as stored_cluster
+from migd.state import drain as stored_drain
 from migd.state import store
-from migd.state.journal import Drained, Unready
+from migd.state.drain import Drained, Unready
 from migd.state.node import Applied, StoredVerdict
+from migd.status.assess import facts_from_a_reading
 from migd.system import files, log, sysfs
 from migd.system.host import Host
 
@@ -37,7 +37,7 @@ TICK = 0.5  # between looks at the stored verdict
 RECONNECT = (1.0, 2.0, 3.0, 5.0)  # few requests even from a large cluster, and still prompt after an outage
 
 
-class Shown(NamedTuple):
+class NodeStatus(NamedTuple):
     state: str | None  # None: no state label, since nothing is selected
     reason: str
     message: str
@@ -48,12 +48,12 @@ class Shown(NamedTuple):
         return {"type": CONDITION, "status": status, "reason": self.reason, "message": self.message}
 
 
-def shown(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> Shown:
+def node_status(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> NodeStatus:
     """Scripts give up at `failed` and send pods at `success`, so all that passes with no help is `pending`."""
     state, why = verdict.state, verdict.reason
     passing = [Trouble.CLUSTER_AWAY, Trouble.NO_DRIVER] if awaits_driver else [Trouble.CLUSTER_AWAY]
     if state is State.UNSELECTED:
-        return Shown(None, "Unselected", "no layout is selected")
+        return NodeStatus(None, "Unselected", "no layout is selected")
     if state.well and drained:
         word, state, why = "pending", State.APPLYING, "the node is drained for a change"
     elif state.well:
@@ -67,16 +67,16 @@ def shown(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> S
     else:
         word = "failed"
     message = ": ".join(filter(None, [label, why.replace("\n", "; ")]))
-    return Shown(word, state.value.title().replace("-", ""), message[:MOST_CHARACTERS])
+    return NodeStatus(word, state.value.title().replace("-", ""), message[:MOST_CHARACTERS])
 
 
-class Mirror:
+class NodeStatusWriter:
     def __init__(self, host: Host, api: Api, key: str, environment: Mapping[str, str]) -> None:
         self._host, self._api, self._state_key, self._environment = host, api, f"{key}.state", environment
         self._settings = Inputs(host, environment).daemon_settings
         self._node: KubeNode | None = None
         self._stamps: Stamps | None = None
-        self._wanted: Shown | None = None
+        self._wanted: NodeStatus | None = None
         self._not_before = 0.0
 
     def see(self, node: KubeNode | None) -> None:
@@ -90,17 +90,17 @@ class Mirror:
             return
         wanted = self._how_it_stands()
         old = node.conditions.get(CONDITION, {})
-        is_news = any(old.get(field) != value for field, value in wanted.condition.items())
-        if not is_news and node.labels.get(self._state_key) == wanted.state:
+        has_changed = any(old.get(field) != value for field, value in wanted.condition.items())
+        if not has_changed and node.labels.get(self._state_key) == wanted.state:
             return
         try:
-            if not is_news and any(pod.is_mig_manager and not pod.finished for pod in self._api.pods()):
+            if not has_changed and any(pod.is_mig_manager and not pod.finished for pod in self._api.pods()):
                 # It writes the same label. Putting ours back at once would hide from scripts what it is doing.
                 self._not_before = time.monotonic() + RETRY
                 return
             # For this very version of the Node, so that `success` is never written beside a label not yet seen.
             self._node = self._api.patch_status(node, self._patch(wanted, old))
-            if is_news:
+            if has_changed:
                 self._api.send_event(node, wanted.reason, wanted.message, warning=wanted.state == "failed")
         except Conflict:
             self._node = None  # the watch is about to bring the newer one
@@ -108,13 +108,13 @@ class Mirror:
             log.warning(f"cannot show the state on the node: {error}")
             self._not_before = time.monotonic() + RETRY
 
-    def _patch(self, wanted: Shown, old: Json) -> Json:
+    def _patch(self, wanted: NodeStatus, old: Json) -> Json:
         now = timestamp()
         since = old.get("lastTransitionTime") if old.get("status") == wanted.condition["status"] else now
         condition = {**wanted.condition, "lastHeartbeatTime": now, "lastTransitionTime": since}
         return {"metadata": {"labels": {self._state_key: wanted.state}}, "status": {"conditions": [condition]}}
 
-    def _how_it_stands(self) -> Shown:
+    def _how_it_stands(self) -> NodeStatus:
         host = self._host
         stored = (files.stamp(host.path(path)) for record in _RECORDS for path in record.PATHS)
         stamps = (*file_stamps(host, self._settings), *stored)
@@ -122,16 +122,18 @@ class Mirror:
             selection = Inputs(host, self._environment).selection
             self._stamps, self._settings = stamps, selection.settings
             # A run stores its verdict while the node is still drained, so the drain is read on both sides.
-            drained = drain.is_open(host)
-            facts = facts_at_a_look(host, selection, None)
+            drained = stored_drain.is_open(host)
+            facts = facts_from_a_reading(host, selection, None)
             if facts.last is None and isinstance(facts.obstacle, NotReady):
                 facts = replace(facts, obstacle=None)  # no run has tried this selection, so that is the last one's
             verdict = judge(facts)
-            drained = drained or drain.is_open(host)
+            drained = drained or stored_drain.is_open(host)
             asked = stored_cluster.node_label(host, self._settings).value
             if asked and asked != selection.label:  # `success` would tell a script that its layout is there
                 verdict = Verdict(State.FAILED, f"it is selected by {ENVIRONMENT} of the daemon, so {asked} is not")
-            self._wanted = shown(selection.label, verdict, drained, self._awaits_driver() and not selection.problem)
+            self._wanted = node_status(
+                selection.label, verdict, drained, self._awaits_driver() and not selection.problem
+            )
         return self._wanted
 
     def _awaits_driver(self) -> bool:
@@ -139,71 +141,71 @@ class Mirror:
         return bool(root) and not (self._host.container_library(root) and sysfs.driver_identity(self._host))
 
 
-class Subject(Enum):
+class Watched(Enum):
     NODE = "node"
     CONFIGMAP = "configmap"
 
 
-class Sighting(NamedTuple):
-    subject: Subject
+class WatchEvent(NamedTuple):
+    subject: Watched
     data: Json | None = None  # None: there is no such object
     trouble: str = ""  # why it cannot be seen, which means "keep"
 
 
 def follow(host: Host, settings: Settings) -> NoReturn:
     """One thread waits on each watch. This one does all the writing, so a label is stored before it is answered."""
-    sightings: queue.SimpleQueue[Sighting] = queue.SimpleQueue()
+    events: queue.SimpleQueue[WatchEvent] = queue.SimpleQueue()
     key, configmap = stored_cluster.followed_label(settings), stored_cluster.followed_configmap(settings)
     namespace, _, name = configmap.partition("/")
-    watches: dict[Subject, Callable[[Api], Iterator[Json | None]]] = {}
+    watches: dict[Watched, Callable[[Api], Iterator[Json | None]]] = {}
     if key:
-        watches[Subject.NODE] = lambda api: api.watch("nodes", api.node_name)
+        watches[Watched.NODE] = lambda api: api.watch("nodes", api.node_name)
     if configmap:
-        watches[Subject.CONFIGMAP] = lambda api: api.watch(f"namespaces/{namespace}/configmaps", name)
+        watches[Watched.CONFIGMAP] = lambda api: api.watch(f"namespaces/{namespace}/configmaps", name)
     threads = [
-        threading.Thread(target=_watch, args=(Api(host, settings), *watch, sightings.put), daemon=True)
+        threading.Thread(target=_watch, args=(Api(host, settings), *watch, events.put), daemon=True)
         for watch in watches.items()
     ]
     store.save(host, stored_cluster.WatchTrouble())
     for thread in threads:
         thread.start()
 
-    mirror, unheard = Mirror(host, Api(host, settings), key, os.environ), set(watches)
+    mirror, unheard = NodeStatusWriter(host, Api(host, settings), key, os.environ), set(watches)
     while all(thread.is_alive() for thread in threads):
         try:
-            sighting = sightings.get(timeout=TICK)
+            event = events.get(timeout=TICK)
         except queue.Empty:
             pass
         else:
-            unheard.discard(sighting.subject)
-            _take_in(host, settings, sighting, mirror)
+            unheard.discard(event.subject)
+            _take_in(host, settings, event, mirror)
         # Until the ConfigMap has been heard of, a label that it defines would be reported as unknown.
-        if not unheard and sightings.empty():
+        if not unheard and events.empty():
             mirror.update()
     raise MigdError("a watch of the cluster has ended unexpectedly")
 
 
 def _watch(
-    api: Api, subject: Subject, watch: Callable[[Api], Iterator[Json | None]], tell: Callable[[Sighting], None]
+    api: Api, subject: Watched, watch: Callable[[Api], Iterator[Json | None]], tell: Callable[[WatchEvent], None]
 ) -> NoReturn:
     failures = 0
     while True:
         began = time.monotonic()
         try:
             for data in watch(api):
-                tell(Sighting(subject, data))
+                tell(WatchEvent(subject, data))
             failures = 0
         except MigdError as error:
-            tell(Sighting(subject, trouble=str(error)))
+            tell(WatchEvent(subject, trouble=str(error)))
             failures += 1
         api.close()
         # Even a watch that ends cleanly must not be repeated at full speed, should it end at once.
         time.sleep(max(0.0, began + RECONNECT[min(failures, len(RECONNECT) - 1)] - time.monotonic()))
 
 
-def _take_in(host: Host, settings: Settings, sighting: Sighting, mirror: Mirror) -> None:
-    data, trouble = sighting.data, sighting.trouble
-    if sighting.subject is Subject.NODE:
+def _take_in(host: Host, settings: Settings, event: WatchEvent, mirror: NodeStatusWriter) -> None:
+    data, trouble = event.data, event.trouble
+    if event.subject is Watched.NODE:
         # A Node that is deleted, to be registered again, has not lost its label on purpose.
         node = parse_node(data) if data else None
         if node:
@@ -217,12 +219,12 @@ def _take_in(host: Host, settings: Settings, sighting: Sighting, mirror: Mirror)
     else:
         store.save(host, stored_cluster.ConfigMap(settings.configmap, layout_files(data) if data else {}))
         trouble = "" if data else f"the ConfigMap {settings.configmap} does not exist"
-    _note_trouble(host, sighting.subject, trouble)
+    _note_trouble(host, event.subject, trouble)
 
 
-def _note_trouble(host: Host, subject: Subject, trouble: str) -> None:
+def _note_trouble(host: Host, subject: Watched, trouble: str) -> None:
     old = store.load(host, stored_cluster.WatchTrouble)
-    new = replace(old, node=trouble) if subject is Subject.NODE else replace(old, configmap=trouble)
+    new = replace(old, node=trouble) if subject is Watched.NODE else replace(old, configmap=trouble)
     if new == old:
         return
     store.save(host, new)

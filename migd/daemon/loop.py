@@ -9,18 +9,28 @@ from dataclasses import replace
 
 from migd.consumers import units
 from migd.core.verdict import State
-from migd.daemon.child import Child, Follower
-from migd.daemon.messages import Crashed, Errand, Finished, Message, Occasion, PassResult, Retry, Settled, StepTaken
+from migd.daemon.child import ClusterWatch, RunningPass
+from migd.daemon.messages import (
+    Crashed,
+    Finished,
+    Message,
+    PassReason,
+    PassRequest,
+    PassResult,
+    Retry,
+    Settled,
+    StepTaken,
+)
 from migd.daemon.other_runs import OtherRuns
 from migd.daemon.schedule import Schedule
 from migd.formats.conf import relevant
-from migd.run import drain
-from migd.run.goal import Kind, Request
-from migd.run.inputs import Inputs, file_stamps
-from migd.run.metrics import write_metrics_again
+from migd.run.goal import GoalKind, Request
 from migd.run.record import record_crash, record_daemon
+from migd.site.inputs import Inputs, file_stamps
+from migd.state import drain as stored_drain
 from migd.state import store
 from migd.state.node import DaemonInfo
+from migd.status.metrics import write_metrics_again
 from migd.system import log, process, sysfs
 from migd.system.host import Host
 from migd.system.systemd import Notifier
@@ -28,11 +38,11 @@ from migd.system.systemd import Notifier
 TICK = 1.0
 QUIET = 1.0  # an editor may save in several writes
 DRIVER_QUIET = 5.0  # an upgrade unloads and loads several modules in turn
-BOOT_PATIENCE = 5.0  # for a holder at boot, which is mostly some other unit's nvidia-smi
+BOOT_TIMEOUT = 5.0  # for a holder at boot, which is mostly some other unit's nvidia-smi
 STALL = 180.0  # without progress, after which the boot goes on
-FAREWELL_PATIENCE = 60.0  # for the last pass, which only ends a drain and writes the metrics
+LAST_PASS_TIMEOUT = 60.0  # for the last pass, which only ends a drain and writes the metrics
 HEARTBEAT = 60.0
-LOOK_AGAIN = 30.0  # after a look that failed, to tell whether that lasts
+PROBE_AGAIN = 30.0  # after a look that failed, to tell whether that lasts
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
 
 _LOG_LEVELS = {
@@ -54,7 +64,7 @@ class Daemon:
         self._started = self._progressed = time.monotonic()
         self._ready = False  # READY=1 has been sent, so the boot goes on
         self._stopping = self._reload = False
-        self._child: Child | None = None
+        self._child: RunningPass | None = None
         self._ending: Finished | Crashed | None = None  # what the running pass has said of its end
         self._last = PassResult(None)
         self._shown = ""
@@ -62,15 +72,15 @@ class Daemon:
         self._meaning = ""
         self._next_drift = self._next_watchdog = self._next_heartbeat = self._pass_began = 0.0
         self._driver, self._others = sysfs.driver_identity(host), OtherRuns(host)
-        self._schedule = Schedule(host, Occasion.APPLY)
-        self._follower = Follower(host)
+        self._schedule = Schedule(host, PassReason.APPLY)
+        self._cluster_watch = ClusterWatch(host)
         self._read_settings()
         self._library = host.container_library(self._settings.driver_root)
         if store.load(host, DaemonInfo).process:  # the last daemon crashed, so nobody has asked for this start
-            self._schedule.now(Occasion.CATCH_UP)
+            self._schedule.now(PassReason.CATCH_UP)
         with suppress(OSError):
             host.path(UPGRADE_MARK).unlink()
-            self._schedule.now(Occasion.CATCH_UP)
+            self._schedule.now(PassReason.CATCH_UP)
 
     def run(self) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -82,7 +92,7 @@ class Daemon:
             self._notice_changes()
             self._start_if_due()
             if not self._settings.problems:  # a conf that is half saved is no reason to end the watch
-                self._follower.tend(self._settings)
+                self._cluster_watch.tend(self._settings)
             self._keep_deadlines()
             wait = self._schedule.not_before - time.monotonic()
             self._listen([wake], wait if 0 < wait < TICK else TICK)
@@ -116,7 +126,7 @@ class Daemon:
             if driver:
                 self._afresh(DRIVER_QUIET if self._ready else QUIET)
             elif self._ready:
-                self._schedule.now(Occasion.DRIVER_GONE)
+                self._schedule.now(PassReason.DRIVER_GONE)
         if (library := self._host.container_library(self._settings.driver_root)) != self._library:
             self._library = library
             if library:
@@ -126,60 +136,62 @@ class Daemon:
 
     def _notice_other_runs(self) -> None:
         if self._others.abandoned():
-            self._schedule.unless_sooner(0, Occasion.RETRY)
+            self._schedule.unless_sooner(0, PassReason.RETRY)
         elif self._others.concluded() or (self._schedule.empty and self._others.left_a_drain()):
-            self._schedule.unless_sooner(QUIET, Occasion.CATCH_UP)
+            self._schedule.unless_sooner(QUIET, PassReason.CATCH_UP)
 
     def _start_if_due(self) -> None:
-        occasion = self._schedule.due()
+        reason = self._schedule.due()
         if self._child:
-            if occasion and self._child.settled:  # it is only waiting to see consumers come up
+            if reason and self._child.settled:  # it is only waiting to see consumers come up
                 self._child.settled = False
                 self._child.signal(signal.SIGTERM)
-        elif occasion:
-            self._start(occasion)
-        elif self._schedule.debts_are_due():
-            self._start_debts()
-        elif self._schedule.empty and self._settings.look_interval and time.monotonic() >= self._next_drift:
-            self._start_look()
+        elif reason:
+            self._start(reason)
+        elif self._schedule.is_owed_work_due():
+            self._start_owed_work()
+        elif self._schedule.empty and self._settings.probe_interval and time.monotonic() >= self._next_drift:
+            self._start_probe()
 
-    def _start_look(self) -> None:
+    def _start_probe(self) -> None:
         last = self._last.verdict
         if last and last.is_watched:
-            self._start(Occasion.DRIFT)
+            self._start(PassReason.DRIFT)
         elif last and self._settings.metrics_file and self._driver:  # a look would load a driver that is not there
-            self._start(Occasion.LOOK)
+            self._start(PassReason.METRICS)
 
-    def _start(self, occasion: Occasion) -> None:
+    def _start(self, reason: PassReason) -> None:
         self._settings = Inputs(self._host, os.environ).daemon_settings  # in case it was half saved when first read
         request = Request(
-            Kind.SELECTED,
+            GoalKind.SELECTED,
             owner=process.own_identity(),
             waits=True,
             stamps=self._stamps,
             reload=self._reload,
             booting=not self._ready,
         )
-        self._schedule.begin(occasion)
+        self._schedule.begin(reason)
         self._pass_began = time.monotonic()
         self._ending, self._reload = None, False
         try:
-            self._child = Child(
-                self._host, Errand(occasion, request, self._warned, self._meaning, self._schedule.is_asked)
+            self._child = RunningPass(
+                self._host, PassRequest(reason, request, self._warned, self._meaning, self._schedule.is_asked)
             )
         except OSError as error:
             self._conclude(self._crash(f"cannot start a pass: {error.strerror}"))
 
-    def _start_debts(self) -> None:
+    def _start_owed_work(self) -> None:
         """It leaves the schedule as it is. If it cannot start, it is still due at the next tick."""
-        request = Request(Kind.SELECTED, owner=process.own_identity(), stamps=self._stamps)
+        request = Request(GoalKind.SELECTED, owner=process.own_identity(), stamps=self._stamps)
         self._ending = None
         with suppress(OSError):
-            self._child = Child(self._host, Errand(Occasion.UNDRAIN, request, self._warned, only_debts=True))
+            self._child = RunningPass(
+                self._host, PassRequest(PassReason.UNDRAIN, request, self._warned, only_owed_work=True)
+            )
 
     def _listen(self, others: list[int], timeout: float) -> None:
         child = self._child
-        select.select([*others, *([child.pipe] if child else [])], [], [], timeout)
+        select.select([*others, *([child.fileno()] if child else [])], [], [], timeout)
         if not child:
             return
         for message in child.messages():
@@ -192,13 +204,13 @@ class Daemon:
                 cause = self._ending.cause if self._ending else child.ended
                 result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
-            if child.errand.only_debts:
+            if child.pass_request.only_owed_work:
                 self._show(replace(result, failed_looks=self._last.failed_looks))
-                self._schedule.plan_debts(units.are_owed(self._host), result.undrain_owed)
-            elif child.errand.occasion is not Occasion.EDIT or result.verdict:
+                self._schedule.plan_owed_work(units.are_owed(self._host), result.undrain_owed)
+            elif child.pass_request.reason is not PassReason.EDIT or result.verdict:
                 self._conclude(result)
 
-    def _on_message(self, child: Child, message: Message) -> None:
+    def _on_message(self, child: RunningPass, message: Message) -> None:
         if isinstance(message, StepTaken):
             if message.shown:
                 self._note_progress()
@@ -229,10 +241,10 @@ class Daemon:
             return False
         if result.retry in _AWAITED_PARTS:
             # A driver container is started by kubelet, which waits for migd.
-            patience = 0.0 if self._settings.driver_root else self._settings.driver_wait
+            timeout = 0.0 if self._settings.driver_root else self._settings.driver_wait
         else:
-            patience = BOOT_PATIENCE if result.retry is Retry.WHEN_FREE else STALL
-        return time.monotonic() - self._started < patience
+            timeout = BOOT_TIMEOUT if result.retry is Retry.WHEN_FREE else STALL
+        return time.monotonic() - self._started < timeout
 
     def _conclude(self, result: PassResult) -> None:
         if result.meaning not in ("", self._meaning):
@@ -246,11 +258,13 @@ class Daemon:
             self._show(result)
         if not holds and not result.rebooting:
             self._release_boot()
-        interval = self._settings.look_interval
-        self._next_drift = time.monotonic() + (min(interval, LOOK_AGAIN) if result.failed_looks == 1 else interval)
+        interval = self._settings.probe_interval
+        self._next_drift = time.monotonic() + (min(interval, PROBE_AGAIN) if result.failed_looks == 1 else interval)
         self._schedule.after(result, holds)
         # A scheduler that is all that is left has a retry of its own.
-        self._schedule.plan_debts(units.are_owed(self._host), result.undrain_owed and result.retry is Retry.BACK_OFF)
+        self._schedule.plan_owed_work(
+            units.are_owed(self._host), result.undrain_owed and result.retry is Retry.BACK_OFF
+        )
 
     def _show(self, result: PassResult) -> None:
         if result.verdict:
@@ -290,7 +304,7 @@ class Daemon:
             self._next_watchdog = now + int(period) / 4e6
             self._notifier.send(WATCHDOG=1)
 
-    def _has_stalled(self, child: Child) -> bool:
+    def _has_stalled(self, child: RunningPass) -> bool:
         """Every wait in a pass has its own deadline, so this catches only the unforeseen."""
         settings = self._settings
         waits = (settings.lock_timeout, settings.unit_timeout, settings.hook_timeout, 8 * settings.driver_timeout)
@@ -306,10 +320,12 @@ class Daemon:
             self._extend_timeout()
             self._listen([], TICK)
 
-        if not self._child and (self._settings.metrics_file or drain.is_open(self._host) or units.are_owed(self._host)):
-            self._start(Occasion.STOP)
-            deadline = time.monotonic() + FAREWELL_PATIENCE
+        if not self._child and (
+            self._settings.metrics_file or stored_drain.is_open(self._host) or units.are_owed(self._host)
+        ):
+            self._start(PassReason.STOP)
+            deadline = time.monotonic() + LAST_PASS_TIMEOUT
             while self._child and time.monotonic() < deadline:
                 self._listen([], TICK)
-        self._follower.end()
+        self._cluster_watch.end()
         record_daemon(self._host, None)

@@ -11,13 +11,13 @@ from migd.system import sysfs
 from migd.system.host import Host
 
 
-class Occasion(Enum):
+class PassReason(Enum):
     """Why the daemon starts a pass."""
 
     APPLY = "apply"  # its start, a reload or a driver load; only these ask for drift to be repaired
     EDIT = "edit"  # a file was touched, which may or may not have changed what it says
-    RETRY = "retry"  # after a failure, or a run that left debts
-    LOOK = "look"  # only for the metrics, since the selection is not in place
+    RETRY = "retry"  # after a failure, or a run that left work undone
+    METRICS = "look"  # only for the metrics, since the selection is not in place
     BUSY = "busy"  # to see whether what it waits for is over
     DRIFT = "drift"  # MIGD_DRIFT_INTERVAL has passed
     CATCH_UP = "catch up"  # after a command, an upgrade or a crash
@@ -64,13 +64,13 @@ def _driver_may_come(host: Host) -> bool:
 
 
 @frozen
-class Errand:
-    occasion: Occasion
+class PassRequest:
+    reason: PassReason
     request: Request
     warned: tuple[str, ...] = ()  # warnings that earlier passes gave, and that this one need not repeat
     meaning: str = ""  # what the files said at the last pass
     is_asked: bool = False  # this is an APPLY, or goes on with one that had to wait or failed
-    only_debts: bool = False  # a failed change is not due again yet, so nothing but units and the drain is seen to
+    only_owed_work: bool = False  # a failed change is not due again yet, so nothing but units and the drain is seen to
 
 
 @frozen

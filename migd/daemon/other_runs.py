@@ -2,27 +2,28 @@
 
 import os
 
-from migd.run import drain
+from migd.state import drain as stored_drain
 from migd.state import store
-from migd.state.journal import Debts, Drained
+from migd.state.drain import Drained
+from migd.state.journal import JournalRecord
 from migd.state.node import Progress, StoredVerdict, is_mode_pending
 from migd.system import files, process
 from migd.system.host import Host
 
-MOST_REMEMBERED = 16  # more runs than can have debts at one time
+MOST_REMEMBERED = 16  # more runs than can be unfinished at one time
 
 
 class OtherRuns:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._debts = [host.path(path) for kind in (Progress, Debts, Drained) for path in kind.PATHS]
+        self._journal = [host.path(path) for kind in (Progress, JournalRecord, Drained) for path in kind.PATHS]
         self._verdict = host.path(StoredVerdict.PATHS[0])
         self._stamp = files.stamp(self._verdict)
         self._seen_to: list[str] = []
         self._drain_stamps: list[files.Stamp | None] = []
 
     def forget(self, own_pass: str) -> None:
-        """What the daemon's own pass left is no news; its result says when to try again."""
+        """What the daemon's own pass left is known already; its result says when to try again."""
         self._seen_to = [*self._seen_to[-MOST_REMEMBERED:], own_pass]
         if store.load(self._host, StoredVerdict).process in (own_pass, process.own_identity(), ""):
             self._stamp = files.stamp(self._verdict)
@@ -38,17 +39,17 @@ class OtherRuns:
         self._drain_stamps = [files.stamp(self._host.path(path)) for path in Drained.PATHS]
         if self._drain_stamps == before or not store.load(self._host, Drained).shipped:
             return False
-        return not drain.waiters(self._host) and not is_mode_pending(self._host)
+        return not stored_drain.waiters(self._host) and not is_mode_pending(self._host)
 
     def abandoned(self) -> bool:
         """True once for each run that failed or was killed with units stopped, a GPU half done or a drain open."""
-        if not any(map(os.path.exists, self._debts)):
+        if not any(map(os.path.exists, self._journal)):
             return False
-        gone = {debtor for debtor in self._debtors() if debtor not in self._seen_to and not process.alive(debtor)}
-        gone &= self._debtors()  # unless it tidied up and ended just now
+        gone = {owner for owner in self._unfinished_runs() if owner not in self._seen_to and not process.alive(owner)}
+        gone &= self._unfinished_runs()  # unless it tidied up and ended just now
         self._seen_to += gone
         return bool(gone)
 
-    def _debtors(self) -> set[str]:
-        running, journal = store.load(self._host, Progress), store.load(self._host, Debts)
-        return {running.process, journal.process, *drain.waiters(self._host)} - {""}
+    def _unfinished_runs(self) -> set[str]:
+        running, journal = store.load(self._host, Progress), store.load(self._host, JournalRecord)
+        return {running.process, journal.process, *stored_drain.waiters(self._host)} - {""}

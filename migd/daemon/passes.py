@@ -5,57 +5,57 @@ from dataclasses import replace
 
 from migd.consumers import units
 from migd.core.errors import Interrupted, MigdError, NotReady
-from migd.daemon.looks import Looker
-from migd.daemon.messages import Errand, Message, Occasion, PassResult, Settled, StepTaken, retry_after
+from migd.daemon.messages import Message, PassReason, PassRequest, PassResult, Settled, StepTaken, retry_after
+from migd.daemon.probe import Prober
 from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run import drain
 from migd.run.goal import Goal, read_inputs, resolve
-from migd.run.outcome import Outcome
+from migd.run.outcome import Outcome, facts_after_a_run
 from migd.run.reboot import revive_gate
 from migd.run.record import record_verdict
-from migd.run.status import facts_after_a_run
 from migd.run.steps import Report, carry_out
+from migd.state import drain as stored_drain
 from migd.state import needs, store
 from migd.state.journal import Journal
-from migd.state.node import Tally
+from migd.state.node import Counters
 from migd.system import log, process
 from migd.system.host import Host
 
-_OUTRANKED_BY_AN_EDIT = (Occasion.BUSY, Occasion.DRIFT, Occasion.LOOK, Occasion.CATCH_UP, Occasion.UNDRAIN)
+_OUTRANKED_BY_AN_EDIT = (PassReason.BUSY, PassReason.DRIFT, PassReason.METRICS, PassReason.CATCH_UP, PassReason.UNDRAIN)
 
 
-def make_pass(host: Host, errand: Errand, send: Callable[[Message], None]) -> PassResult:
+def run_pass(host: Host, pass_request: PassRequest, send: Callable[[Message], None]) -> PassResult:
     def settled(report: Report) -> bool:
         result = _result(host, report)
-        if errand.request.booting and result.worth_holding_the_boot:
+        if pass_request.request.booting and result.worth_holding_the_boot:
             return False  # the consumers' starts are queued behind migd's own, which is not over
         send(Settled(result))
         return True
 
     try:
-        inputs = read_inputs(host, errand.request)
+        inputs = read_inputs(host, pass_request.request)
     except Interrupted:
         return PassResult(None)
-    errand = replace(errand, request=replace(errand.request, stamps=inputs.stamps))
+    pass_request = replace(pass_request, request=replace(pass_request.request, stamps=inputs.stamps))
     with Machine(host, inputs.daemon_settings, lambda *step: send(StepTaken(*step))) as machine:
         for warning in (*machine.settings.warnings, *machine.settings.overridden, *inputs.selection.notes):
             log.warning(warning)
-        goal = resolve(inputs, errand.request)
-        meaning, occasion = _meaning(goal), errand.occasion
+        goal = resolve(inputs, pass_request.request)
+        meaning, reason = _meaning(goal), pass_request.reason
         try:
-            if errand.only_debts:
-                return _pay_debts(machine, goal)
-            if meaning == errand.meaning and occasion is Occasion.EDIT:
+            if pass_request.only_owed_work:
+                return _finish_owed_work(machine, goal)
+            if meaning == pass_request.meaning and reason is PassReason.EDIT:
                 return PassResult(None)
-            if errand.meaning not in ("", meaning) and occasion in _OUTRANKED_BY_AN_EDIT:
-                occasion = Occasion.EDIT
-            result = _result(host, _keep(machine, goal, occasion, errand.is_asked, settled))
+            if pass_request.meaning not in ("", meaning) and reason in _OUTRANKED_BY_AN_EDIT:
+                reason = PassReason.EDIT
+            result = _result(host, _keep(machine, goal, reason, pass_request.is_asked, settled))
         except Interrupted:
             return PassResult(None)
         if not result.verdict or not result.verdict.holders:
-            needs.withdraw(host, errand.request.owner)
-        return replace(result, meaning=meaning, failed_looks=store.load(host, Tally).failed_looks)
+            needs.withdraw(host, pass_request.request.owner)
+        return replace(result, meaning=meaning, failed_looks=store.load(host, Counters).failed_looks)
 
 
 def _meaning(goal: Goal) -> str:
@@ -65,12 +65,12 @@ def _meaning(goal: Goal) -> str:
     return repr((settings, selection.fingerprint, str(selection.problem), goal.hooks))
 
 
-def _pay_debts(machine: Machine, goal: Goal) -> PassResult:
+def _finish_owed_work(machine: Machine, goal: Goal) -> PassResult:
     host, verdict = machine.host, None
     if units.are_owed(host):
         _start_owed_units(machine)
-        verdict = Looker(machine, goal).after_units()
-    errors = drain.leave(machine, Outcome(goal)) if drain.not_ready(host) else ()
+        verdict = Prober(machine, goal).after_units()
+    errors = drain.leave(machine, Outcome(goal)) if stored_drain.not_ready(host) else ()
     return PassResult(
         verdict, label=goal.selection.label, undrain_owed=any(isinstance(error, NotReady) for error in errors)
     )
@@ -104,17 +104,17 @@ def _result(host: Host, report: Report) -> PassResult:
 
 
 def _keep(
-    machine: Machine, goal: Goal, occasion: Occasion, is_asked: bool, settled: Callable[[Report], bool]
+    machine: Machine, goal: Goal, reason: PassReason, is_asked: bool, settled: Callable[[Report], bool]
 ) -> Report:
     """Raises Interrupted if there is nothing to report."""
     try:
-        report = None if occasion is Occasion.APPLY else Looker(machine, goal).take(occasion, is_asked)
+        report = None if reason is PassReason.APPLY else Prober(machine, goal).take(reason, is_asked)
         report = report or carry_out(machine, goal.request, settled)
     except Interrupted:
         raise
     except MigdError as error:  # the lock could not be had
         outcome = Outcome(goal, (error,))
         return Report(outcome, record_verdict(machine, goal.selection, facts_after_a_run(machine.host, outcome)))
-    if report.verdict.ready and not process.stopping() and occasion is not Occasion.STOP:
+    if report.verdict.ready and not process.stopping() and reason is not PassReason.STOP:
         revive_gate(machine)
     return report

@@ -19,7 +19,7 @@ from migd.core.settings import OWN_LABELS
 from migd.core.slices import GPU_INDEX
 from migd.formats import config, export
 from migd.run.goal import Proposal
-from migd.run.inputs import NUMBERED_LABEL, Inputs
+from migd.site.inputs import NUMBERED_LABEL, Inputs
 from migd.system import log
 
 HEADER = (
@@ -32,7 +32,7 @@ Body = dict[str, Any]  # an entry without its `devices`
 MOST_LABELS = 10  # enough to switch back to a recent one, and few enough to read
 
 
-class Share(NamedTuple):
+class GpuEntry(NamedTuple):
     """What a label says of one GPU."""
 
     device: Device  # how it names that GPU
@@ -67,9 +67,9 @@ def _at(profile: object, start: int | None) -> str:
     return str(profile) if start is None else f"{profile}@{start}"
 
 
-def as_entries(shares: Mapping[int, Share]) -> list[Body]:
+def as_entries(shares: Mapping[int, GpuEntry]) -> list[Body]:
     """One entry for each group of GPUs that are alike, in the order of their indexes."""
-    groups: dict[str, list[Share]] = {}
+    groups: dict[str, list[GpuEntry]] = {}
     for _, share in sorted(shares.items()):
         groups.setdefault(repr(share.body), []).append(share)
     return [{"devices": _devices(share.device for share in group), **group[0].body} for group in groups.values()]
@@ -94,7 +94,7 @@ def _render(labels: Mapping[str, list[Body]]) -> bytes:
 
 
 def compose(
-    inputs: Inputs, base: Layout | None, gpus: Sequence[Gpu], changed: Mapping[int, Share], verb: str
+    inputs: Inputs, base: Layout | None, gpus: Sequence[Gpu], changed: Mapping[int, GpuEntry], verb: str
 ) -> Proposal:
     """Each result gets a label of its own, so that the file can be written before the conf, and a crash between
     the two leaves the old selection whole.
@@ -120,11 +120,11 @@ def compose(
     return Proposal(Layout(label, entries), own_labels=data)
 
 
-def _without_names(share: Share, taken: Collection[str], gpu: Gpu) -> Share:
+def _without_names(share: GpuEntry, taken: Collection[str], gpu: Gpu) -> GpuEntry:
     body = dict(share.body)
     given = body.pop("names", {})
     names = {name: kind for name, kind in given.items() if name.replace(GPU_INDEX, str(gpu.layout_index)) not in taken}
-    return share if names == given else Share(share.device, body | ({"names": names} if names else {}))
+    return share if names == given else GpuEntry(share.device, body | ({"names": names} if names else {}))
 
 
 def _own_labels(inputs: Inputs) -> dict[str, tuple[Entry, ...]]:
@@ -153,7 +153,7 @@ def _require_fit(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) -> N
     plan_node(gpus, unplaced.select(gpus))
 
 
-def _shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
+def _shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, GpuEntry]:
     """What a label says of each GPU. One that is ignored or lost keeps its share, for the day it is back."""
     gpus = [_as_if_well(gpu) for gpu in gpus]
     if base.entries is None:
@@ -163,11 +163,11 @@ def _shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
         for gpu in filter(entry.selects, gpus):
             by_name = [device for device in entry.devices or () if isinstance(device, str) and is_device(gpu, device)]
             if gpu.mode is not None:
-                shares[gpu.index] = Share(by_name[0] if by_name else by_index(gpu), body_of(entry))
+                shares[gpu.index] = GpuEntry(by_name[0] if by_name else by_index(gpu), body_of(entry))
     return shares
 
 
-def _built_in_shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
+def _built_in_shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, GpuEntry]:
     selected = base.select(gpus)
     if selected.problems:
         raise Impossible("\n".join(selected.problems))
@@ -177,7 +177,7 @@ def _built_in_shares(base: Layout, gpus: Sequence[Gpu]) -> dict[int, Share]:
             log.warning(f"{gpus[index]} is left out of the new label, since its profiles are not known")
             continue
         counts = Counter(profile.device_name(size) for profile, sizes in target.wanted.items() for size in sizes)
-        shares[index] = Share(
+        shares[index] = GpuEntry(
             by_index(gpus[index]), entry_body(counts if target.enabled else None, pool=bool(target.pool))
         )
     return shares

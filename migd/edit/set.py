@@ -22,9 +22,9 @@ from migd.core.profiles import (
 from migd.core.sizes import bare_gres, parse_size, plain, split_count
 from migd.core.slices import SliceName, claims_of
 from migd.edit import own_labels
-from migd.edit.own_labels import Share, by_index, compose
+from migd.edit.own_labels import GpuEntry, by_index, compose
 from migd.run.goal import Proposal
-from migd.run.inputs import Inputs
+from migd.site.inputs import Inputs
 from migd.system import log
 
 MOST_PROFILES = 64  # far beyond any GPU, so that a list which merely does not fit is told why
@@ -38,16 +38,16 @@ _SMALL_NUMBER = re.compile("[1-7]")
 # Slurm and Kubernetes put a count after a colon, where nvidia-smi puts a pin. Only they spell a profile like this.
 _SCHEDULERS_OWN = re.compile(r"_|gpu:|nvidia\.com/")
 
-Wanted = tuple[ProfileKind, int | None]  # one slice, with its pin
+WantedSlice = tuple[ProfileKind, int | None]  # one slice, with its pin
 
 
-class Wish(NamedTuple):
+class SetRequest(NamedTuple):
     devices: tuple[Device, ...] | None  # None: every GPU that has MIG
-    profiles: tuple[Wanted, ...] | None  # None: MIG off
+    profiles: tuple[WantedSlice, ...] | None  # None: MIG off
     notes: tuple[str, ...] = ()  # how words were taken that could be meant otherwise
 
 
-def parse_wish(gpus: str, profiles: str) -> Wish:
+def parse_set_request(gpus: str, profiles: str) -> SetRequest:
     try:
         devices = None if plain(gpus) == "all" else parse_devices(gpus)
     except ValueError as error:
@@ -56,17 +56,17 @@ def parse_wish(gpus: str, profiles: str) -> Wish:
         raise BadInput("name the GPUs to change, as in `migd set 1 3g.40gb,3g.40gb`")
     mode = plain(profiles).removeprefix("mig ")
     if mode in (*_OFF, *_ON):
-        return Wish(devices, () if mode in _ON else None)
-    return Wish(devices, *_parse_profiles(bare_gres(profiles)))
+        return SetRequest(devices, () if mode in _ON else None)
+    return SetRequest(devices, *_parse_profiles(bare_gres(profiles)))
 
 
-def _parse_profiles(text: str) -> tuple[tuple[Wanted, ...], tuple[str, ...]]:
+def _parse_profiles(text: str) -> tuple[tuple[WantedSlice, ...], tuple[str, ...]]:
     """One item for each slice, and the notes."""
     words = [word for part in text.split(",", MOST_PROFILES) for word in _words(part)]
     counted = [_split_count(word) for word in words[: MOST_PROFILES + 1]]
     if len(words) > MOST_PROFILES or sum(count for _, count in counted) > MOST_PROFILES:
         raise BadInput(f"more than {MOST_PROFILES} profiles are listed")
-    wanted: list[Wanted] = []
+    wanted: list[WantedSlice] = []
     notes, problems = [], []
     for word, (profile, count) in zip(words, counted, strict=True):
         if not (parsed := _parse_pinned(profile)):
@@ -106,7 +106,7 @@ def _split_count(word: str) -> tuple[str, int]:
     return split_count(re.sub(rf"{marks}(?=[0-9]{{1,4}}$)", "*", word))
 
 
-def _parse_pinned(word: str) -> Wanted | None:
+def _parse_pinned(word: str) -> WantedSlice | None:
     return parse_kind(word) or parse_kind(word.replace(":", "@"))  # nvidia-smi writes a placement as `9:4`
 
 
@@ -120,21 +120,21 @@ def _advice(word: str) -> str:
     return name_advice(word.replace(":", "@"))
 
 
-def propose_set(gpus: Sequence[Gpu], wish: Wish, inputs: Inputs) -> Proposal:
+def propose_set(gpus: Sequence[Gpu], request: SetRequest, inputs: Inputs) -> Proposal:
     selection = inputs.selection
     if selection.problem:
         raise selection.problem  # what the other GPUs are to be is not known
-    if selection.mode_only and wish.profiles:
+    if selection.mode_only and request.profiles:
         raise BadInput("with MIGD_MODE_ONLY another program makes the instances, so `migd set` takes only on or off")
-    meant = _meant(gpus, wish)
+    meant = _meant(gpus, request)
     targets = selection.layout.select(gpus).targets if selection.layout else {}
     changed, warnings = {}, []
-    for note in wish.notes:
+    for note in request.notes:
         log.warning(note)
     for gpu, device in meant:
         names = (targets[gpu.index].names or ()) if gpu.index in targets else ()
-        kept = _kept_names(gpu, wish.profiles or (), names)
-        changed[gpu.index] = Share(device, own_labels.entry_body(_counts(gpu, wish), kept))
+        kept = _kept_names(gpu, request.profiles or (), names)
+        changed[gpu.index] = GpuEntry(device, own_labels.entry_body(_counts(gpu, request), kept))
         warnings += [
             f"{gpu}: this drops the name {quote(named.name)}, since no {named.profile} is left for it"
             for named in names
@@ -153,16 +153,16 @@ def _require_none_lost(layout: Layout, gpus: Sequence[Gpu]) -> None:
         raise Impossible("\n".join([*lost, "list that card in MIGD_IGNORE_GPUS to go on without it"]))
 
 
-def _meant(gpus: Sequence[Gpu], wish: Wish) -> list[tuple[Gpu, Device]]:
+def _meant(gpus: Sequence[Gpu], request: SetRequest) -> list[tuple[Gpu, Device]]:
     """Each GPU, with the name by which the label is to know it."""
-    if wish.devices is None:
+    if request.devices is None:
         found: list[tuple[Gpu, Device]]
         found = [(gpu, by_index(gpu)) for gpu in gpus if gpu.mode is not None and not gpu.ignored]
         screens = [f"{gpu} {DISPLAY_MODE}" for gpu in gpus if gpu.display_mode]
         problems = [] if found else screens or ["no GPU here has MIG"]
     else:
         found, problems = [], []
-        for device in wish.devices:
+        for device in request.devices:
             matching = [gpu for gpu in gpus if is_device(gpu, device)]
             if len(matching) < (len(device) if isinstance(device, range) else 1):
                 problems.append(f"this node has no GPU {_first_missing(device, gpus)}; `migd status` lists its GPUs")
@@ -180,19 +180,19 @@ def _first_missing(device: Device, gpus: Sequence[Gpu]) -> str:
     return str(max(device.start, len(gpus))) if isinstance(device, range) else spell_device(device)
 
 
-def _counts(gpu: Gpu, wish: Wish) -> Counter[str] | None:
+def _counts(gpu: Gpu, request: SetRequest) -> Counter[str] | None:
     """An id is written as it was typed: people use ids because they outlast a driver that renames the profiles."""
-    if wish.profiles is None:
+    if request.profiles is None:
         return None
     counts: Counter[str] = Counter()
-    for kind, start in wish.profiles:
+    for kind, start in request.profiles:
         name = _device_name(kind, gpu)
         written = str(kind) if isinstance(kind, ProfileId) else name
         counts[written if start is None else f"{written}@{start}"] += 1
     return counts
 
 
-def _kept_names(gpu: Gpu, wanted: Sequence[Wanted], names: Sequence[SliceName]) -> dict[str, str]:
+def _kept_names(gpu: Gpu, wanted: Sequence[WantedSlice], names: Sequence[SliceName]) -> dict[str, str]:
     """A service that is bound to a name should not stop just because its neighbours change."""
     unnamed = Counter(_device_name(kind, gpu) for kind, _ in wanted)
     by_id = {_device_name(kind, gpu) for kind, _ in wanted if isinstance(kind, ProfileId)}

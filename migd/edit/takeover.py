@@ -17,7 +17,7 @@ from migd.edit import mig_manager
 from migd.formats import config, export
 from migd.formats import hooks as hooks_format
 from migd.formats.hooks import Hook, Hooks
-from migd.run import inputs
+from migd.site import inputs
 from migd.state import names as stored_names
 from migd.state.journal import Journal
 from migd.system import files, log, trust

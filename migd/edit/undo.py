@@ -10,15 +10,15 @@ from migd.core.model import Gpu
 from migd.core.planner import Selected, Target, plan_gpu
 from migd.core.saved import Saved
 from migd.edit import own_labels
-from migd.edit.own_labels import Share, by_index, compose
+from migd.edit.own_labels import GpuEntry, by_index, compose
 from migd.run import history
 from migd.run.goal import Proposal
-from migd.run.inputs import Inputs
-from migd.run.status import plan_of
+from migd.site.inputs import Inputs
 from migd.state import history as stored_history
 from migd.state.history import UndoPoint
 from migd.state.node import load_last_good
 from migd.state.store import STATE
+from migd.status.assess import plan_of
 from migd.system import log
 
 
@@ -60,7 +60,7 @@ def propose_undo(gpus: Sequence[Gpu], asked: UndoPoint, inputs: Inputs) -> Propo
         before, target = saved.target(placements[gpu.uuid], gpu), selected.targets.get(gpu.index)
         if not base or (target and not _describes(target, before, gpu)):
             exact[gpu.uuid] = _without_empty_instances(placements[gpu.uuid], gpu)
-            changed[gpu.index] = Share(by_index(gpu), _pinned(before, gpu, names))
+            changed[gpu.index] = GpuEntry(by_index(gpu), _pinned(before, gpu, names))
     if is_unfollowed and (changed or label == selection.label) and _is_in_place(inputs, gpus):
         raise MigdError(
             f"the change to {selection.label} has no undo point, as when {host.path(STATE)} was full or read-only; "

@@ -26,7 +26,7 @@ _FILTER = re.compile(r"(?:0x)?([0-9a-f]{8})(?:\s*:\s*(?:0x)?([0-9a-f]{8}))?")
 _NVIDIA = 0x10DE
 _MOST_BAD_FILTERS = 8  # of one entry; more would only be noise
 
-Counts = tuple[tuple[ProfileKind, int], ...]
+ProfileCounts = tuple[tuple[ProfileKind, int], ...]
 Filters = tuple[tuple[int, int | None], ...]
 
 
@@ -147,7 +147,7 @@ class _ConfigReader(Reader):
             self._check_enough_slices(named, counts or ())
         return Entry(devices, filters, bool(enabled), counts or (), self.at(node), pins, named, bad_filters, bool(pool))
 
-    def _counts(self, node: YamlNode) -> tuple[Counts, tuple[Pin, ...]]:
+    def _counts(self, node: YamlNode) -> tuple[ProfileCounts, tuple[Pin, ...]]:
         node = _printed_counts(node) or node
         if not isinstance(node, Map):
             self.problem(node, f"'mig-devices' must map profiles to counts, as in {{1g.10gb: 7}}, not {show(node)}")
@@ -196,7 +196,7 @@ class _ConfigReader(Reader):
                 found[word(key)] = SliceName(key.text.strip(), *profile, self.at(key))
         return tuple(found.values())
 
-    def _check_enough_slices(self, named: Sequence[SliceName], counts: Counts) -> None:
+    def _check_enough_slices(self, named: Sequence[SliceName], counts: ProfileCounts) -> None:
         """Sizes are left out of it, since only a GPU can tell whether `3g` and `3g.40gb` are the same."""
         left: Counter[Name] = Counter()
         for profile, count in counts:

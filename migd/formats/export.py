@@ -8,9 +8,9 @@ from migd.core import labels
 from migd.core.errors import quote, refuse
 from migd.core.model import Gpu, Instance, devices
 from migd.core.placement import place, sizes_of
-from migd.core.slices import NamedSlices, spots_of
+from migd.core.slices import NamedSlices, positions_of
 
-Counts = dict[str, int] | None  # None: MIG is off
+DeviceCounts = dict[str, int] | None  # None: MIG is off
 
 
 def current(gpus: Sequence[Gpu], pins: bool = False, named: NamedSlices | None = None) -> list[dict[str, Any]]:
@@ -23,8 +23,10 @@ def current(gpus: Sequence[Gpu], pins: bool = False, named: NamedSlices | None =
 
 
 def _names(gpu: Gpu, named: NamedSlices, pins: bool) -> dict[str, str]:
-    here = {name: spot for name, spot in sorted(named.items()) if spot in spots_of(gpu)}
-    return {name: f"{spot.profile}@{spot.start}" if pins else spot.profile for name, spot in here.items()}
+    here = {name: position for name, position in sorted(named.items()) if position in positions_of(gpu)}
+    return {
+        name: f"{position.profile}@{position.start}" if pins else position.profile for name, position in here.items()
+    }
 
 
 def _pinned(instances: Iterable[Instance]) -> dict[str, int]:
@@ -63,7 +65,7 @@ def generated(gpus: Sequence[Gpu]) -> dict[str, list[dict[str, Any]]]:
     """The built-in labels, written out."""
     result = {}
     for layout in labels.builtins(gpus):
-        counts: dict[int, Counts] = {}
+        counts: dict[int, DeviceCounts] = {}
         for index, target in layout.select(gpus).targets.items():
             if target.wanted is not None:
                 placed = place(target.wanted, gpus[index].profiles) or ()
@@ -75,7 +77,7 @@ def generated(gpus: Sequence[Gpu]) -> dict[str, list[dict[str, Any]]]:
 
 def entries(
     gpus: Sequence[Gpu],
-    counts: Mapping[int, Counts],
+    counts: Mapping[int, DeviceCounts],
     names: Mapping[int, Mapping[str, str]] | None = None,
     pools: Collection[int] = (),
 ) -> list[dict[str, Any]]:

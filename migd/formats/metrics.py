@@ -9,7 +9,7 @@ from migd.core.seen import SeenGpu
 from migd.core.verdict import State, Verdict
 
 
-class Figures(NamedTuple):
+class MetricValues(NamedTuple):
     absent: int = 0  # cards that have left the bus, and are not ignored
     absent_and_ignored: int = 0
     failures: int = 0
@@ -22,7 +22,7 @@ class Figures(NamedTuple):
     pool_waiting: int = 0
 
 
-def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: Figures) -> str:
+def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: MetricValues) -> str:
     ours = [gpu for gpu in gpus if not gpu.ignored]
     lost, unreadable = sum(bool(gpu.lost) for gpu in ours), sum(bool(gpu.unreadable) for gpu in ours)
     ignored = len(gpus) - len(ours) + figures.absent_and_ignored

@@ -14,10 +14,10 @@ from migd.system.host import Host
 FOLDER = "/dev/nvidia-caps"
 LABEL_TIMEOUT = 10.0  # restorecon takes a fraction of a second, most of it to read the policy
 
-Key = tuple[int | None, int | None, int | None]  # the GPU's minor, instance id, compute id or None
+CapabilityKey = tuple[int | None, int | None, int | None]  # the GPU's minor, instance id, compute id or None
 
 
-def minors(host: Host) -> dict[Key, int]:
+def minors(host: Host) -> dict[CapabilityKey, int]:
     """The driver's fixed table of every capability that could exist."""
     table = files.kernel_text(host.path("/proc/driver/nvidia-caps/mig-minors"))
     rows = re.findall(r"gpu(\d+)/gi(\d+)(?:/ci(\d+))?/access (\d+)", table)
@@ -33,7 +33,7 @@ def major(host: Host) -> int | None:
     return int(found[1]) if found else None
 
 
-def ensure_nodes(host: Host, gpus: Sequence[Gpu], table: dict[Key, int]) -> None:
+def ensure_nodes(host: Host, gpus: Sequence[Gpu], table: dict[CapabilityKey, int]) -> None:
     """Make the nodes that are missing. The driver leaves that to its first client, too late for slurmd."""
     number = major(host)
     if number is None:
@@ -46,7 +46,7 @@ def ensure_nodes(host: Host, gpus: Sequence[Gpu], table: dict[Key, int]) -> None
         _make_missing(host, host.path(host.driver_root + FOLDER), number, wanted)
 
 
-def _capabilities(gpus: Sequence[Gpu], table: dict[Key, int]) -> Iterator[tuple[int, str]]:
+def _capabilities(gpus: Sequence[Gpu], table: dict[CapabilityKey, int]) -> Iterator[tuple[int, str]]:
     """The minor number of each instance, and its file below /proc/driver/nvidia/capabilities."""
     for gpu in gpus:
         for instance in gpu.instances:

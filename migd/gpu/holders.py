@@ -19,13 +19,13 @@ WORKER_NAME = "migd-nvml"
 DRM = "nvidia_drm"
 NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change; the user's number will do
 
-GLANCE_PATIENCE = 5.0  # for the `migd run` of a user to finish asking the driver
+QUERY_EXIT_TIMEOUT = 5.0  # for the `migd run` of a user to finish asking the driver
 GPU_MAJOR = 195
 _DYNAMIC_UIDS = range(61184, 65520)  # systemd's, for DynamicUser=
 _CONTAINER = re.compile(r"/(?:docker[-/]|libpod-|nerdctl-)([0-9a-f]{64})")
 _FABRIC_MANAGER = "nv-fabricmanage"  # the kernel cuts names at 15 characters
 _FABRIC_MANAGER_UNIT = "nvidia-fabricmanager.service"
-_EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/.*)")
+_EVERYDAY_DEVICE = re.compile(r"/dev/(null|zero|u?random|tty\w*|ptmx|pts/.*|shm/[^/]*)")
 # These answer stat() from memory. A network or FUSE file system asks its server, and may wait for ever.
 _LOCAL_FILE_SYSTEMS = ("devtmpfs", "tmpfs", "ramfs", "rootfs", "ext4", "xfs", "btrfs", "zfs")
 
@@ -50,14 +50,14 @@ def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
 
 def _others(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     found = _holders(host, gpus, list(_open_files(host, gpus)), job=False)
-    return without_glances([holder for holder in found if not _is_no_holder(holder)])
+    return without_usage_queries([holder for holder in found if not _is_no_holder(holder)])
 
 
-def without_glances(found: Sequence[Holder]) -> list[Holder]:
+def without_usage_queries(found: Sequence[Holder]) -> list[Holder]:
     """Anybody can take the worker's name, so all that it earns a process is a moment in which to end."""
-    glancing = {holder.pid for holder in found if holder.command == WORKER_NAME and holder.pid}
-    process.wait_until(lambda: not any(map(process.exists, glancing)), GLANCE_PATIENCE, every=0.05)
-    return [holder for holder in found if holder.pid not in glancing or process.exists(holder.pid or 0)]
+    querying = {holder.pid for holder in found if holder.command == WORKER_NAME and holder.pid}
+    process.wait_until(lambda: not any(map(process.exists, querying)), QUERY_EXIT_TIMEOUT, every=0.05)
+    return [holder for holder in found if holder.pid not in querying or process.exists(holder.pid or 0)]
 
 
 def _is_no_holder(holder: Holder) -> bool:
@@ -155,7 +155,7 @@ def _look_up_users(host: Host, uids: set[str]) -> None:
 
 def _open_files(host: Host, gpus: Sequence[Gpu]) -> Iterator[Use]:
     indexes = {gpu.minor: gpu.index for gpu in gpus}
-    capabilities: dict[int, caps.Key] = {}
+    capabilities: dict[int, caps.CapabilityKey] = {}
     for pid, is_capability, minor in _open_devices(host):
         if is_capability and not capabilities:
             capabilities = {number: key for key, number in caps.minors(host).items()}

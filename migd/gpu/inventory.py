@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from migd.core.model import Compute, Gpu, Instance
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
-from migd.core.slices import spots_of
+from migd.core.slices import positions_of
 from migd.gpu import caps, holders
 from migd.state import names as stored_names
 from migd.system import sysfs
 from migd.system.host import Host
 
 
-def describe(host: Host, gpus: Sequence[Gpu], table: dict[caps.Key, int] | None = None) -> list[SeenGpu]:
+def describe(host: Host, gpus: Sequence[Gpu], table: dict[caps.CapabilityKey, int] | None = None) -> list[SeenGpu]:
     minors = caps.minors(host) if table is None else table
     jobs = holders.jobs(host, gpus)
     known = stored_names.by_slice(host)
-    name_of = {uuid: known.get((spot, uuid)) for gpu in gpus for spot, uuid in spots_of(gpu).items()}
+    name_of = {uuid: known.get((position, uuid)) for gpu in gpus for position, uuid in positions_of(gpu).items()}
 
     def users(gpu: Gpu, instance: int | None, compute: int | None) -> list[SeenHolder] | None:
         if gpu.jobs_unknown:

@@ -98,7 +98,7 @@ class Nvml:
 
 
 def status_name(value: int) -> str:
-    return _CODES.get(value, f"error {value}")
+    return _CODES.get(value) or f"error {value}"
 
 
 def text(value: str | bytes) -> str:

@@ -4,7 +4,6 @@ Nothing is remembered from one reading to the next, and no handle answers for an
 compute profile only from a session that has asked that very GPU instance for it, and may be as strict elsewhere.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -140,10 +139,12 @@ def with_jobs(library: Nvml, gpu: Gpu, device: Any) -> Gpu:
 def processes(library: Nvml, device: Any) -> tuple[Process, ...]:
     """On a GPU, or on one MIG device."""
     listed = [*_process_list(library, device, "Compute"), *_process_list(library, device, "Graphics")]
-    # No other client asks for this one. It shows the jobs that stopping an MPS server's unit would end. If it fails,
-    # the GPU is still seen to be busy, since the server is in the first list.
-    with suppress(DriverError):
+    try:
+        # No other client asks for this one. It shows the jobs that stopping an MPS server's unit would end.
         listed += _process_list(library, device, "MPSCompute")
+    except DriverError:
+        if listed:  # else there is no server, and so no such job
+            raise
     ids = [(item.pid, item.gpuInstanceId, item.computeInstanceId) for item in listed]
     return tuple(Process(pid, *(None if number == _NO_ID else number for number in pair)) for pid, *pair in ids)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from migd.core.errors import OutOfReach
 from migd.core.model import OUT_OF_REACH, Fault, Gpu, name_gpus
+from migd.gpu import caps
 from migd.state import store
 from migd.state.node import Seen, present_driver_load
 from migd.system import sysfs
@@ -19,7 +20,7 @@ def completed(host: Host, listed: Sequence[Gpu]) -> list[Gpu]:
     known = [gpu for gpu in listed if gpu.address]
     nameless = [gpu for gpu in listed if not gpu.address]
     unseen = _unseen(host, known)
-    barred = _barred(host, unseen)
+    barred = _barred(host, unseen, known, any(gpu.is_lost for gpu in nameless))
     known += [gpu.failing(Fault.OUT_OF_REACH, OUT_OF_REACH) for gpu in barred]
     # The library may count the barred ones too.
     for gpu in [gpu for gpu in nameless if gpu.fault_kind is Fault.OUT_OF_REACH][: len(barred)]:
@@ -45,8 +46,8 @@ def require_reach(gpus: Sequence[Gpu]) -> None:
 
 def _with_kernels_facts(host: Host, gpu: Gpu) -> Gpu:
     """The kernel may still know a GPU that NVML can no longer read."""
-    if gpu.fault_kind is Fault.OUT_OF_REACH:
-        return replace(gpu, fault=OUT_OF_REACH)
+    if gpu.fault_kind is Fault.OUT_OF_REACH or (gpu.fault_kind is Fault.UNREADABLE and _has_barred_slice(host, gpu)):
+        return gpu.failing(Fault.OUT_OF_REACH, OUT_OF_REACH)
     if not gpu.address or gpu.uuid:
         return gpu
     facts = sysfs.information(host, gpu.address)
@@ -65,7 +66,12 @@ def _unseen(host: Host, known: Sequence[Gpu]) -> list[Gpu]:
     return found
 
 
-def _barred(host: Host, unseen: Sequence[Gpu]) -> list[Gpu]:
+def _has_barred_slice(host: Host, gpu: Gpu) -> bool:
+    """A job may open its own GPU, but not the files of the other slices there."""
+    return any(host.is_barred(caps.node(minor)) for key, minor in caps.minors(host).items() if key[0] == gpu.minor)
+
+
+def _barred(host: Host, unseen: Sequence[Gpu], known: Sequence[Gpu], counts_a_loss: bool) -> list[Gpu]:
     """A filter bars a card's device file. A container lacks that file, and may share the records of the host's migd."""
     if not unseen:
         return []
@@ -73,10 +79,13 @@ def _barred(host: Host, unseen: Sequence[Gpu]) -> list[Gpu]:
     in_this_load = seen.gpus if seen.driver == present_driver_load(host) else []
     minors = {gpu.address: gpu.minor for gpu in in_this_load if not gpu.fault}
     present = sysfs.device_minors(host)
+    # A missing file says nothing where other GPUs work without one, or where NVML itself tells of a lost card.
+    goes_by_files = bool(known) and all(gpu.minor in present for gpu in known) and not counts_a_loss
 
     def is_barred(gpu: Gpu) -> bool:
         minor = minors.get(gpu.address, gpu.minor)
-        return host.is_barred(f"/dev/nvidia{minor}") or (gpu.address in minors and minor not in present)
+        was_not_given = goes_by_files and gpu.address in minors and minor not in present
+        return was_not_given or host.is_barred(f"/dev/nvidia{minor}")
 
     return list(filter(is_barred, unseen))
 

@@ -2,23 +2,21 @@
 
 import mmap
 import os
-import pickle
-import select
 import signal
 import struct
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, BinaryIO, NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 from migd.core.errors import DriverError, DriverHung, MigdError
 from migd.core.model import DriverCall
 from migd.gpu.holders import WORKER_NAME
 from migd.system import process
+from migd.system.child import Channel, Child
 from migd.system.host import Host
 
 STOP_GRACE = 8.0  # how long a reading may still take after SIGTERM
-EXIT_GRACE = 1.0
 _CALL = struct.Struct("d64s")  # when the current call began, and its name
 
 
@@ -29,32 +27,22 @@ class Worker:
 
         self._timeout, self._record = timeout, record
         self._current = mmap.mmap(-1, _CALL.size)
-        (orders_in, orders_out), (replies_in, replies_out) = os.pipe(), os.pipe()
-
-        def serve() -> None:
-            os.close(orders_out)
-            self._serve(host, os.fdopen(orders_in, "rb"), os.fdopen(replies_out, "wb"))
-
-        self._pid = process.fork(serve, WORKER_NAME)
-        os.close(orders_in)
-        os.close(replies_out)
-        self._orders, self._replies = os.fdopen(orders_out, "wb"), os.fdopen(replies_in, "rb")
+        self._child = Child(partial(self._serve, host), WORKER_NAME)
 
     def call(self, method: str, *args: object, meanwhile: Callable[[], None] = lambda: None) -> Any:
         """Run a method of `Session`. The deadline holds for each driver call within it. `meanwhile` may raise."""
         self._announce(method)
         try:
-            pickle.dump((method, args), self._orders)
-            self._orders.flush()
-            while not select.select([self._replies], [], [], 0.1)[0]:
+            self._child.send((method, args))
+            while not self._child.has_message(0.1):
                 meanwhile()
                 began, name = _CALL.unpack(self._current)
                 limit = min(self._timeout(), STOP_GRACE) if process.stopping() else self._timeout()
                 if time.monotonic() - began > limit:
                     call = name.rstrip(b"\0").decode()
                     raise DriverHung(f"the driver did not answer nvml{call} within {limit:g} s (MIGD_DRIVER_TIMEOUT)")
-            reply, calls = pickle.load(self._replies)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            reply, calls = self._child.receive()
+        except (EOFError, OSError):
             advice = "" if os.geteuid() == 0 else "; root is needed to read the GPUs"
             raise DriverError(f"the driver's library crashed{advice}", "CRASHED") from None
         if self._record is not None:
@@ -64,17 +52,12 @@ class Worker:
         return reply
 
     def end(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-        with process.uninterrupted():
-            process.wait_until(lambda: os.waitpid(self._pid, os.WNOHANG)[0], EXIT_GRACE, every=0.001)
-        with suppress(OSError):
-            self._orders.close()
-        self._replies.close()
+        self._child.kill()
 
     def _announce(self, name: str) -> None:
         _CALL.pack_into(self._current, 0, time.monotonic(), name.encode())
 
-    def _serve(self, host: Host, orders: BinaryIO, replies: BinaryIO) -> NoReturn:
+    def _serve(self, host: Host, parent: Channel) -> NoReturn:
         from migd.gpu.nvml import Nvml
         from migd.gpu.session import Session
 
@@ -89,7 +72,7 @@ class Worker:
         calls: list[DriverCall] = []
         record = None if self._record is None else calls
         while True:
-            method, args = pickle.load(orders)
+            method, args = parent.receive()
             try:
                 session = session or Session(Nvml(host.nvml_library(), self._announce, record))
                 reply = getattr(session, method)(*args)
@@ -97,6 +80,5 @@ class Worker:
                 reply = error
             except Exception as error:
                 reply = DriverError(f"the driver's binding failed in {method}: {error!r}")
-            pickle.dump((reply, calls), replies)
+            parent.send((reply, calls))
             calls.clear()
-            replies.flush()

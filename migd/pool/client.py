@@ -16,7 +16,7 @@ from migd.state.node import run_in_progress
 from migd.system import log, process, procfs
 from migd.system.host import Host
 
-GRACE = 120.0  # beyond the user's own patience, for the requests before it and for the driver
+GRACE = 120.0  # beyond the user's own timeout, for the requests before it and for the driver
 RETRY = 0.5
 MOST_SILENCES = 8
 CROWDED_RETRY = 2.0
@@ -25,13 +25,13 @@ _CROWDED = "you have as many requests in the pool's line as one user may"
 _NO_ANSWER = "the pool does not answer; tell your administrator, for whom `migd doctor` says why"
 
 
-def request(host: Host, word: str, patience: float, limit: float) -> dict[str, str]:
+def request_slice(host: Host, word: str, timeout: float, limit: float) -> dict[str, str]:
     """Have this process moved into a job with a new slice. Gives the variables for its command."""
     if not host.path("/run/systemd/system").is_dir():
         raise MigdError("a pool needs systemd to confine its jobs, and none runs here")
     keeper = _start_keeper(host)
     try:
-        grant = _await_grant(host, word, patience, limit)
+        grant = _await_grant(host, word, timeout, limit)
         os.write(keeper, grant["scope"].encode())
     finally:
         os.close(keeper)
@@ -41,12 +41,12 @@ def request(host: Host, word: str, patience: float, limit: float) -> dict[str, s
     return {"CUDA_VISIBLE_DEVICES": grant["uuid"], **({"MIGD_DEVICE": grant["device"]} if grant["device"] else {})}
 
 
-def _await_grant(host: Host, word: str, patience: float, limit: float) -> dict[str, Any]:
-    deadline, own_group = time.monotonic() + patience, procfs.cgroup(host, "self")
+def _await_grant(host: Host, word: str, timeout: float, limit: float) -> dict[str, Any]:
+    deadline, own_group = time.monotonic() + timeout, procfs.cgroup(host, "self")
     silences, has_told = 0, False
     while True:
         left = max(deadline - time.monotonic(), 0)
-        answer = _converse(host, wire.encode_ask(word, math.ceil(left), math.ceil(limit)), deadline + GRACE)
+        answer = _converse(host, wire.encode_request(word, math.ceil(left), math.ceil(limit)), deadline + GRACE)
         kind = answer.get("kind")
         if kind == wire.GRANTED:
             return answer
@@ -70,7 +70,7 @@ def _await_grant(host: Host, word: str, patience: float, limit: float) -> dict[s
         process.pause(CROWDED_RETRY if kind == wire.CROWDED else RETRY)
 
 
-def _converse(host: Host, ask: bytes, deadline: float) -> dict[str, Any]:
+def _converse(host: Host, packet: bytes, deadline: float) -> dict[str, Any]:
     """Gives the last answer, which settles nothing if the service went away."""
     last: dict[str, Any] = {}
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
@@ -79,7 +79,7 @@ def _converse(host: Host, ask: bytes, deadline: float) -> dict[str, Any]:
         except OSError:
             return last
         with suppress(OSError):  # a refusal may have come first
-            connection.send(ask)
+            connection.send(packet)
         while True:
             connection.settimeout(max(deadline - time.monotonic(), 1))
             try:

@@ -9,24 +9,24 @@ from dataclasses import replace
 from migd.core.errors import DriverError, MigdError, errors_of
 from migd.core.model import Compute, Fault, Gpu, Instance
 from migd.core.planner import Step
-from migd.core.pool import Place, Room
+from migd.core.pool import Place, PoolGpu
 from migd.core.settings import Settings
 from migd.gpu import grants, holders, inventory
 from migd.gpu.driver import Driver
 from migd.pool import scope
-from migd.pool.line import WHOLE_GPU
+from migd.pool.queue import WHOLE_GPU
 from migd.pool.scope import Caller
-from migd.run.metrics import write_metrics_again
 from migd.slices import cdi
 from migd.state import pool, store
 from migd.state.node import present_driver_load
 from migd.state.pool import Job
+from migd.status.metrics import write_metrics_again
 from migd.system import locks, log, process, procfs
 from migd.system.bus import SystemBus
 from migd.system.host import Host
 from migd.system.systemd import Systemd
 
-LOCK_PATIENCE = 20.0  # most changes are over by then
+LOCK_TIMEOUT = 20.0  # most changes are over by then
 
 
 class Changing(MigdError):
@@ -52,7 +52,7 @@ def has_ended(host: Host, job: Job) -> bool:
     return not process.alive(job.process) and not (job.scope and procfs.members(host, job.scope))
 
 
-def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Place, limit: int) -> Job:
+def start(host: Host, settings: Settings, caller: Caller, pool_gpu: PoolGpu, place: Place, limit: int) -> Job:
     """In a simulation nothing is confined."""
     with ExitStack() as stack:
         came_from, systemd, identity = "", None, process.identity(caller.pid)
@@ -63,7 +63,7 @@ def start(host: Host, settings: Settings, caller: Caller, room: Room, place: Pla
             scope.require_no_filter(systemd, came_from)
         name, user, now = os.urandom(5).hex(), holders.user_name(host, caller.uid), time.time()
         driver = stack.enter_context(_at_work(host, settings))
-        gpu = _require_room(host, driver, room, place)
+        gpu = _require_room(host, driver, pool_gpu, place)
         job = Job(
             name=name,
             driver=present_driver_load(host),
@@ -105,7 +105,7 @@ def _at_work(host: Host, settings: Settings) -> Iterator[Driver]:
     """With the run's lock, though a job is no run. The second lock keeps migd's own readers from half a slice."""
     with ExitStack() as stack:
         try:
-            stack.enter_context(locks.run_lock(host, LOCK_PATIENCE))
+            stack.enter_context(locks.run_lock(host, LOCK_TIMEOUT))
         except MigdError:
             raise Changing("the GPUs are being changed") from None
         stack.enter_context(store.under_the_lock())
@@ -122,23 +122,23 @@ def _at_work(host: Host, settings: Settings) -> Iterator[Driver]:
             write_metrics_again(host, settings)
 
 
-def _require_room(host: Host, driver: Driver, room: Room, place: Place) -> Gpu:
+def _require_room(host: Host, driver: Driver, pool_gpu: PoolGpu, place: Place) -> Gpu:
     """The choice was made with no lock and no driver, so it is checked with both."""
-    jobs = [job.place for job in pool.jobs(host) if job.gpu == room.uuid]
-    is_open = room in pool.rooms(host) and room.uuid in set(pool.gpus_of(host)) - pool.closed_gpus(host)
-    if not is_open or not room.fits(place, jobs):
+    jobs = [job.place for job in pool.jobs(host) if job.gpu == pool_gpu.uuid]
+    is_open = pool_gpu in pool.pool_gpus(host) and pool_gpu.uuid in set(pool.open_uuids(host)) - pool.closed_gpus(host)
+    if not is_open or not pool_gpu.fits(place, jobs):
         raise Outdated("the pool has changed")
-    gpu = _read(driver, room)
-    if place not in (now := Room.of(gpu)).places:
-        raise InTheWay(f"GPU {room.index} cannot be used: {gpu.fault or 'its MIG mode has changed'}", WHOLE_GPU)
+    gpu = _read(driver, pool_gpu)
+    if place not in (now := PoolGpu.of(gpu)).places:
+        raise InTheWay(f"GPU {pool_gpu.index} cannot be used: {gpu.fault or 'its MIG mode has changed'}", WHOLE_GPU)
     if not now.fits(place, jobs):
         mask = sum(other.mask for other in now.fixed if other.mask & place.mask)
-        raise InTheWay(f"GPU {room.index} has a slice that migd did not make", mask or place.mask)
+        raise InTheWay(f"GPU {pool_gpu.index} has a slice that migd did not make", mask or place.mask)
     return gpu
 
 
-def _read(driver: Driver, room: Room) -> Gpu:
-    gpu = Gpu(room.index, room.address, uuid=room.uuid, pci_id=room.pci_id)
+def _read(driver: Driver, pool_gpu: PoolGpu) -> Gpu:
+    gpu = Gpu(pool_gpu.index, pool_gpu.address, uuid=pool_gpu.uuid, pci_id=pool_gpu.pci_id)
     try:
         return driver.refresh(gpu)
     except DriverError as error:
@@ -188,8 +188,8 @@ def _release(host: Host, driver: Driver, job: Job) -> None:
 
 
 def _destroy(host: Host, driver: Driver, job: Job) -> None:
-    rooms = [room for room in pool.rooms(host) if room.uuid == job.gpu]
-    gpus = [_read(driver, rooms[0])] if rooms else [gpu for gpu in driver.observe() if gpu.uuid == job.gpu]
+    pool_gpus = [pool_gpu for pool_gpu in pool.pool_gpus(host) if pool_gpu.uuid == job.gpu]
+    gpus = [_read(driver, pool_gpus[0])] if pool_gpus else [gpu for gpu in driver.observe() if gpu.uuid == job.gpu]
     if gpus and gpus[0].fault:
         raise DriverError(gpus[0].fault)
     if not gpus or not (instance := _instance_of(gpus[0], job)):

@@ -13,13 +13,13 @@ from migd.gpu import caps, grants
 from migd.gpu.holders import GPU_MAJOR
 from migd.state.pool import Job
 from migd.system import process, procfs
-from migd.system.bus import Refused
+from migd.system.bus import CallRefused
 from migd.system.files import kernel_text
 from migd.system.host import Host
 from migd.system.systemd import Systemd
 
 PREFIX = "migd-job-"
-PATIENCE = 25.0  # for systemd to move the caller; a daemon-reload can keep it for seconds
+MOVE_TIMEOUT = 25.0  # for systemd to move the caller; a daemon-reload can keep it for seconds
 KILL_AFTER = 30  # seconds from the SIGTERM at the end of a job's time to the SIGKILL
 _SHARED_MINORS = (254, 255)  # nvidia-modeset and nvidiactl, which have the GPUs' major
 NESTED = "this runs under a device filter already, as in a pool job or a container, and a new job would escape that"
@@ -85,7 +85,7 @@ def move_in(host: Host, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, li
     caller.require_unchanged(host)
     try:
         systemd.start_scope(name, properties | {"PIDFDs": ("ah", [0])})
-    except Refused:  # an older systemd, such as 252, lacks that property
+    except CallRefused:  # an older systemd, such as 252, lacks that property
         caller.require_unchanged(host)
         systemd.start_scope(name, properties | {"PIDs": ("au", [caller.pid])})
 
@@ -93,10 +93,10 @@ def move_in(host: Host, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, li
         caller.require_unchanged(host)
         return procfs.cgroup(host, caller.pid) == job.scope
 
-    if not process.wait_until(is_in, PATIENCE, every=0.003):
+    if not process.wait_until(is_in, MOVE_TIMEOUT, every=0.003):
         raise MigdError(f"systemd did not move the job into {name}")
     # The filter is put on the cgroup as part of the same start, which is over once the scope is active.
-    if not process.wait_until(lambda: systemd.units([name])[0].state == "active", PATIENCE, every=0.003):
+    if not process.wait_until(lambda: systemd.units([name])[0].state == "active", MOVE_TIMEOUT, every=0.003):
         raise MigdError(f"{name} did not start")
 
 

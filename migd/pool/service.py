@@ -5,7 +5,6 @@ Whatever takes the lock, the driver or the bus is done by a child, one at a time
 
 import math
 import os
-import pickle
 import select
 import signal
 import socket
@@ -20,16 +19,17 @@ from typing import NamedTuple
 
 from migd.core import sizes
 from migd.core.errors import BadInput, Busy, DriverError, DriverHung, MigdError
-from migd.core.pool import Room
+from migd.core.pool import PoolGpu
 from migd.pool import jobs, scope, wire
-from migd.pool.floor import Watcher
-from migd.pool.line import WHOLE_GPU, Choice, Floor, Obstacle, Queue, Ticket
+from migd.pool.queue import WHOLE_GPU, Choice, Obstacle, PoolSnapshot, Queue, QueueEntry
 from migd.pool.scope import Caller
-from migd.run.metrics import write_metrics_again
+from migd.pool.watcher import Watcher
 from migd.slices.cdi import JOBS_KIND
 from migd.state import pool, store
-from migd.state.pool import Job, Line, Waiter
+from migd.state.pool import Job, StoredQueue, Waiter
+from migd.status.metrics import write_metrics_again
 from migd.system import bus, log, process, procfs
+from migd.system.child import Channel, Child
 from migd.system.host import Host
 
 TICK = 0.5  # between looks at the jobs and the records, while there are any jobs or requests
@@ -48,22 +48,21 @@ class Client:
     connection: socket.socket
     caller: Caller
     deadline: float  # for its request, and then for its wait
-    ticket: Ticket | None = None
+    entry: QueueEntry | None = None
     since: float = field(default_factory=time.time)
     told: tuple[int, str] | None = None  # its place, and why it has to wait
 
 
 @dataclass
-class Errand:
+class Task:
     """A child at work."""
 
-    pid: int
-    pipe: int
+    child: Child
     client: Client | None = None  # None: it destroys slices
     choice: Choice | None = None
 
 
-class Failure(NamedTuple):
+class TaskFailure(NamedTuple):
     """A child's error, as it comes through the pipe."""
 
     kind: type[MigdError]
@@ -77,49 +76,49 @@ class Service:
         self._host, self._listener, self._watcher = host, listener, Watcher(host)
         self._clients: dict[int, Client] = {}  # by descriptor
         self._queue = Queue()
-        self._errand: Errand | None = None
+        self._task: Task | None = None
         self._called: Client | None = None  # it has been told that its turn has come
         self._call_ends = 0.0
         self._release_due: dict[str, float] = {}  # by job
         self._obstacles: list[Obstacle] = []
-        self._shown: Line | None = None
+        self._shown: StoredQueue | None = None
 
     def run(self) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         process.defer_stop_signals()
         self._listener.setblocking(False)
-        while self._errand or not process.stopping():
+        while self._task or not process.stopping():
             is_idle = self._step()
             ready = select.poll()
             for descriptor in (wake, self._listener.fileno(), *self._clients):
                 ready.register(descriptor, select.POLLIN)
-            if self._errand:
-                ready.register(self._errand.pipe, select.POLLIN)
+            if self._task:
+                ready.register(self._task.child.fileno(), select.POLLIN)
             for descriptor, _ in ready.poll(None if is_idle else TICK * 1000):
                 if descriptor == wake:
                     os.read(wake, 64)
                 elif descriptor == self._listener.fileno():
                     self._accept_all()
-                elif self._errand and descriptor == self._errand.pipe:
-                    self._hear_child(self._errand)
+                elif self._task and descriptor == self._task.child.fileno():
+                    self._hear_child(self._task)
                 elif descriptor in self._clients:
                     self._hear(self._clients[descriptor])
-        store.save(self._host, Line())
+        store.save(self._host, StoredQueue())
 
     def _step(self) -> bool:
         """Do what is due. Says whether nothing will be until somebody connects."""
         now = time.monotonic()
         self._obstacles = [obstacle for obstacle in self._obstacles if obstacle.until > now]
-        for client in [client for client in self._clients.values() if not client.ticket and now > client.deadline]:
+        for client in [client for client in self._clients.values() if not client.entry and now > client.deadline]:
             self._drop(client)
         if self._called and now > self._call_ends:
             self._pass_over(self._called)
-        is_at_work = self._errand or self._called or process.stopping()
-        if not is_at_work and not self._release(now) and self._queue.tickets:
-            self._serve(self._watcher.floor(self._obstacles), now)
-        self._show_the_line()
-        return not (self._clients or self._errand or self._watcher.jobs())
+        is_at_work = self._task or self._called or process.stopping()
+        if not is_at_work and not self._release(now) and self._queue.entries:
+            self._serve(self._watcher.snapshot(self._obstacles), now)
+        self._publish_queue()
+        return not (self._clients or self._task or self._watcher.jobs())
 
     def _release(self, now: float) -> bool:
         """Before anybody is served or refused, so that a job which has just ended makes room. Says whether it began."""
@@ -130,32 +129,32 @@ class Service:
             self._begin(partial(jobs.release_ended, self._host, self._watcher.settings(), due))
         return bool(due)
 
-    def _serve(self, floor: Floor, now: float) -> None:
-        is_gone = not floor.rooms and not pool.exists(self._host)
-        for client, ticket in self._waiting():
-            ticket.is_stopped = procfs.is_stopped(self._host, client.caller.pid)
-            if error := Busy([], "this node no longer has a pool") if is_gone else floor.never(ticket.ask):
+    def _serve(self, snapshot: PoolSnapshot, now: float) -> None:
+        is_gone = not snapshot.pool_gpus and not pool.exists(self._host)
+        for client, entry in self._waiting():
+            entry.is_stopped = procfs.is_stopped(self._host, client.caller.pid)
+            if error := Busy([], "this node no longer has a pool") if is_gone else snapshot.never(entry.request):
                 self._refuse(client, error)
-        if chosen := self._queue.next_to_start(floor, now):
-            self._called = next(client for client, ticket in self._waiting() if ticket is chosen[0])
+        if chosen := self._queue.next_to_start(snapshot, now):
+            self._called = next(client for client, entry in self._waiting() if entry is chosen[0])
             self._call_ends = now + ANSWER_TIME
             self._send(self._called, wire.TURN)
             return
-        self._put_off(floor.why_not, now)
+        self._put_off(snapshot.why_not, now)
 
-    def _put_off(self, why_not: Callable[[Ticket], str], now: float) -> None:
+    def _put_off(self, why_not: Callable[[QueueEntry], str], now: float) -> None:
         """Nobody can start just now."""
-        for client, ticket in self._waiting():
+        for client, entry in self._waiting():
             if now >= client.deadline:
-                self._refuse(client, Busy([], f"the pool cannot give {ticket.ask.word} now: {why_not(ticket)}"))
-        for place, (client, ticket) in enumerate(self._waiting(), 1):
-            if not (ticket.is_absent or ticket.is_stopped) and (news := (place, why_not(ticket))) != client.told:
-                client.told = news
-                self._send(client, wire.PLACE, place=place, why=news[1])
+                self._refuse(client, Busy([], f"the pool cannot give {entry.request.word} now: {why_not(entry)}"))
+        for place, (client, entry) in enumerate(self._waiting(), 1):
+            if not (entry.is_absent or entry.is_stopped) and (update := (place, why_not(entry))) != client.told:
+                client.told = update
+                self._send(client, wire.PLACE, place=place, why=update[1])
 
-    def _waiting(self) -> list[tuple[Client, Ticket]]:
-        by_ticket = {client.ticket: client for client in self._clients.values()}
-        return [(by_ticket[ticket], ticket) for ticket in self._queue.tickets]
+    def _waiting(self) -> list[tuple[Client, QueueEntry]]:
+        by_entry = {client.entry: client for client in self._clients.values()}
+        return [(by_entry[entry], entry) for entry in self._queue.entries]
 
     def _accept_all(self) -> None:
         """Up to a bound, so that a stream of connections does not keep the loop from those that it has."""
@@ -182,97 +181,95 @@ class Service:
             return
         except OSError:
             data = b""
-        if not client.ticket and (ask := wire.parse_ask(data)):
-            client.ticket, client.deadline = Ticket(client.caller.uid, ask), time.monotonic() + ask.patience
-            self._queue.tickets.append(client.ticket)
+        if not client.entry and (request := wire.parse_request(data)):
+            client.entry, client.deadline = QueueEntry(client.caller.uid, request), time.monotonic() + request.timeout
+            self._queue.entries.append(client.entry)
             if f"/{scope.PREFIX}" in procfs.cgroup(self._host, client.caller.pid):
                 self._refuse(client, BadInput(scope.NESTED))
-        elif client.ticket and data == wire.HERE and client is self._called:
+        elif client.entry and data == wire.HERE and client is self._called:
             self._called = None
-            self._start(client, client.ticket)
-        elif client.ticket and data == wire.HERE and client.ticket.is_absent:
-            client.ticket.is_absent = False
+            self._start(client, client.entry)
+        elif client.entry and data == wire.HERE and client.entry.is_absent:
+            client.entry.is_absent = False
         else:
             self._drop(client)  # it has left, or talks nonsense
 
     def _pass_over(self, client: Client) -> None:
         """Its user's other requests are likely not to answer either."""
         self._called = None
-        if client.ticket:
-            client.ticket.is_absent = True
-            self._queue.end_turn(client.ticket)
+        if client.entry:
+            client.entry.is_absent = True
+            self._queue.end_turn(client.entry)
 
-    def _start(self, client: Client, ticket: Ticket) -> None:
-        floor = self._watcher.floor(self._obstacles)
-        chosen = self._queue.next_to_start(floor, time.monotonic())
-        if chosen and chosen[0] is ticket:
-            limit = ticket.ask.limit or math.ceil(floor.settings.pool_max_time)
+    def _start(self, client: Client, entry: QueueEntry) -> None:
+        snapshot = self._watcher.snapshot(self._obstacles)
+        chosen = self._queue.next_to_start(snapshot, time.monotonic())
+        if chosen and chosen[0] is entry:
+            limit = entry.request.limit or math.ceil(snapshot.settings.pool_max_time)
             self._begin(
-                partial(jobs.start, self._host, floor.settings, client.caller, *chosen[1], limit), client, chosen[1]
+                partial(jobs.start, self._host, snapshot.settings, client.caller, *chosen[1], limit), client, chosen[1]
             )
 
     def _begin(
         self, work: Callable[[], Job | None], client: Client | None = None, choice: Choice | None = None
     ) -> None:
-        reading, writing = os.pipe()
-
-        def child() -> None:
+        def in_the_child(service: Channel) -> None:
             # A user who leaves must be seen to have left, and a child that hangs must not keep the socket open.
             for connection in (self._listener, *(other.connection for other in self._clients.values())):
                 connection.close()
-            with process.uninterrupted(), open(writing, "wb") as pipe:
+            with process.uninterrupted():
                 try:
-                    answer: Job | Failure | None = work()
+                    answer: Job | TaskFailure | None = work()
                 except MigdError as error:
-                    answer = Failure(type(error), str(error), error.exit_code, getattr(error, "mask", 0))
-                pipe.write(pickle.dumps(answer))
+                    answer = TaskFailure(type(error), str(error), error.exit_code, getattr(error, "mask", 0))
+                service.send(answer)
 
-        self._errand = Errand(process.fork(child), reading, client, choice)
-        os.close(writing)
+        self._task = Task(Child(in_the_child), client, choice)
 
-    def _hear_child(self, errand: Errand) -> None:
-        """It writes its answer in one piece as it ends."""
-        data = os.read(errand.pipe, 2**16)
-        os.close(errand.pipe)
-        os.waitpid(errand.pid, 0)
-        self._errand = None
-        answer = pickle.loads(data) if data else Failure(MigdError, "the pool's service failed", 1)
+    def _hear_child(self, task: Task) -> None:
+        """It sends its answer as it ends."""
+        try:
+            answer = task.child.receive()
+        except EOFError:
+            answer = TaskFailure(MigdError, "the pool's service failed", 1)
+        task.child.wait()
+        self._task = None
         now = time.monotonic()
-        if not errand.client or not errand.choice:
+        if not task.client or not task.choice:
             self._release_due = {name: min(when, now + RELEASE_AGAIN) for name, when in self._release_due.items()}
             if answer:
                 log.warning(f"cannot destroy the slices of jobs that have ended: {answer.text}")
         elif isinstance(answer, Job):
-            self._grant(errand.client, answer)
+            self._grant(task.client, answer)
         else:
-            self._hear_failure(errand.client, errand.choice[0], answer, now)
+            self._hear_failure(task.client, task.choice[0], answer, now)
 
-    def _hear_failure(self, client: Client, room: Room, failure: Failure, now: float) -> None:
+    def _hear_failure(self, client: Client, pool_gpu: PoolGpu, failure: TaskFailure, now: float) -> None:
         if failure.kind is jobs.Outdated:
             return
         if failure.kind is jobs.Changing:
             self._put_off(lambda _: failure.text, now)
             return
-        log.warning(f"no slice for PID {client.caller.pid} on GPU {room.index}: {failure.text}")
+        log.warning(f"no slice for PID {client.caller.pid} on GPU {pool_gpu.index}: {failure.text}")
         if failure.kind is jobs.InTheWay:
-            self._obstacles.append(Obstacle(room.uuid, failure.mask, failure.text, now + OBSTACLE_TIME))
+            self._obstacles.append(Obstacle(pool_gpu.uuid, failure.mask, failure.text, now + OBSTACLE_TIME))
             return
         if issubclass(failure.kind, DriverError | DriverHung):
-            why = f"GPU {room.index} has failed: {failure.text}"
-            self._obstacles.append(Obstacle(room.uuid, WHOLE_GPU, why, now + FAILURE_TIME, is_doubtful=True))
+            why = f"GPU {pool_gpu.index} has failed: {failure.text}"
+            self._obstacles.append(Obstacle(pool_gpu.uuid, WHOLE_GPU, why, now + FAILURE_TIME, is_doubtful=True))
             if client.told:
                 return  # one failing GPU must not cost everybody who has waited their place
         self._send(client, wire.REFUSED, text=failure.text, status=failure.status)
         self._drop(client)
 
     def _grant(self, client: Client, job: Job) -> None:
-        wanted = client.ticket.ask.wanted if client.ticket else None
+        wanted = client.entry.request.wanted if client.entry else None
         note = sizes.shortfall(wanted, job.place.profile, job.place.memory_mib) if isinstance(wanted, float) else ""
         device = f"{JOBS_KIND}={job.name}" if self._watcher.settings().cdi else ""
         uuid = job.slice.uuid if job.slice else ""
         self._send(client, wire.GRANTED, uuid=uuid, device=device, scope=job.scope, files=[*job.grants], note=note)
-        if client.ticket:
-            self._queue.end_turn(client.ticket)
+        if client.entry:
+            self._queue.end_turn(client.entry)
         self._drop(client)
 
     def _refuse(self, client: Client, error: MigdError) -> None:
@@ -287,15 +284,15 @@ class Service:
         if self._clients.pop(client.connection.fileno(), None):
             client.connection.close()
             os.close(client.caller.pidfd)
-        if client.ticket in self._queue.tickets:
-            self._queue.tickets.remove(client.ticket)
+        if client.entry in self._queue.entries:
+            self._queue.entries.remove(client.entry)
         if client is self._called:
             self._called = None
 
-    def _show_the_line(self) -> None:
-        told = [(client, ticket) for client, ticket in self._waiting() if client.told]
-        waiters = [Waiter(ticket.uid, ticket.ask.word, client.since) for client, ticket in told]
-        line = Line(waiters, process.own_identity()) if waiters else Line()
+    def _publish_queue(self) -> None:
+        told = [(client, entry) for client, entry in self._waiting() if client.told]
+        waiters = [Waiter(entry.uid, entry.request.word, client.since) for client, entry in told]
+        line = StoredQueue(waiters, process.own_identity()) if waiters else StoredQueue()
         if line != self._shown and store.save(self._host, line):
             self._shown = line
             write_metrics_again(self._host, self._watcher.settings())
@@ -306,7 +303,7 @@ def _pidfd(connection: socket.socket, pid: int) -> int:
     try:
         return connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
     except OSError:
-        return os.pidfd_open(pid)
+        return process.pidfd(pid)
 
 
 def serve(host: Host) -> None:

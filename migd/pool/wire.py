@@ -1,4 +1,4 @@
-"""What a user and the pool's service tell each other. Root gets a size, a patience and a time, and nothing else."""
+"""What a user and the pool's service tell each other. Root gets a size, a timeout and a time limit, and no more."""
 
 import json
 import re
@@ -10,27 +10,29 @@ from migd.core.profiles import Name
 MOST_BYTES = 64  # of anything that a user sends
 MOST_SECONDS = 999_999_999
 HERE = b"here"  # the answer to TURN
-_ASK = re.compile(rb"1 ([0-9]{1,9}) ([0-9]{1,9}) ([ -~]{1,40})")  # the version comes first
+_REQUEST = re.compile(rb"1 ([0-9]{1,9}) ([0-9]{1,9}) ([ -~]{1,40})")  # the version comes first
 
 # The kinds of answer.
 PLACE, TURN, CROWDED, REFUSED, GRANTED = "place", "turn", "crowded", "refused", "granted"
 
 
-class Ask(NamedTuple):
+class SliceRequest(NamedTuple):
     word: str  # as it was typed
     wanted: float | Name
-    patience: int
+    timeout: int
     limit: int  # in seconds; 0: none
 
 
-def encode_ask(word: str, patience: int, limit: int) -> bytes:
-    return f"1 {min(patience, MOST_SECONDS)} {min(limit, MOST_SECONDS)} {word}".encode()
+def encode_request(word: str, timeout: int, limit: int) -> bytes:
+    return f"1 {min(timeout, MOST_SECONDS)} {min(limit, MOST_SECONDS)} {word}".encode()
 
 
-def parse_ask(data: bytes) -> Ask | None:
-    match = _ASK.fullmatch(data)
+def parse_request(data: bytes) -> SliceRequest | None:
+    match = _REQUEST.fullmatch(data)
     wanted = sizes.parse_size_or_profile(match[3].decode()) if match else None
-    return Ask(match[3].decode(), wanted, int(match[1]), int(match[2])) if match and wanted is not None else None
+    return (
+        SliceRequest(match[3].decode(), wanted, int(match[1]), int(match[2])) if match and wanted is not None else None
+    )
 
 
 def encode_answer(kind: str, **fields: object) -> bytes:

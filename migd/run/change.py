@@ -77,7 +77,7 @@ class Changer:
                 except MigdError as error:
                     return results + put_back, [*errors, error]
                 with process.uninterrupted():
-                    done = self._clear(batch[0]) if self._before[batch[0]].fault else self._change_batch(batch)
+                    done = self._change_batch(batch)
                 if peers := self._peers_for_another_reset(done, batches):
                     log.warning(f"{done[0].error}\ntrying one reset of {name_gpus((*batch, *peers))} together")
                     batches = [(*batch, *peers), *(other for other in batches if other[0] not in peers)]
@@ -99,20 +99,7 @@ class Changer:
         was_refused = isinstance(result.error, DriverError) and result.error.code == RESET_REFUSED
         if others or not impact or not was_refused or result.ending is not Ending.PUT_BACK:
             return []
-        return [index for batch in left for index in batch if index in impact.resets and not self._before[index].fault]
-
-    def _clear(self, index: int) -> list[GpuResult]:
-        """Turn MIG off on a GPU that cannot be read. Its layout is unknown, so there is none to go back to."""
-        self._journal.owe_news([index], self._survey.inspection.restart_units)
-        converger, before = self._converger, self._before[index]
-        error = converger.converge([index], self._target_of, self._goal.request.skip_reset).get(index)
-        if not error or isinstance(error, ModePending):
-            self._journal.settle(before.uuid)
-            return [self._result(index, error, None)]
-        if not isinstance(error, Busy | DriverHung):
-            code = error.code if isinstance(error, DriverError) else ""
-            error = GpuFault(f"{before}: {before.fault}\n{before}: it could not be cleared either: {error}", code)
-        return [GpuResult(before, before, Ending.FAULTY, error, touched=True)]
+        return [index for batch in left for index in batch if index in impact.resets]
 
     def _require_no_new_job(self, indexes: Sequence[int]) -> None:
         """A job may have come since the survey. It must be seen before its GPU's idle neighbours are destroyed."""
@@ -126,26 +113,39 @@ class Changer:
 
     def _change_batch(self, batch: Batch) -> list[GpuResult]:
         converger = self._converger
-        old = {index: self._rollback_target(self._before[index]) for index in batch}
-        self._journal.owe_gpus([self._before[index] for index in batch], self._survey.inspection.restart_units)
+        # The layout of an unreadable GPU is unknown, so there is none to journal or to go back to.
+        unread = [index for index in batch if self._before[index].fault]
+        old = {index: self._rollback_target(self._before[index]) for index in batch if index not in unread}
+        self._journal.owe_gpus([self._before[index] for index in old], self._survey.inspection.restart_units)
+        self._journal.owe_publication(unread, ())
         errors = converger.converge(batch, self._target_of, self._goal.request.skip_reset)
 
         failed = [index for index, error in errors.items() if not isinstance(error, ModePending)]
+        uncleared = [index for index in failed if index in unread]
+        # All that can be taken back of such a GPU is a pending mode.
+        failed = [
+            index for index in failed if index in old or converger.gpus[index].mode != converger.gpus[index].pending
+        ]
         if self._machine.driver.hung:
             rollback_errors = errors  # the call may still finish, so nothing may be tried beside it
         elif failed:
             self._machine.report(f"{name_gpus(failed)}: putting the old layout back")
             # The rollback may need a reset, which wipes the healthy peers too. They are built again as they are now.
             targets = {index: snapshot(converger.gpus[index]) for index in batch if index not in errors}
-            targets |= {index: old[index] or snapshot(self._before[index]) for index in failed}
+            targets |= {index: old.get(index) or snapshot(self._before[index]) for index in failed}
             rollback_errors = converger.converge(sorted(targets), lambda gpu: targets[gpu.index], read_first=True)
         else:
             rollback_errors = {}
 
-        results = [self._result(index, errors.get(index), rollback_errors.get(index)) for index in batch]
+        results = [
+            self._not_cleared(index, errors[index])
+            if index in uncleared
+            else self._result(index, errors.get(index), rollback_errors.get(index))
+            for index in batch
+        ]
         for result in results:
             # A pending mode stays in the journal until the run knows that its label is kept.
-            still_half_done = result.ending is Ending.PUT_BACK and not old[result.index]
+            still_half_done = result.ending is Ending.PUT_BACK and not old.get(result.index)
             if result.ending not in (Ending.STRANDED, Ending.MODE_PENDING) and not still_half_done:
                 self._journal.settle(result.before.uuid)
         return results
@@ -167,6 +167,14 @@ class Changer:
         if gpu.index not in selected.targets:
             raise Impossible(f"{self._goal.label} does not fit the profiles that the driver now lists")
         return selected.targets[gpu.index]
+
+    def _not_cleared(self, index: int, error: MigdError) -> GpuResult:
+        before, after = self._before[index], self._converger.gpus[index]
+        if after.mode is False:
+            error = GpuFault(f"{before}: MIG is off now, and it still cannot be read: {error}")
+        elif not isinstance(error, Busy | DriverHung):
+            error = GpuFault(f"{before}: {before.fault}\n{before}: it could not be cleared either: {error}")
+        return GpuResult(before, before, Ending.STRANDED, error, touched=True)
 
     def _result(self, index: int, error: MigdError | None, rollback_error: MigdError | None) -> GpuResult:
         converger, before = self._converger, self._before[index]

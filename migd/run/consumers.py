@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
 from migd.consumers.hooks import SiteHooks
-from migd.consumers.protocol import Consumer, News
+from migd.consumers.protocol import ChangeSummary, Consumer
 from migd.consumers.units import Units
 from migd.core.blockers import Impact, Inspection
 from migd.core.errors import Impossible, MigdError, Trouble, errors_of
@@ -93,14 +93,14 @@ class Consumers:
         for consumer in self._all:
             consumer.prepare(impact, found)
 
-    def publish(self, news: News) -> Errors:
-        return _every(partial(consumer.publish, news) for consumer in self._all)
+    def publish(self, summary: ChangeSummary) -> Errors:
+        return _every(partial(consumer.publish, summary) for consumer in self._all)
 
     def give_back(self) -> Errors:
         return _every(consumer.give_back for consumer in self._all)
 
-    def end(self, news: News) -> Errors:
-        return _every(partial(consumer.end, news) for consumer in self._all)
+    def end(self, summary: ChangeSummary) -> Errors:
+        return _every(partial(consumer.end, summary) for consumer in self._all)
 
     def confirm(self) -> Errors:
         return _every(consumer.confirm for consumer in self._all)

@@ -17,24 +17,11 @@ from migd.run.consumers import Consumers, managed, schedulers
 from migd.run.goal import Goal, hook_variables
 from migd.run.outcome import Outcome
 from migd.state import store
-from migd.state.journal import Debts, Drained, Unready
+from migd.state.drain import Drained, Unready, is_open, not_ready
+from migd.state.journal import JournalRecord
 from migd.state.node import is_mode_pending, running_daemon
 from migd.system import locks, log, process
 from migd.system.host import Host
-
-
-def is_open(host: Host) -> bool:
-    return store.load(host, Drained).drained
-
-
-def waiters(host: Host) -> list[str]:
-    """Dead or alive."""
-    return _waiters(store.load(host, Drained))
-
-
-def is_left_to(host: Host, owner: str) -> bool:
-    """Whether a drain is open that nobody else is waiting behind."""
-    return is_open(host) and not any(process.alive(waiter) for waiter in waiters(host) if waiter != owner)
 
 
 def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> None:
@@ -48,18 +35,13 @@ def join(machine: Machine, goal: Goal, consumers: Consumers, impact: Impact) -> 
         hooks_files = [os.path.abspath(goal.hooks_file)] if hooks else []
         record = Drained(
             drained=True,
-            waiters=sorted({*filter(process.alive, _waiters(old)), goal.request.owner}),
+            waiters=sorted({*filter(process.alive, old.everyone_waiting), goal.request.owner}),
             shipped=sorted({*old.shipped, *(consumer.name for consumer in schedulers)}),
             hooks_files=sorted({*old.hooks_files, *hooks_files}),
         )
         store.save(host, record)  # first, so that a crash cannot leave a drain that nobody knows of
         for consumer in (*schedulers, *hooks):
             consumer.drain(impact)
-
-
-def not_ready(host: Host) -> NotReady | None:
-    stored = store.load(host, Unready)
-    return NotReady(stored.reason).caused_by(stored.trouble) if stored.reason else None
 
 
 def stay(host: Host) -> None:
@@ -77,7 +59,7 @@ def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     try:
         with locks.drain_lock(host, machine.settings.lock_timeout):
             for consumer in schedulers:
-                errors += errors_of(partial(consumer.follow_up, outcome.news, is_open(host)))
+                errors += errors_of(partial(consumer.follow_up, outcome.summary, is_open(host)))
             errors += _leave(machine, outcome)
             if not any(isinstance(error, Interrupted) for error in errors):
                 reasons = [error for error in errors if isinstance(error, NotReady)]
@@ -95,7 +77,7 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     leaving = {outcome.goal.request.owner}
     if outcome.reached and (daemon := running_daemon(host)):
         leaving.add(daemon.process)  # what the daemon waited for has been done, or has been outranked
-    others = [waiter for waiter in _waiters(record) if waiter not in leaving and process.alive(waiter)]
+    others = [waiter for waiter in record.everyone_waiting if waiter not in leaving and process.alive(waiter)]
     if others or _is_unfinished(host, outcome):
         store.save(host, replace(record, process="", waiters=others))
         return ()
@@ -105,7 +87,7 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     store.save(host, replace(record, process="", waiters=[] if request.kind.is_daemons else [request.owner]))
     errors: tuple[MigdError, ...] = ()
     for consumer in _those_that_drained(machine, outcome.goal, record):
-        errors += errors_of(partial(consumer.undrain, outcome.news))
+        errors += errors_of(partial(consumer.undrain, outcome.summary))
     if not errors:
         store.save(host, Drained())
     return errors
@@ -113,7 +95,7 @@ def _leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
 
 def _is_unfinished(host: Host, outcome: Outcome) -> bool:
     """No work may come to a GPU that is half done, or whose mode the next reset would change."""
-    half_done = set(store.load(host, Debts).devices)
+    half_done = set(store.load(host, JournalRecord).devices)
     if outcome.reached:
         # A card that has died must not keep the others out of service once a layout that omits it is in place.
         selected = {result.before.uuid for result in outcome.results or ()}
@@ -134,7 +116,3 @@ def _those_that_drained(machine: Machine, goal: Goal, record: Drained) -> list[C
             log.warning(f"a drain hook of {file} has run, and the file has no undrain hook now; undrain by hand")
         found.append(SiteHooks(machine, hooks, variables))
     return found
-
-
-def _waiters(record: Drained) -> list[str]:
-    return [waiter for waiter in (*record.waiters, record.process) if waiter]

@@ -10,27 +10,23 @@ from typing import NamedTuple
 from migd.core import labels, saved
 from migd.core.errors import BadInput, Impossible, MigdError, quote, refuse
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, name_gpus
+from migd.core.model import Gpu
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
-from migd.core.settings import CONF, ENVIRONMENT, Settings, SlurmMode
+from migd.core.settings import CONF, ENVIRONMENT, Settings
 from migd.formats.hooks import Hooks
 from migd.gpu import cards
-from migd.run.inputs import Inputs, Selection, conf_paths, config_paths, expand, hooks_path
-from migd.run.rest import Stamps
+from migd.site.inputs import Inputs, Selection, conf_paths, config_paths, expand, hooks_path
+from migd.site.saving import Stamps
+from migd.site.slurm import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.state import cluster as stored_cluster
 from migd.state import store
 from migd.state.node import Switched, has_begun, load_last_good, manual_layout, open_roll
-from migd.system import log, procfs, sysfs, systemd
+from migd.system import log, sysfs, systemd
 from migd.system.host import Host
 
-NO_ROLL_UNDER_SLURM = (
-    "a change cannot roll under Slurm, which kills a node's running jobs when its GPU counts change; "
-    "leave out --rolling and MIGD_ROLLING, and use --wait"
-)
 
-
-class Conduct(NamedTuple):
+class GoalTraits(NamedTuple):
     """What sets one kind of goal apart from the others."""
 
     is_daemons: bool = False  # it speaks for the selection, and gives way to the fallback if it cannot be used at boot
@@ -38,15 +34,15 @@ class Conduct(NamedTuple):
     saves_label: bool = False  # it becomes the selection once it is in place
     outranks_selection: bool = False  # it stands until the next boot or edit, even if only in part
     stands_in: bool = False  # the selection cannot be used, and this takes its place
-    has_layout: bool = True  # else there are only debts to pay
+    has_layout: bool = True  # else there is only what an earlier run left undone
 
 
-class Kind(Conduct, Enum):
-    SELECTED = Conduct(is_daemons=True)
-    SWITCH = Conduct(is_a_choice=True, saves_label=True)  # also `set` and `undo`
-    MANUAL = Conduct(is_a_choice=True, outranks_selection=True)  # `apply` and `restore`
-    FALLBACK = Conduct(stands_in=True)  # the last good layout
-    RECOVERY = Conduct(has_layout=False)
+class GoalKind(GoalTraits, Enum):
+    SELECTED = GoalTraits(is_daemons=True)
+    SWITCH = GoalTraits(is_a_choice=True, saves_label=True)  # also `set` and `undo`
+    MANUAL = GoalTraits(is_a_choice=True, outranks_selection=True)  # `apply` and `restore`
+    FALLBACK = GoalTraits(stands_in=True)  # the last good layout
+    RECOVERY = GoalTraits(has_layout=False)
 
 
 class Proposal(NamedTuple):
@@ -65,7 +61,7 @@ Proposer = Callable[[Inputs], Proposal]
 class Request:
     """What a caller asks for."""
 
-    kind: Kind
+    kind: GoalKind
     owner: str = ""  # the process on whose behalf a drain is kept
     waits: bool = False  # the caller tries again if a GPU is busy, so the drain should stay
     debug: bool = False
@@ -94,7 +90,7 @@ class Request:
 @frozen
 class Goal:
     request: Request
-    kind: Kind
+    kind: GoalKind
     label: str
     inputs: Inputs
     settings: Settings  # those of whoever asks
@@ -142,7 +138,7 @@ class Goal:
         return replace(selected, targets=targets)
 
     def remarks_on(self, gpus: Sequence[Gpu]) -> list[str]:
-        return cards.doubts(self.inputs.host, gpus, self.settings.ignore_gpus) + indexes_note(self.layout, gpus)
+        return cards.doubts(self.inputs.host, gpus, self.settings.ignore_gpus) + labels.indexes_note(self.layout, gpus)
 
     def in_creation_order(self, gpu: Gpu) -> Gpu:
         """The driver does not tell in which order instances were made, but the stored layout may."""
@@ -151,17 +147,8 @@ class Goal:
 
     def back_to(self, owed: Saved) -> "Goal":
         """The goal that puts half-done GPUs back."""
-        goal = replace(self, kind=Kind.RECOVERY, label="the journal", layout=None, exact=owed)
+        goal = replace(self, kind=GoalKind.RECOVERY, label="the journal", layout=None, exact=owed)
         return replace(goal, mode_only=False, rolling=False)
-
-
-def indexes_note(layout: labels.Layout | None, gpus: Sequence[Gpu]) -> list[str]:
-    if not layout or not (moved := layout.moved_by_closing_up(gpus)):
-        return []
-    return [
-        f"the indexes in {layout.label} go on counting a card that has left, since closing them up would change "
-        f"{name_gpus(moved)}; they close up once a label without indexes is selected with `migd switch`"
-    ]
 
 
 def _placed(labelled: Selected, exact: Selected) -> Selected:
@@ -196,7 +183,7 @@ def _any_profile(target: Target) -> Target:
     return replace(target, layout=tuple(layout))
 
 
-def settings_for(inputs: Inputs, kind: Kind) -> Settings:
+def settings_for(inputs: Inputs, kind: GoalKind) -> Settings:
     if kind.is_daemons:
         return inputs.daemon_settings
     return inputs.switch_settings if kind.saves_label else inputs.command_settings
@@ -209,9 +196,9 @@ def read_inputs(host: Host, request: Request) -> Inputs:
 
 
 def resolve(inputs: Inputs, request: Request) -> Goal:
-    """Never raises. A request that cannot be met gives a recovery, so that a drain or a debt is still seen to."""
+    """Never raises. A request that cannot be met gives a recovery, so that a drain or owed work is seen to."""
     host, settings, last = inputs.host, settings_for(inputs, request.kind), load_last_good(inputs.host)
-    goal = Goal(request, Kind.RECOVERY, request.label or inputs.selection.label, inputs, settings)
+    goal = Goal(request, GoalKind.RECOVERY, request.label or inputs.selection.label, inputs, settings)
     goal = replace(goal, last_placements=last.devices, wishes=last.wishes)
     try:
         hooks_file = request.hooks_file or str(hooks_path(host, settings))
@@ -231,7 +218,7 @@ def resolve(inputs: Inputs, request: Request) -> Goal:
 
 def _by_hand(recovery: Goal) -> Goal:
     request = recovery.request
-    goal = replace(recovery, kind=Kind.MANUAL, layout=request.layout, exact=request.checkpoint)
+    goal = replace(recovery, kind=GoalKind.MANUAL, layout=request.layout, exact=request.checkpoint)
     return replace(goal, mode_only=request.mode_only)
 
 
@@ -254,7 +241,9 @@ def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
     if not sysfs.driver_identity(host) and not sysfs.gpus(host):
         return recovery
     rolls = _daemon_rolls(host, settings, asked=bool(open_roll(host, selection.layout)))
-    return replace(recovery, kind=Kind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolls)
+    return replace(
+        recovery, kind=GoalKind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolls
+    )
 
 
 def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
@@ -264,7 +253,7 @@ def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
         return None
     return replace(
         goal,
-        kind=Kind.FALLBACK,
+        kind=GoalKind.FALLBACK,
         label=last.label,
         layout=None,
         exact=goal.last_placements,
@@ -285,7 +274,7 @@ def _for_a_switch(recovery: Goal) -> Goal:
     layout = proposal.layout
     if request.selected_then is not None:
         require_no_newer_choice(host, daemons, layout.label, request.began, request.selected_then)
-    goal = replace(recovery, kind=Kind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
+    goal = replace(recovery, kind=GoalKind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
     return replace(goal, exact=proposal.exact, required=proposal.required, own_labels=proposal.own_labels)
 
 
@@ -354,9 +343,3 @@ def _daemon_rolls(host: Host, settings: Settings, asked: bool) -> bool:
     except BadInput as refusal:
         log.warning(str(refusal))  # the boot still needs its layout, so the daemon goes on, all or nothing
         return False
-
-
-def under_slurm(host: Host, settings: Settings) -> bool:
-    if settings.slurm is SlurmMode.ABSENT:
-        return bool(procfs.hosts_own(host, "slurmd", "slurmstepd"))
-    return settings.manages_slurm

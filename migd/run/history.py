@@ -16,12 +16,12 @@ from migd.core.model import Gpu, devices, name_gpus
 from migd.core.planner import Plan
 from migd.core.saved import Saved
 from migd.run.goal import Goal, Request
-from migd.run.inputs import Selection
 from migd.run.outcome import Ending, Outcome
+from migd.site.inputs import Selection
 from migd.state import cluster as stored_cluster
 from migd.state import history as stored_history
 from migd.state import store
-from migd.state.history import GpuChange, HistoryLine, Side, UndoDraft, UndoPoint
+from migd.state.history import GpuChange, GpuLayout, HistoryLine, UndoDraft, UndoPoint
 from migd.state.node import Applied, StoredVerdict, has_begun, load_last_good, open_roll, run_in_progress
 from migd.system import systemd
 from migd.system.host import Host
@@ -135,10 +135,10 @@ def _gpu(before: Gpu, after: Gpu | None, ending: str) -> GpuChange:
     return GpuChange(before.index, before.address, before.uuid, _side(before), _side(after) if after else None, ending)
 
 
-def _side(gpu: Gpu) -> Side:
+def _side(gpu: Gpu) -> GpuLayout:
     ordered = sorted(gpu.instances, key=lambda instance: instance.start)
     placements = [f"{instance.profile.name}@{instance.start}" for instance in ordered]
-    return Side(gpu.mode, devices(ordered), placements, gpu.is_pool)
+    return GpuLayout(gpu.mode, devices(ordered), placements, gpu.is_pool)
 
 
 def stored_undo_point(host: Host, selection: Selection) -> UndoPoint:

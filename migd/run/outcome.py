@@ -4,13 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import field, replace
 from enum import Enum
 
-from migd.consumers.protocol import News
+from migd.consumers.protocol import ChangeSummary
 from migd.core.errors import Busy, GpuFault, MigdError, ModePending, NotReady, Trouble, exit_code, trouble_of
 from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder
 from migd.core.planner import Target
+from migd.core.seen import SeenHolder
 from migd.core.verdict import Facts, State, judge
 from migd.run.goal import Goal
+from migd.state.node import present_driver_load
+from migd.status.assess import facts_of_the_node
+from migd.system.host import Host
 
 
 class Ending(Enum):
@@ -81,7 +85,7 @@ class Outcome:
     def reached(self) -> bool:
         """Every selected GPU that could be planned is as wanted."""
         return self.results is not None and all(
-            result.as_wanted or (result.ending is Ending.FAULTY and not result.touched) for result in self.results
+            result.as_wanted or result.ending is Ending.FAULTY for result in self.results
         )
 
     @property
@@ -131,10 +135,10 @@ class Outcome:
         return judge(Facts(differing=(), errors=self.errors)).state
 
     @property
-    def news(self) -> News:
+    def summary(self) -> ChangeSummary:
         reached = {result.index: self.targets[result.index] for result in self.results or () if result.as_wanted}
         nothing_selected = not self.goal.selection.label and not self.goal.selection.problem
-        return News(
+        return ChangeSummary(
             gpus=self.gpus,
             reached=reached,
             touched=self.unpublished,
@@ -151,3 +155,22 @@ class Outcome:
             if isinstance(error, GpuFault) or error.trouble is Trouble.NO_DRIVER:
                 return str(error) if isinstance(error, GpuFault) else "the NVIDIA GPU driver is gone"
         return ""
+
+
+def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
+    """For a run on the selection's behalf, whose errors are the selection's."""
+    goal, differing = outcome.goal, None
+    # A driver that was loaded again since has none of the instances that the run made.
+    if outcome.results is not None and outcome.driver_load == present_driver_load(host):
+        differing = tuple(result.index for result in outcome.results if not result.as_wanted)
+    facts = replace(
+        facts_of_the_node(host, goal.selection, outcome.gpus),
+        differing=differing,
+        errors=outcome.errors,
+        holders=tuple(map(SeenHolder.of, outcome.holders)),
+    )
+    if not goal.kind.stands_in:
+        return facts
+    ignored = {gpu.uuid for gpu in outcome.gpus or () if gpu.ignored}
+    all_there = len(outcome.results or ()) == len((goal.exact or {}).keys() - ignored)
+    return replace(facts, fallback=goal.label, problem=str(goal.problem), differing=differing if all_there else None)

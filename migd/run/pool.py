@@ -11,7 +11,7 @@ from migd.state import pool, store
 from migd.system import log, process
 
 SOCKET_UNIT, SERVICE_UNIT = "migd-pool.socket", "migd-pool.service"
-PATIENCE = 10.0  # for the socket, which is ordered after nothing that could wait for migd
+SOCKET_TIMEOUT = 10.0  # for the socket, which is ordered after nothing that could wait for migd
 _DCGM = ("nvidia-dcgm.service", "dcgm.service", "cuda-dcgm.service")
 
 
@@ -34,7 +34,9 @@ def open_or_close(machine: Machine, gpus: Sequence[Gpu], targets: Collection[Tar
     socket, service = systemd.units([SOCKET_UNIT, SERVICE_UNIT])
     if not socket.running:
         systemd.start(SOCKET_UNIT)
-        if not process.wait_until(lambda: systemd.units([SOCKET_UNIT])[0].state == "active", PATIENCE, every=0.02):
+        if not process.wait_until(
+            lambda: systemd.units([SOCKET_UNIT])[0].state == "active", SOCKET_TIMEOUT, every=0.02
+        ):
             raise MigdError(f"{SOCKET_UNIT} did not start; see `systemctl status {SOCKET_UNIT}`")
     if pool.jobs(host) and not service.running:
         log.info(f"starting {SERVICE_UNIT}, which has jobs to look after")

@@ -10,23 +10,22 @@ from migd.core.entries import is_counted_on, is_listed, pci_address
 from migd.core.errors import BadInput, MigdError, OutOfReach
 from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Target
-from migd.core.pool import Room
+from migd.core.pool import PoolGpu
 from migd.core.settings import Settings
 from migd.core.verdict import Facts, State, Verdict, judge
 from migd.gpu import caps, cards, grants, inventory, unlisted
 from migd.gpu.machine import Machine
 from migd.run import history
 from migd.run.goal import Goal
-from migd.run.inputs import Inputs, Selection
-from migd.run.metrics import write_metrics
-from migd.run.outcome import Ending, Outcome
-from migd.run.status import facts_after_a_run, facts_at_a_look, selected_by, verdict_of
+from migd.run.outcome import Ending, Outcome, facts_after_a_run
+from migd.site.inputs import Inputs, Selection
 from migd.slices import cdi
 from migd.state import pool, store
 from migd.state.journal import Down
 from migd.state.node import (
     Applied,
     Cards,
+    Counters,
     DaemonInfo,
     LastGood,
     RebootGuard,
@@ -34,12 +33,13 @@ from migd.state.node import (
     Seen,
     StoredVerdict,
     Switched,
-    Tally,
     load_last_good,
     manual_layout,
     open_roll,
     present_driver_load,
 )
+from migd.status.assess import facts_from_a_reading, selected_by, verdict_of
+from migd.status.metrics import write_metrics
 from migd.system import files, locks, log, process
 from migd.system.host import Host
 
@@ -98,22 +98,22 @@ def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
             cdi.publish_jobs(host)
     except MigdError as error:
         log.warning(str(error))
-    pool.save_rooms(host, [Room.of(gpu) for gpu in gpus if gpu.is_pool])
+    pool.save_gpus(host, [PoolGpu.of(gpu) for gpu in gpus if gpu.is_pool])
     caps.ensure_nodes(host, gpus, table)  # no record may name a device file that is not there
     store.save(host, Seen(inventory.describe(host, gpus, table), present_driver_load(host), time.time()))
-    if (tally := store.load(host, Tally)).failed_looks:
-        store.save(host, replace(tally, failed_looks=0))
+    if (counters := store.load(host, Counters)).failed_looks:
+        store.save(host, replace(counters, failed_looks=0))
 
 
 def record_driver_gone(host: Host) -> None:
     store.save(host, replace(store.load(host, Seen), gpus=[]))
 
 
-def record_failed_look(host: Host) -> int:
+def record_failed_probe(host: Host) -> int:
     """Gives how many have failed in a row."""
-    tally = store.load(host, Tally)
-    store.save(host, replace(tally, failed_looks=tally.failed_looks + 1))
-    return tally.failed_looks + 1
+    counters = store.load(host, Counters)
+    store.save(host, replace(counters, failed_looks=counters.failed_looks + 1))
+    return counters.failed_looks + 1
 
 
 def meanings(gpus: Sequence[Gpu], targets: Mapping[int, Target]) -> dict[str, str]:
@@ -151,7 +151,7 @@ def record_layout(host: Host, outcome: Outcome) -> None:
             applied = replace(applied, begun=load)
         # A switch that failed part of the way was not meant to stand, so it counts as drift.
         if outcome.reached or (changed and goal.kind.outranks_selection):
-            is_as_selected = facts_at_a_look(host, goal.selection, outcome.gpus).differing == ()
+            is_as_selected = facts_from_a_reading(host, goal.selection, outcome.gpus).differing == ()
             manual = "" if is_as_selected else goal.label
             applied = replace(applied, driver=load, selection=goal.selection.fingerprint, manual=manual)
             applied = replace(applied, targets={}) if manual else applied
@@ -247,7 +247,7 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
     history.keep_line(host, outcome)
     if _was_confined(outcome):
-        return judge(facts_at_a_look(host, selection, None))
+        return judge(facts_from_a_reading(host, selection, None))
     if goal.kind.is_a_choice and outcome.reached:
         store.save(host, replace(store.load(host, Down), late=[]))
     _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
@@ -264,7 +264,7 @@ def record_run(machine: Machine, outcome: Outcome) -> Verdict:
     if _speaks_for_the_selection(outcome):
         return record_verdict(machine, selection, facts_after_a_run(host, outcome))
     # This run was about something else. It bears on the selection only through what it did to the GPUs.
-    known = facts_at_a_look(host, selection, outcome.gpus)
+    known = facts_from_a_reading(host, selection, outcome.gpus)
     if outcome.reached:
         return record_verdict(machine, selection, replace(known, last=None))
     return record_verdict(machine, selection, known) if outcome.touched else judge(known)
@@ -349,9 +349,9 @@ def _stored(verdict: Verdict, selection: Selection) -> StoredVerdict:
 
 
 def _count(host: Host, failed: bool, outcome: Outcome | None = None) -> None:
-    tally = store.load(host, Tally)
+    counters = store.load(host, Counters)
     if failed:
-        tally = replace(tally, failures=tally.failures + 1)
+        counters = replace(counters, failures=counters.failures + 1)
     if outcome and outcome.touched:
-        tally = replace(tally, last_apply=time.time(), last_seconds=outcome.seconds)
-    store.save(host, tally)
+        counters = replace(counters, last_apply=time.time(), last_seconds=outcome.seconds)
+    store.save(host, counters)

@@ -24,7 +24,7 @@ from migd.gpu import unlisted
 from migd.gpu.machine import Machine
 from migd.run import change, drain, history, pool, record
 from migd.run.consumers import Consumers
-from migd.run.goal import Goal, Kind, Request, fall_back, read_inputs, resolve
+from migd.run.goal import Goal, GoalKind, Request, fall_back, read_inputs, resolve
 from migd.run.outcome import Ending, GpuResult, Outcome
 from migd.run.reboot import reboot_once
 from migd.run.survey import Survey, Surveyor, batches, declare_need, require_no_job_in_units, still_busy
@@ -43,17 +43,17 @@ class Report:
 
 
 def carry_out(
-    machine: Machine, request: Request, settled: Callable[[Report], bool] | None = None, only_debts: bool = False
+    machine: Machine, request: Request, settled: Callable[[Report], bool] | None = None, only_owed_work: bool = False
 ) -> Report:
     """Raises only if it could not begin. Any later error is in the outcome.
 
     `settled` hears the report as soon as consumers may start, and answers whether they are free to. With
-    `only_debts` it finishes what an earlier run left, and applies no layout.
+    `only_owed_work` it finishes what an earlier run left, and applies no layout.
     """
     # 1. Take the lock, and work out the goal.
     with machine.locked(looking=request.kind.is_daemons):
         goal = work_out_goal(machine, request)
-        run = Run(machine, replace(goal, kind=Kind.RECOVERY, layout=None, exact=None) if only_debts else goal)
+        run = Run(machine, replace(goal, kind=GoalKind.RECOVERY, layout=None, exact=None) if only_owed_work else goal)
         try:
             begin(run)
             for part in parts(run):
@@ -98,7 +98,7 @@ def carry_out(
     return Report(outcome, record.record_aftermath(machine, outcome, report.verdict))
 
 
-class Part:
+class GoalProgress:
     """One goal's way through steps 2 to 5. A run has one for its own goal, and one for half-done GPUs."""
 
     whole: Survey  # all that the goal asks
@@ -127,7 +127,7 @@ class Run:
         self.own = self.part_for(goal)
         self.has_work = goal.kind.has_layout or not self.journal.empty
         self.begun = False  # the opening hooks have let it go on
-        self.recovery: Part | None = None
+        self.recovery: GoalProgress | None = None
         self.gpus: tuple[Gpu, ...] | None = None  # as last read
         self.driver_load = ""
         self.unpublished: tuple[int, ...] = ()
@@ -141,10 +141,10 @@ class Run:
         self.consumers = Consumers(self.machine, goal, self.journal)
         self.own.surveyor = Surveyor(self.machine, goal, self.journal, self.consumers)
 
-    def part_for(self, goal: Goal) -> Part:
-        return Part(goal, Surveyor(self.machine, goal, self.journal, self.consumers))
+    def part_for(self, goal: Goal) -> GoalProgress:
+        return GoalProgress(goal, Surveyor(self.machine, goal, self.journal, self.consumers))
 
-    def note(self, part: Part, results: list[GpuResult]) -> None:
+    def note(self, part: GoalProgress, results: list[GpuResult]) -> None:
         part.results |= {result.index: result for result in results}
         after = {result.index: result.after for result in results}
         self.gpus = tuple(after.get(gpu.index, gpu) for gpu in self.gpus or ())
@@ -189,7 +189,7 @@ def begin(run: Run) -> None:
         run.begun = not refusals
 
 
-def parts(run: Run) -> Iterator[Part]:
+def parts(run: Run) -> Iterator[GoalProgress]:
     """The run's own goal. Then the GPUs that an earlier run left half done, and that this goal has not seen to."""
     if not run.begun:
         return
@@ -205,7 +205,7 @@ def parts(run: Run) -> Iterator[Part]:
         _end_recovery(run, run.recovery)
 
 
-def read_gpus(run: Run, part: Part) -> None:
+def read_gpus(run: Run, part: GoalProgress) -> None:
     gpus = part.surveyor.read_gpus()
     unlisted.require_reach(gpus)
     run.gpus = part.gpus = gpus
@@ -214,7 +214,7 @@ def read_gpus(run: Run, part: Part) -> None:
     process.check_stop()
 
 
-def plan(run: Run, part: Part) -> None:
+def plan(run: Run, part: GoalProgress) -> None:
     """That the selection does not fit shows only now, so this is the last chance for the fallback."""
     try:
         part.whole = part.surveyor.plan(run.gpus or ())
@@ -232,7 +232,7 @@ def plan(run: Run, part: Part) -> None:
             log.warning(advice)
 
 
-def join_drain(run: Run, part: Part) -> None:
+def join_drain(run: Run, part: GoalProgress) -> None:
     if part.whole.impact:
         drain.join(run.machine, part.goal, run.consumers, part.whole.impact)
 
@@ -243,14 +243,14 @@ def close_leases(run: Run, survey: Survey) -> None:
         run.journal.close([survey.impact.gpus[index] for index in survey.impact.indexes], survey.impact.needs_reset)
 
 
-def require_no_blockers(part: Part) -> None:
+def require_no_blockers(part: GoalProgress) -> None:
     part.whole = part.surveyor.inspect(part.whole)
     part.free = part.surveyor.free_part(part.whole)
     if part.whole.blockers:
         part.waiting.append(still_busy(part.whole, part.free.plan))
 
 
-def clear_the_way(run: Run, part: Part) -> None:
+def clear_the_way(run: Run, part: GoalProgress) -> None:
     if not part.free.impact or not part.free.inspection.prepares:
         return
     require_no_job_in_units(run.machine, part.free)
@@ -270,7 +270,7 @@ def clear_the_way(run: Run, part: Part) -> None:
         part.waiting.append(Busy(again.blockers))
 
 
-def change_gpus(run: Run, part: Part) -> None:
+def change_gpus(run: Run, part: GoalProgress) -> None:
     free, journal = part.free, run.journal
     part.targets = {**part.whole.selected.targets, **free.selected.targets}
     run.note(part, change.unchanged_results(free.plan))
@@ -283,7 +283,7 @@ def change_gpus(run: Run, part: Part) -> None:
     part.errors += [*errors, *part.waiting, *map(GpuFault, faults(free.plan.faulty))]
 
 
-def _end_recovery(run: Run, part: Part) -> None:
+def _end_recovery(run: Run, part: GoalProgress) -> None:
     """Forget each card that is ignored, has left the node, or does not fit its record."""
     for error in part.errors:
         # A job on such a GPU, or its loss, is no fault of this run. The journal keeps the GPU for the next.
@@ -331,7 +331,7 @@ def assign_names(run: Run) -> None:
     run.machine.driver.release()
     run.unpublished = tuple(sorted(run.journal.unpublished))
     if run.gpus is not None:
-        run.errors += errors_of(partial(run.consumers.names.assign, run.outcome().news, run.own.targets or {}))
+        run.errors += errors_of(partial(run.consumers.names.assign, run.outcome().summary, run.own.targets or {}))
         history.note_renaming(run.host, run.outcome())
 
 
@@ -360,12 +360,12 @@ def record_layout(run: Run) -> None:
 def publish(run: Run) -> None:
     if run.gpus is None:
         return
-    news = run.outcome().news
+    summary = run.outcome().summary
     if run.machine.settings.cdi:
-        toolkit.tend_nvidias_spec(run.machine, news)
-    errors = errors_of(partial(run.consumers.names.announce, news))
+        toolkit.tend_nvidias_spec(run.machine, summary)
+    errors = errors_of(partial(run.consumers.names.announce, summary))
     errors += errors_of(partial(pool.open_or_close, run.machine, run.gpus, (run.own.targets or {}).values()))
-    errors += run.consumers.publish(news)
+    errors += run.consumers.publish(summary)
     if not errors:
         run.journal.unpublished.clear()
     run.errors += errors
@@ -380,7 +380,7 @@ def give_back(run: Run) -> None:
 
 def end(run: Run) -> Outcome:
     if run.begun:
-        run.errors += run.consumers.end(run.outcome().news)
+        run.errors += run.consumers.end(run.outcome().summary)
     if run.gpus is not None and run.driver_load != present_driver_load(run.host):
         log.warning("the driver was unloaded during this run, and its instances went with it")
     return run.outcome()

@@ -1,5 +1,6 @@
 """Everything that a change would take, found out before any of it is done. Nothing here changes the node."""
 
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import field, replace
 
@@ -77,8 +78,8 @@ class Surveyor:
             return survey
         plan, impact = survey.plan, survey.impact
         if impact.needs_reset:
-            # A user's glance that is slow to start gives way once a run has said that a reset is due.
-            impact = replace(impact, holders=tuple(holders.without_glances(impact.holders)))
+            # A user's query that is slow to start gives way once a run has said that a reset is due.
+            impact = replace(impact, holders=tuple(holders.without_usage_queries(impact.holders)))
         inspection = self._consumers.inspect(impact)
         if impact.holders or inspection.allocations or inspection.leases:
             plan = plan_node(plan.gpus, survey.selected, blockers.staying(impact, inspection))
@@ -133,12 +134,12 @@ def declare_need(host: Host, owner: str, whole: Survey, done: Collection[int] = 
         names = [named.name for target in whole.selected.targets.values() for named in target.names or ()]
         need = needs.Need(owner, sorted(gpus), sorted(set(left.devices) - whole.still_serving), sorted(names))
         if left.needs_reset:
-            need = replace(need, resets=True, jobs=_jobs_by_device(left.gpus), read_at=read_at)
+            need = replace(need, jobs=_jobs_by_device(left.gpus), read_at=read_at, reset_asked=time.monotonic())
         needs.declare(host, need)
 
 
 def _jobs_by_device(gpus: Sequence[Gpu]) -> dict[str, dict[str, list[int]]]:
-    """By address, what a user's own glance would show."""
+    """By address, what a user's own query would show."""
 
     def on(gpu: Gpu) -> dict[str, list[int]]:
         if not gpu.mode:
@@ -157,8 +158,7 @@ def _jobs_by_device(gpus: Sequence[Gpu]) -> dict[str, dict[str, list[int]]]:
 
 
 def batches(survey: Survey) -> list[Batch]:
-    resets = survey.impact.resets if survey.impact and survey.linked else ()
-    together = tuple(index for index in resets if not survey.plan.gpus[index].fault)
+    together = survey.impact.resets if survey.impact and survey.linked else ()
     alone: list[Batch] = [(change.gpu.index,) for change in survey.plan.changes if change.gpu.index not in together]
     return [together, *alone] if together else alone
 

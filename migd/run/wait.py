@@ -8,8 +8,8 @@ from migd.gpu import holders
 from migd.gpu.machine import Machine
 from migd.run import drain
 from migd.run.goal import Request, read_inputs, resolve
-from migd.run.look import look
 from migd.run.outcome import Outcome
+from migd.run.preview import preview
 from migd.run.steps import carry_out
 from migd.system import log, process
 
@@ -17,8 +17,8 @@ POLL = 2.0
 HIDDEN_HOLDER_PAUSE = 300.0
 
 
-def run_when_free(machine: Machine, request: Request, patience: float) -> Outcome:
-    deadline = time.monotonic() + patience
+def run_when_free(machine: Machine, request: Request, timeout: float) -> Outcome:
+    deadline = time.monotonic() + timeout
     outcome = carry_out(machine, request).outcome
     request = replace(request, selected_then=outcome.goal.selection.label, stamps=outcome.goal.inputs.stamps)
     # An outage that struck once the way was being cleared could do so at every try, and bounce the units each time.
@@ -66,7 +66,7 @@ def _wait(machine: Machine, request: Request, outcome: Outcome, deadline: float)
             same_layout = goal.layout == outcome.goal.layout
             if same_layout and time.monotonic() < pause_ends and any(holders.remains(host, trace) for trace in hidden):
                 continue
-            busy = look(machine, goal, draining=True).busy
+            busy = preview(machine, goal, draining=True).busy
         except Interrupted:
             break
         except MigdError as error:

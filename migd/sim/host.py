@@ -10,7 +10,6 @@ from migd.core import catalogue
 from migd.core.errors import MigdError
 from migd.sim import rules
 from migd.sim.node import Node
-from migd.sim.systemd import Manager
 from migd.system.bus import Bus
 from migd.system.host import Host
 
@@ -22,7 +21,6 @@ class SimulatedHost(Host):
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.node = Node(self.root)
-        self.systemd = Manager(self.node)
 
     def nvml_library(self) -> object:
         from migd.sim.libnvml import Library
@@ -30,7 +28,7 @@ class SimulatedHost(Host):
         return Library(self.node)
 
     def system_bus(self) -> Bus | None:
-        return self.systemd if self.systemd.file.exists() else None
+        return None
 
     def show_process(self, pid: int, command: str, cgroup: str = "/") -> None:
         """Put a real process on this node's process list, which is otherwise empty."""

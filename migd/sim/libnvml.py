@@ -26,8 +26,8 @@ from typing import Any
 
 from migd.sim import node as nodes
 from migd.sim import rules
-from migd.sim.node import Card, Node, State
-from migd.sim.rules import Part, Refusal, require
+from migd.sim.node import CardState, Node, NodeState
+from migd.sim.rules import InstanceState, NvmlRefusal, require
 from migd.system import process
 
 STATUS = {
@@ -52,18 +52,19 @@ STATUS = {
 }
 _ARCHITECTURES = {"turing": 6, "ampere": 7, "ada": 8, "hopper": 9, "blackwell": 10, "rubin": 13}
 _PRIVILEGED = re.compile("GetGpuInstances|InstanceById|GetComputeInstances|Placements|Create|Destroy|SetMigMode")
+_BY_VALUE = (ctypes.c_uint, ctypes.c_int, ctypes.c_char_p)
 _NO_ID = 0xFFFFFFFF
 _NO_ATTACH = 2
 _A30_SMALLEST_ID = 14
 
-Key = tuple[
+HandleKey = tuple[
     int, ...
 ]  # what a handle stands for: a GPU, its resets so far, and perhaps an instance's id and a compute's
 
 
 def _plain(argument: Any) -> Any:
     """Numbers and strings as values, `byref(x)` as x, and the rest as it is."""
-    if isinstance(argument, ctypes.c_uint | ctypes.c_int | ctypes.c_char_p):
+    if isinstance(argument, _BY_VALUE):
         return argument.value
     return getattr(argument, "_obj", argument)
 
@@ -77,27 +78,31 @@ class Library:
     """Each C function nvmlName, in any version, is the method `c_Name`."""
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._file = node, str(node.file)
         self._stamp: object = None
-        self._state: State = {}
-        self._handles: dict[Key, int] = {}
-        self._keys: list[Key] = []
-        self._is_started = self._is_attached = False
-        self._asked: set[tuple[Key, int | None]] = set()  # a GPU with the id of a profile, or a GPU instance with None
+        self._state: NodeState = {}
+        self._handles: dict[HandleKey, int] = {}
+        self._keys: list[HandleKey] = []
+        self._is_started = self._is_attached = self._has_answers = False
+        self._asked: set[tuple[HandleKey, int | None]] = (
+            set()
+        )  # a GPU with the id of a profile, or a GPU instance with None
         self._reset_by_us: set[int] = set()
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
         name = symbol.removeprefix("nvml").partition("_v")[0]
         method = object.__getattribute__(self, f"c_{name}")
+        needs_root = _PRIVILEGED.search(name)
 
         def function(*arguments: Any) -> int:
             try:
-                if answer := self._answers(arguments).get(name):
-                    raise Refusal(answer)
+                self._read_the_node()
+                if self._has_answers and (answer := self._answers(arguments).get(name)):
+                    raise NvmlRefusal(answer)
                 require(self._is_started or name == "InitWithFlags", "UNINITIALIZED")
-                require(self._is_privileged() or not _PRIVILEGED.search(name), "NO_PERMISSION")
+                require(not needs_root or self._is_privileged(), "NO_PERMISSION")
                 method(*map(_plain, arguments))
-            except Refusal as refusal:
+            except NvmlRefusal as refusal:
                 return STATUS[str(refusal)]
             return 0
 
@@ -105,7 +110,7 @@ class Library:
 
     def _answers(self, arguments: Sequence[Any]) -> dict[str, str]:
         """Those that are set for the node, and for the card that a call is about."""
-        state = self._now()
+        state = self._state
         answers: dict[str, str] = state.get("answers", {})
         if arguments and isinstance(arguments[0], ctypes._Pointer):
             answers = answers | state["cards"][self._key(arguments[0])[0]].get("answers", {})
@@ -113,13 +118,14 @@ class Library:
 
     def _is_privileged(self) -> bool:
         """Whoever simulates a node of their own is its root."""
-        return os.geteuid() == 0 or not self._now().get("needs_root")
+        return os.geteuid() == 0 or not self._state.get("needs_root")
 
-    def _now(self) -> State:
-        found = self._node.file.stat()
+    def _read_the_node(self) -> None:
+        """As each call begins, and only if the file has changed."""
+        found = os.stat(self._file)
         if (stamp := (found.st_ino, found.st_mtime_ns, found.st_size)) != self._stamp:
             self._stamp, self._state = stamp, self._node.read()
-        return self._state
+            self._has_answers = any(part.get("answers") for part in (self._state, *self._state["cards"]))
 
     def _give(self, pointer: Any, *key: int) -> None:
         if key not in self._handles:
@@ -127,8 +133,8 @@ class Library:
             self._handles[key] = len(self._keys)
         ctypes.c_void_p.from_buffer(pointer).value = self._handles[key]
 
-    def _key(self, handle: Any) -> Key:
-        number = ctypes.cast(handle, ctypes.c_void_p).value or 0
+    def _key(self, handle: Any) -> HandleKey:
+        number = ctypes.c_void_p.from_buffer(handle).value or 0
         key = self._keys[number - 1]
         require(self._handles.get(key) == number, "INVALID_ARGUMENT")
         return key
@@ -138,10 +144,10 @@ class Library:
         del self._handles[key]
         self._asked.discard((key, None))
 
-    def _find(self, handle: Any, state: State | None = None, for_the_mode: bool = False) -> list[Any]:
+    def _find(self, handle: Any, state: NodeState | None = None, for_the_mode: bool = False) -> list[Any]:
         """The card, and the instances within it, that a handle stands for."""
         index, resets, *ids = self._key(handle)
-        found = [(state or self._now())["cards"][index]]
+        found = [(state or self._state)["cards"][index]]
         require(not found[0]["lost"], "GPU_IS_LOST")
         require(found[0]["resets"] == resets, "INVALID_ARGUMENT")
         require(for_the_mode or index not in self._reset_by_us, "RESET_REQUIRED")
@@ -150,14 +156,14 @@ class Library:
         require(len(found) == 1 + len(ids), "INVALID_ARGUMENT")
         return found
 
-    def _card(self, handle: Any) -> Card:
-        card: Card = self._find(handle)[0]
+    def _card(self, handle: Any) -> CardState:
+        card: CardState = self._find(handle)[0]
         return card
 
     def _enter(self, handle: Any) -> list[Any]:
         """As `_find`, for a call on the compute instances of a GPU instance."""
         found = self._find(handle)
-        require(self._node.may_enter(self._now(), found[0], found[1]["id"]), "NO_PERMISSION")
+        require(self._node.may_enter(self._state, found[0], found[1]["id"]), "NO_PERMISSION")
         return found
 
     def _require_asked(self, handle: Any, profile_id: int | None = None) -> None:
@@ -165,13 +171,13 @@ class Library:
         require((self._key(handle), profile_id) in self._asked, "NOT_SUPPORTED")
 
     def _counted(self) -> list[int]:
-        listed = nodes.listed(self._now()) if self._is_attached else []
-        return listed if nodes.has_quirk(self._now(), "counts-barred") else [*filter(self._may_open, listed)]
+        listed = nodes.listed(self._state) if self._is_attached else []
+        return listed if nodes.has_quirk(self._state, "counts-barred") else [*filter(self._may_open, listed)]
 
     def _may_open(self, number: int) -> bool:
-        return self._node.may_open(self._now(), f"nvidia{self._now()['cards'][number]['minor']}") is not False
+        return self._node.may_open(self._state, f"nvidia{self._state['cards'][number]['minor']}") is not False
 
-    def _shown_id(self, card: Card, profile_id: int) -> int:
+    def _shown_id(self, card: CardState, profile_id: int) -> int:
         is_misnumbered = card["model"] == "a30" and not card["mode"] and profile_id == _A30_SMALLEST_ID
         return profile_id + 1 if is_misnumbered else profile_id
 
@@ -179,14 +185,14 @@ class Library:
         self._stamp = None
         return rules.change(self._node, kind, self._key(handle)[0])
 
-    def _list(self, parent: Any, parts: Sequence[Part], array: Any, count: Any) -> None:
+    def _list(self, parent: Any, parts: Sequence[InstanceState], array: Any, count: Any) -> None:
         for row, part in enumerate(parts):
             slot = ctypes.c_void_p.from_buffer(array, row * ctypes.sizeof(ctypes.c_void_p))
             self._give(slot, *self._key(parent), part["id"])
         count.value = len(parts)
 
     def _claimed(self, count: int) -> int:
-        return max(count // 2, 1) if nodes.has_quirk(self._now(), "low-counts") else count
+        return max(count // 2, 1) if nodes.has_quirk(self._state, "low-counts") else count
 
     @staticmethod
     def _placements(starts: Sequence[int], size: int, array: Any, count: Any) -> None:
@@ -208,8 +214,8 @@ class Library:
             with self._node.edit() as state:
                 state["clients"] = [client for client in state["clients"] if client != process.identity(os.getpid())]
 
-    def c_SystemGetDriverVersion(self, text: Any, room: int) -> None:
-        text.value = f"{self._now()['driver']}.{self._now().get('release', 105)} (simulated)".encode()
+    def c_SystemGetDriverVersion(self, text: Any, length: int) -> None:
+        text.value = f"{self._state['driver']}.{self._state.get('release', 105)} (simulated)".encode()
 
     def c_DeviceGetCount(self, count: Any) -> None:
         count.value = len(self._counted())
@@ -220,13 +226,13 @@ class Library:
         self._look_up(counted[index], handle)
 
     def c_DeviceGetHandleByPciBusId(self, address: bytes, handle: Any) -> None:
-        cards = self._now()["cards"]
-        found = [number for number in nodes.listed(self._now()) if cards[number]["address"].encode() == address]
+        cards = self._state["cards"]
+        found = [number for number in nodes.listed(self._state) if cards[number]["address"].encode() == address]
         require(found and self._is_attached, "NOT_FOUND")
         self._look_up(found[0], handle)
 
     def _look_up(self, number: int, handle: Any) -> None:
-        card = self._now()["cards"][number]
+        card = self._state["cards"][number]
         require(self._may_open(number), "NOT_FOUND")
         require(not card["lost"], "GPU_IS_LOST")
         self._give(handle, number, card["resets"])
@@ -236,10 +242,10 @@ class Library:
         address = f"0000{card['address'].upper()}".encode()
         _fill(info, busId=address, pciDeviceId=card["pci_id"], pciSubSystemId=0x134F10DE)
 
-    def c_DeviceGetName(self, device: Any, text: Any, room: int) -> None:
+    def c_DeviceGetName(self, device: Any, text: Any, length: int) -> None:
         text.value = nodes.model_of(self._card(device)).name.encode()
 
-    def c_DeviceGetUUID(self, device: Any, text: Any, room: int) -> None:
+    def c_DeviceGetUUID(self, device: Any, text: Any, length: int) -> None:
         text.value = self._find(device)[-1]["uuid"].encode()
 
     def c_DeviceGetMinorNumber(self, device: Any, minor: Any) -> None:
@@ -253,22 +259,28 @@ class Library:
         architecture.value = _ARCHITECTURES[nodes.model_of(self._card(device)).architecture]
 
     def c_DeviceGetVirtualizationMode(self, device: Any, mode: Any) -> None:
-        mode.value = int(self._now()["passthrough"])
+        mode.value = int(self._state["passthrough"])
 
     def c_DeviceGetComputeRunningProcesses(self, device: Any, count: Any, array: Any) -> None:
         card, *parts = self._find(device)
         require(parts or not card["mode"] or self._is_privileged(), "NO_PERMISSION")
         ids = [part["id"] for part in parts]
         jobs = [job for job in nodes.jobs(card) if not ids or [job["instance"], job["compute"]] == ids]
-        room, count.value = count.value, len(jobs)
-        require(room >= len(jobs), "INSUFFICIENT_SIZE")
+        length, count.value = count.value, len(jobs)
+        require(length >= len(jobs), "INSUFFICIENT_SIZE")
         for row, job in enumerate(jobs):
             instance, compute = (_NO_ID if job[key] is None else job[key] for key in ("instance", "compute"))
             pid = int(job["process"].partition(":")[0])
             _fill(array[row], pid=pid, gpuInstanceId=instance, computeInstanceId=compute)
 
+    def c_DeviceGetGraphicsRunningProcesses(self, device: Any, count: Any, array: Any) -> None:
+        self._find(device)
+        count.value = 0
+
+    c_DeviceGetMPSComputeRunningProcesses = c_DeviceGetGraphicsRunningProcesses
+
     def c_DeviceGetPersistenceMode(self, device: Any, mode: Any) -> None:
-        mode.value = int(nodes.persistenced_runs(self._now()))
+        mode.value = int(nodes.persistenced_runs(self._state))
 
     def c_DeviceGetMigMode(self, device: Any, current: Any, pending: Any) -> None:
         card = self._find(device, for_the_mode=True)[0]
@@ -289,7 +301,7 @@ class Library:
     def c_DeviceGetGpuInstanceProfileInfo(self, device: Any, enum: int, info: Any) -> None:
         card = self._card(device)
         found = [profile for profile in nodes.model_of(card).profiles if profile.enum == enum]
-        require(found and (card["mode"] or self._now()["driver"] > 535), "NOT_SUPPORTED")
+        require(found and (card["mode"] or self._state["driver"] > 535), "NOT_SUPPORTED")
         profile = found[0]
         shown_id = self._shown_id(card, profile.id)
         self._asked.add((self._key(device), shown_id))
@@ -329,11 +341,11 @@ class Library:
         require(any(instance["id"] == number for instance in card["instances"]), "NOT_FOUND")
         self._give(handle, *self._key(device), number)
 
-    def c_DeviceCreateGpuInstanceWithPlacement(self, device: Any, profile_id: int, spot: Any, handle: Any) -> None:
+    def c_DeviceCreateGpuInstanceWithPlacement(self, device: Any, profile_id: int, placement: Any, handle: Any) -> None:
         self._require_asked(device, profile_id)
         with self._change("create-gi", device) as (state, _):
             card = self._find(device, state)[0]
-            made = rules.create_instance(self._node, card, profile_id, spot.start, spot.size)
+            made = rules.create_instance(self._node, card, profile_id, placement.start, placement.size)
         self._give(handle, *self._key(device), made["id"])
 
     def c_GpuInstanceGetInfo(self, instance: Any, info: Any) -> None:
@@ -379,12 +391,18 @@ class Library:
         require(any(compute["id"] == number for compute in self._enter(instance)[-1]["computes"]), "NOT_FOUND")
         self._give(handle, *self._key(instance), number)
 
-    def c_GpuInstanceCreateComputeInstanceWithPlacement(self, instance: Any, enum: int, spot: Any, handle: Any) -> None:
+    def c_GpuInstanceCreateComputeInstanceWithPlacement(
+        self, instance: Any, enum: int, placement: Any, handle: Any
+    ) -> None:
         self._require_asked(instance)
         self._enter(instance)
         with self._change("create-ci", instance) as (state, _):
             card, parent = self._find(instance, state)
-            start, size = rules.pick_placement(state, card, parent, enum) if spot is None else (spot.start, spot.size)
+            start, size = (
+                rules.pick_placement(state, card, parent, enum)
+                if placement is None
+                else (placement.start, placement.size)
+            )
             made = rules.create_compute(self._node, card, parent, enum, start, size)
             if nodes.has_quirk(state, "fresh-uuids"):
                 made["uuid"] = f"MIG-{uuid.uuid4()}"
@@ -404,10 +422,10 @@ class Library:
         count.value = rules.profile_of(card, 0).slices if card["mode"] else 0
 
     def c_DeviceGetMigDeviceHandleByIndex(self, device: Any, slot: int, handle: Any) -> None:
-        card, state, may_enter = self._card(device), self._now(), self._node.may_enter
+        card, state, may_enter = self._card(device), self._state, self._node.may_enter
         ids = [(gi["id"], ci["id"]) for gi in card["instances"] for ci in gi["computes"]]
         ids = [(gi, ci) for gi, ci in ids if may_enter(state, card, gi) and may_enter(state, card, gi, ci)]
-        if nodes.has_quirk(self._now(), "empty-slot"):
+        if nodes.has_quirk(self._state, "empty-slot"):
             slot -= rules.profile_of(self._card(device), 0).slices - len(ids)
             require(0 <= slot < len(ids), "INVALID_ARGUMENT")
         require(slot < len(ids), "NOT_FOUND")

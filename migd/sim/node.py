@@ -47,34 +47,34 @@ QUIRKS = {
     "counts-barred": "a GPU that the caller may not open is counted, and NOT_FOUND by its index",
 }
 _CAPABILITIES = "proc/driver/nvidia/capabilities"
-State = dict[str, Any]
-Card = dict[str, Any]
+NodeState = dict[str, Any]
+CardState = dict[str, Any]
 
 
-def model_of(card: Card) -> catalogue.Model:
+def model_of(card: CardState) -> catalogue.Model:
     return catalogue.models()[card["model"]]
 
 
-def has_quirk(state: State, name: str) -> bool:
+def has_quirk(state: NodeState, name: str) -> bool:
     assert name in QUIRKS
     return name in state.get("quirks", ())
 
 
-def listed(state: State) -> list[int]:
+def listed(state: NodeState) -> list[int]:
     """The cards that NVML counts, by their position on the bus."""
     absent = ("bound_to", "excluded", "withheld", "unlisted")
     return [number for number, card in enumerate(state["cards"]) if not any(map(card.get, absent))]
 
 
-def cap_minor(card: Card, instance: int, compute: int | None = None) -> int:
+def cap_minor(card: CardState, instance: int, compute: int | None = None) -> int:
     return int(3 + 135 * card["minor"] + 9 * instance + (0 if compute is None else 1 + compute))
 
 
-def jobs(card: Card) -> list[dict[str, Any]]:
+def jobs(card: CardState) -> list[dict[str, Any]]:
     return [job for job in card["jobs"] if process.alive(job["process"])]
 
 
-def persistenced_runs(state: State) -> bool:
+def persistenced_runs(state: NodeState) -> bool:
     """The trait "persistenced" lists the processes that act as nvidia-persistenced."""
     return any(map(process.alive, state.get("persistenced", ())))
 
@@ -82,7 +82,8 @@ def persistenced_runs(state: State) -> bool:
 class Node:
     def __init__(self, root: Path, devices: Path | None = None) -> None:
         """`devices` is a folder of real device files, which the simulator uses in place of its own plain ones."""
-        self.root, self._devices = root, devices
+        self.root, self._has_real_devices = root, devices is not None
+        self._devices = str(devices or root / "dev")
         self.file = root / "node.json"
 
     def create(self, spec: str, **traits: object) -> None:
@@ -103,14 +104,14 @@ class Node:
             }
             for index, model in enumerate(models)
         ]
-        state: State = {"version": VERSION, "driver": 580, "loaded": True, "passthrough": False, "nvswitch": False}
+        state: NodeState = {"version": VERSION, "driver": 580, "loaded": True, "passthrough": False, "nvswitch": False}
         state |= {"cards": cards, "clients": [], "faults": [], "changes": []} | traits
         self.publish(state)
         files.write(self.file, json.dumps(state).encode(), durable=False)
 
-    def read(self) -> State:
+    def read(self) -> NodeState:
         try:
-            state: State = json.loads(self.file.read_bytes())
+            state: NodeState = json.loads(self.file.read_bytes())
             if state["version"] != VERSION:
                 raise ValueError("it is from another version")
         except (ValueError, KeyError, TypeError) as error:
@@ -118,7 +119,7 @@ class Node:
         return state
 
     @contextmanager
-    def edit(self) -> Iterator[State]:
+    def edit(self) -> Iterator[NodeState]:
         with open(self.root / "node.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             state = self.read()
@@ -134,50 +135,50 @@ class Node:
             state["cards"][number].update(traits)
             self._publish_card(state, number)
 
-    def reset(self, card: Card) -> None:
+    def reset(self, card: CardState) -> None:
         card.update(mode=card["pending"], instances=[], resets=card["resets"] + 1)
         self._hide_capabilities(card)
 
-    def show_capability(self, card: Card, instance: int, compute: int | None) -> None:
+    def show_capability(self, card: CardState, instance: int, compute: int | None) -> None:
         """The kernel's access file has the same lines. Here the one that migd writes comes first, as a write does."""
         minor, access = cap_minor(card, instance, compute), self._access_file(card, instance, compute)
         access.parent.mkdir(parents=True, exist_ok=True)
         access.write_text(f"DeviceFileModify: 1\nDeviceFileMinor: {minor}\nDeviceFileMode: 292\n")
-        if not self._devices:
+        if not self._has_real_devices:
             with suppress(FileExistsError):
                 (self.root / f"dev/nvidia-caps/nvidia-cap{minor}").touch(exist_ok=False)
 
-    def hide_capability(self, card: Card, instance: int, compute: int | None) -> None:
+    def hide_capability(self, card: CardState, instance: int, compute: int | None) -> None:
         """Its device file stays, as on a real node."""
         shutil.rmtree(self._access_file(card, instance, compute).parent, ignore_errors=True)
 
-    def _hide_capabilities(self, card: Card) -> None:
+    def _hide_capabilities(self, card: CardState) -> None:
         shutil.rmtree(self.root / f"{_CAPABILITIES}/gpu{card['minor']}", ignore_errors=True)
 
-    def _access_file(self, card: Card, instance: int, compute: int | None) -> Path:
+    def _access_file(self, card: CardState, instance: int, compute: int | None) -> Path:
         inner = "" if compute is None else f"ci{compute}/"
         return self.root / f"{_CAPABILITIES}/gpu{card['minor']}/mig/gi{instance}/{inner}access"
 
-    def may_open(self, state: State, name: str) -> bool | None:
+    def may_open(self, state: NodeState, name: str) -> bool | None:
         """Whether the caller can open this file of /dev. None if there is none."""
-        path = f"{self._devices or self.root / 'dev'}/{name}"
+        path = f"{self._devices}/{name}"
         if f"/dev/{name}" in state.get("barred", ()):
             return False
         return os.access(path, os.R_OK) or (False if os.path.lexists(path) else None)
 
-    def may_enter(self, state: State, card: Card, instance: int, compute: int | None = None) -> bool:
+    def may_enter(self, state: NodeState, card: CardState, instance: int, compute: int | None = None) -> bool:
         """Root too needs an instance's device file. The library has a missing one made, unless that is forbidden."""
         answer = self.may_open(state, f"nvidia-caps/nvidia-cap{cap_minor(card, instance, compute)}")
         if answer is None:
             return "DeviceFileModify: 0" not in files.kernel_text(self._access_file(card, instance, compute))
         return answer
 
-    def in_use(self, state: State, card: Card, by_other_than: int = 0) -> bool:
+    def in_use(self, state: NodeState, card: CardState, by_other_than: int = 0) -> bool:
         """Whether anything would block a reset."""
         clients = [client for client in state["clients"] if not client.startswith(f"{by_other_than}:")]
         return self._drm_holds_the_gpus(state) or bool(jobs(card)) or any(map(process.alive, clients))
 
-    def _drm_holds_the_gpus(self, state: State) -> bool:
+    def _drm_holds_the_gpus(self, state: NodeState) -> bool:
         """Without modeset the module never opens a GPU, and from R595 on its reference is not counted."""
         module = self.root / "sys/module/nvidia_drm"
         modeset = files.kernel_text(module / "parameters/modeset")
@@ -201,7 +202,7 @@ class Node:
         shutil.rmtree(self.root / "run", ignore_errors=True)
         self.load_driver()
 
-    def publish(self, state: State) -> None:
+    def publish(self, state: NodeState) -> None:
         """Write what the kernel would show under /sys, /proc and /dev."""
         shown: dict[str, str] = {}
         for number in range(len(state["cards"])):
@@ -225,7 +226,7 @@ class Node:
         if state["loaded"]:
             module.mkdir()
 
-    def _publish_card(self, state: State, number: int) -> None:
+    def _publish_card(self, state: NodeState, number: int) -> None:
         card = state["cards"][number]
         pci = f"sys/bus/pci/devices/{card['address']}"
         information, device = f"proc/driver/nvidia/gpus/{card['address']}/information", f"dev/nvidia{card['minor']}"

@@ -11,31 +11,33 @@ from typing import Any
 
 from migd.core.model import ComputeProfile, Profile
 from migd.sim import node as nodes
-from migd.sim.node import Card, Node, State
+from migd.sim.node import CardState, Node, NodeState
 
-Part = dict[str, Any]  # a GPU instance or a compute instance
+InstanceState = dict[str, Any]  # a GPU instance or a compute instance
 ALL_SMS = 7  # the enum of a compute profile
 
 
-class Refusal(Exception):
+class NvmlRefusal(Exception):
     """Carries NVML's name for the error."""
 
 
 def require(condition: object, otherwise: str) -> None:
     if not condition:
-        raise Refusal(otherwise)
+        raise NvmlRefusal(otherwise)
 
 
 @contextmanager
-def change(node: Node, kind: str, card_index: int = 0) -> Iterator[tuple[State, Card]]:
+def change(node: Node, kind: str, card_index: int = 0) -> Iterator[tuple[NodeState, CardState]]:
     """One logged change of the node, unless a fault strikes first.
 
     A fault is {"on": kind or "change", "skip": calls to let by, "times": n, "do": an action}, and may name one
     "gpu". The action is the name of an error, "hang", "crash", "ignore" (the call answers as if it had worked,
     and changes nothing), "slow" (the call works after "seconds") or "doubt" (it works, and answers UNKNOWN).
     """
-    with node.edit() as state:
-        fault = _strike(state, kind, card_index)
+    fault = {}
+    if node.read()["faults"]:
+        with node.edit() as state:
+            fault = _strike(state, kind, card_index)
     action = fault.get("do", "")
     if action == "crash":
         os._exit(1)
@@ -53,7 +55,7 @@ def change(node: Node, kind: str, card_index: int = 0) -> Iterator[tuple[State, 
     require(action != "doubt", "UNKNOWN")
 
 
-def _strike(state: State, kind: str, card_index: int) -> dict[str, Any]:
+def _strike(state: NodeState, kind: str, card_index: int) -> dict[str, Any]:
     for fault in state["faults"]:
         applies = fault["on"] == kind or (fault["on"] == "change" and kind != "init")
         if applies and fault["times"] and fault.get("gpu", card_index) == card_index:
@@ -64,14 +66,14 @@ def _strike(state: State, kind: str, card_index: int) -> dict[str, Any]:
     return {}
 
 
-def profile_of(card: Card, profile_id: int) -> Profile:
+def profile_of(card: CardState, profile_id: int) -> Profile:
     for profile in nodes.model_of(card).profiles:
         if profile.id == profile_id:
             return profile
-    raise Refusal("INVALID_ARGUMENT")
+    raise NvmlRefusal("INVALID_ARGUMENT")
 
 
-def set_mode(node: Node, state: State, card: Card, enabled: bool) -> str:
+def set_mode(node: Node, state: NodeState, card: CardState, enabled: bool) -> str:
     """Gives the activation status."""
     require(enabled or not card["instances"], "IN_USE")
     card["pending"] = enabled
@@ -90,15 +92,15 @@ def set_mode(node: Node, state: State, card: Card, enabled: bool) -> str:
     return "SUCCESS"
 
 
-def _fits(siblings: list[Part], start: int, size: int) -> bool:
+def _fits(siblings: list[InstanceState], start: int, size: int) -> bool:
     return all(start + size <= sibling["start"] or sibling["start"] + sibling["size"] <= start for sibling in siblings)
 
 
-def _free_id(siblings: list[Part], first: int) -> int:
+def _free_id(siblings: list[InstanceState], first: int) -> int:
     return next(number for number in count(first) if all(sibling["id"] != number for sibling in siblings))
 
 
-def create_instance(node: Node, card: Card, profile_id: int, start: int, size: int) -> Part:
+def create_instance(node: Node, card: CardState, profile_id: int, start: int, size: int) -> InstanceState:
     require(card["mode"], "NOT_SUPPORTED")
     profile, siblings = profile_of(card, profile_id), card["instances"]
     require(start in profile.starts and size == profile.size, "INVALID_ARGUMENT")
@@ -107,13 +109,19 @@ def create_instance(node: Node, card: Card, profile_id: int, start: int, size: i
     engines = (sum(profile.engines[n] for profile in together) <= most for n, most in enumerate(entire.engines))
     room = together.count(profile) <= profile.max_count and sum(profile.slices for profile in together) <= entire.slices
     require(room and all(engines) and _fits(siblings, start, size), "INSUFFICIENT_RESOURCES")
-    made: Part = {"id": _free_id(siblings, 1), "profile": profile_id, "start": start, "size": size, "computes": []}
+    made: InstanceState = {
+        "id": _free_id(siblings, 1),
+        "profile": profile_id,
+        "start": start,
+        "size": size,
+        "computes": [],
+    }
     siblings.append(made)
     node.show_capability(card, made["id"], None)
     return made
 
 
-def compute_kinds(card: Card, profile: Profile) -> tuple[ComputeProfile, ...]:
+def compute_kinds(card: CardState, profile: Profile) -> tuple[ComputeProfile, ...]:
     """A 1g with more SMs than the smallest has a second compute profile, and only that one has them all."""
     return (
         (*profile.computes, profile.computes[0]._replace(enum=ALL_SMS))
@@ -122,24 +130,24 @@ def compute_kinds(card: Card, profile: Profile) -> tuple[ComputeProfile, ...]:
     )
 
 
-def sms_of(card: Card, profile: Profile, kind: ComputeProfile) -> int:
+def sms_of(card: CardState, profile: Profile, kind: ComputeProfile) -> int:
     if _has_spare_sms(card, profile) and kind.enum != ALL_SMS:
         return nodes.model_of(card).profiles[0].sm
     return profile.sm * kind.slices // profile.slices
 
 
-def _has_spare_sms(card: Card, profile: Profile) -> bool:
+def _has_spare_sms(card: CardState, profile: Profile) -> bool:
     return profile.slices == 1 and profile.sm > nodes.model_of(card).profiles[0].sm
 
 
-def _compute_kind(card: Card, instance: Part, enum: int) -> ComputeProfile:
+def _compute_kind(card: CardState, instance: InstanceState, enum: int) -> ComputeProfile:
     for kind in compute_kinds(card, profile_of(card, instance["profile"])):
         if kind.enum == enum:
             return kind
-    raise Refusal("INVALID_ARGUMENT")
+    raise NvmlRefusal("INVALID_ARGUMENT")
 
 
-def pick_placement(state: State, card: Card, instance: Part, enum: int) -> tuple[int, int]:
+def pick_placement(state: NodeState, card: CardState, instance: InstanceState, enum: int) -> tuple[int, int]:
     """The start and size that the driver gives a compute instance when the caller names none."""
     kind = _compute_kind(card, instance, enum)
     free = [start for start in kind.starts if _fits(instance["computes"], start, kind.size)]
@@ -147,26 +155,34 @@ def pick_placement(state: State, card: Card, instance: Part, enum: int) -> tuple
     return free[-1] if nodes.has_quirk(state, "last-fit") else free[0], kind.size
 
 
-def create_compute(node: Node, card: Card, instance: Part, enum: int, start: int, size: int) -> Part:
+def create_compute(
+    node: Node, card: CardState, instance: InstanceState, enum: int, start: int, size: int
+) -> InstanceState:
     kind, siblings = _compute_kind(card, instance, enum), instance["computes"]
     require(start in kind.starts and size == kind.size, "INVALID_ARGUMENT")
     require(sum(sibling["enum"] == enum for sibling in siblings) < kind.max_count, "INSUFFICIENT_RESOURCES")
     clash = "INSUFFICIENT_RESOURCES" if nodes.model_of(card).architecture == "ampere" else "IN_USE"
     require(_fits(siblings, start, size), clash)
     name = uuid.uuid5(uuid.NAMESPACE_URL, f"{card['uuid']}/{instance['id']}/{instance['start']}/{start}")
-    made: Part = {"id": _free_id(siblings, 0), "enum": enum, "start": start, "size": size, "uuid": f"MIG-{name}"}
+    made: InstanceState = {
+        "id": _free_id(siblings, 0),
+        "enum": enum,
+        "start": start,
+        "size": size,
+        "uuid": f"MIG-{name}",
+    }
     siblings.append(made)
     node.show_capability(card, instance["id"], made["id"])
     return made
 
 
-def destroy_instance(node: Node, card: Card, instance: Part) -> None:
+def destroy_instance(node: Node, card: CardState, instance: InstanceState) -> None:
     require(not instance["computes"], "IN_USE")
     card["instances"].remove(instance)
     node.hide_capability(card, instance["id"], None)
 
 
-def destroy_compute(node: Node, card: Card, instance: Part, compute: Part) -> None:
+def destroy_compute(node: Node, card: CardState, instance: InstanceState, compute: InstanceState) -> None:
     using = [(job["instance"], job["compute"]) for job in nodes.jobs(card)]
     require((instance["id"], compute["id"]) not in using, "IN_USE")
     instance["computes"].remove(compute)
@@ -185,7 +201,7 @@ def reset_gpus(node: Node, addresses: list[str]) -> tuple[int, str]:
             require(not is_linked or len(cards) == len(state["cards"]), "its NVLink peers must be reset too")
             for card in cards:
                 node.reset(card)
-    except Refusal as refusal:
+    except NvmlRefusal as refusal:
         if str(refusal) == "NOT_SUPPORTED":
             return 3, f"Resetting GPU {addresses[0]} is not supported."
         return 255, "In use by another client" if str(refusal) == "IN_USE" else str(refusal)

@@ -26,7 +26,7 @@ _CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 TRIES = 5  # to find NVIDIA's spec unchanged after copying from it
 
 
-class Shared(NamedTuple):
+class SharedEdits(NamedTuple):
     """What every container gets, whichever device it asks for: control nodes, libraries and hooks."""
 
     edits: Mapping[str, Any]
@@ -43,7 +43,7 @@ def load_spec(data: bytes) -> Any:
         raise ValueError("it is neither YAML nor JSON") from None
 
 
-def shared_edits(data: bytes) -> Shared | None:
+def shared_edits(data: bytes) -> SharedEdits | None:
     """Those of NVIDIA's spec, or None for a spec of another kind. Raises ValueError if it cannot be read."""
     if NVIDIA_KIND.encode() not in data:
         return None
@@ -54,14 +54,14 @@ def shared_edits(data: bytes) -> Shared | None:
     if not isinstance(edits, dict) or not re.fullmatch(r"[0-9]+(\.[0-9]+){2}", version):
         raise ValueError("it is not a CDI spec")
     # The edits may use fields that only their own version allows.
-    return Shared(edits, max(version, OLDEST_VERSION, key=lambda text: [*map(int, text.split("."))]))
+    return SharedEdits(edits, max(version, OLDEST_VERSION, key=lambda text: [*map(int, text.split("."))]))
 
 
 def device_nodes(paths: Sequence[str]) -> dict[str, Any]:
     return {"deviceNodes": [{"path": path} for path in paths]}
 
 
-def render(devices: Mapping[str, Sequence[str]], shared: Shared, kind: str) -> bytes:
+def render(devices: Mapping[str, Sequence[str]], shared: SharedEdits, kind: str) -> bytes:
     """`devices` has the device files of each name."""
     spec = {
         "cdiVersion": shared.version,
@@ -120,7 +120,7 @@ def other_specs(host: Host) -> list[Path]:
     return [path for path in found if path.suffix in (".yaml", ".json") and path.name not in ours]
 
 
-def _shared(host: Host) -> Shared:
+def _shared(host: Host) -> SharedEdits:
     """CDI applies a file's shared edits only to that file's devices, so NVIDIA's have to be repeated."""
     for path in other_specs(host):
         try:
@@ -129,7 +129,7 @@ def _shared(host: Host) -> Shared:
         except (OSError, ValueError) as error:
             log.warning(f"cannot take the shared edits from {path}: {error}")
     # Without the toolkit, an image that brings its own libraries still needs these.
-    return Shared(device_nodes([node for node in _CONTROL_NODES if host.path(node).exists()]))
+    return SharedEdits(device_nodes([node for node in _CONTROL_NODES if host.path(node).exists()]))
 
 
 def graphics_nodes(host: Host, address: str, profile: str) -> list[str]:

@@ -215,8 +215,8 @@ def keep_for_life(descriptors: Sequence[int]) -> None:
 
     def keep() -> None:
         try:
-            select.select([os.pidfd_open(pid)], [], [])
-        except (AttributeError, OSError):
+            select.select([process.pidfd(pid)], [], [])
+        except OSError:
             process.wait_until(lambda: not process.alive(identity), math.inf, KEEPER_POLL)
         for descriptor in descriptors:
             os.close(descriptor)

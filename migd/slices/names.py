@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from migd.consumers import unitgraph
-from migd.consumers.protocol import Consumer, News
+from migd.consumers.protocol import ChangeSummary, Consumer
 from migd.consumers.units import Units
 from migd.core import blockers, saved
 from migd.core.blockers import Allocation, Impact, Inspection, Stop
@@ -15,16 +15,16 @@ from migd.core.slices import (
     Claim,
     NamedSlices,
     Renaming,
-    Spot,
+    SlicePosition,
     as_called_now,
-    assign_spots,
+    assign_positions,
     claims_of,
     name_of_unit,
     names_on_gpu,
+    positions_of,
     renamings,
     replacing_names,
     slice_unit,
-    spots_of,
     uuids_by_name,
 )
 from migd.gpu import holders, inventory
@@ -61,8 +61,8 @@ class Names(Consumer):
 
     def advise(self, plan: Plan) -> Iterable[str]:
         targets = {change.gpu.index: change.target for change in plan.selected}
-        for name, spot in self._displaced(Impact(plan.gpus, tuple(plan.disruptive), (), (), targets)).items():
-            if spot:
+        for name, position in self._displaced(Impact(plan.gpus, tuple(plan.disruptive), (), (), targets)).items():
+            if position:
                 yield f"the UUID of {name} will change, as it gets another slice; services bound to it will restart"
             else:
                 yield f"the name {name} will go, and its UUID with it; services bound to it will stop"
@@ -83,7 +83,7 @@ class Names(Consumer):
         while waiting:
             targets = [change.target for change in plan.selected if change.gpu.index in waiting]
             coming = {named.name for target in targets for named in target.names or ()}
-            cards = {spot.gpu for name, spot in self._named.items() if name in coming}
+            cards = {position.gpu for name, position in self._named.items() if name in coming}
             waiting = {change.gpu.index for change in plan.selected if change.gpu.uuid in cards} - found - set(held)
             found |= waiting
         return found
@@ -98,10 +98,12 @@ class Names(Consumer):
         jobs = [*leases.find(self._host, gpus), *holders.jobs(self._host, gpus)] if landing else []
         for gpu in gpus:
             ids = {c.uuid: (gpu.index, i.id, c.id) for i in gpu.instances for c in i.computes}
-            for spot, uuid in spots_of(gpu).items():
-                there = [job for job in jobs if spot in landing and (job.gpu, job.instance, job.compute) == ids[uuid]]
+            for position, uuid in positions_of(gpu).items():
+                there = [
+                    job for job in jobs if position in landing and (job.gpu, job.instance, job.compute) == ids[uuid]
+                ]
                 for job in blockers.once_each(there):
-                    yield f"the name {landing[spot]} gets a slice that is not free: {job.describe()}"
+                    yield f"the name {landing[position]} gets a slice that is not free: {job.describe()}"
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         found = replace(found, leases=tuple(leases.find(self._host, impact.gpus)))
@@ -113,7 +115,7 @@ class Names(Consumer):
             missed = [name for name in displaced if name not in self._withdrawn]
             late = [Allocation(f"the name {name}", frozenset([displaced[name]])) for name in missed]
             return replace(found, allocations=(*found.allocations, *late))
-        displaced |= self._vanished(impact.gpus)
+        displaced |= self._vanished(impact)
         return replace(
             found,
             stop_units=(*found.stop_units, *map(slice_unit, displaced)),
@@ -121,15 +123,19 @@ class Names(Consumer):
             prepares=found.prepares or bool(displaced),
         )
 
-    def _vanished(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        """The published names whose slices went behind migd's back. A new slice would inherit their device numbers."""
-        present, lost = uuids_by_name(self._named, gpus), {gpu.uuid for gpu in gpus if gpu.fault}
+    def _vanished(self, impact: Impact) -> dict[str, str]:
+        """The published names whose slices went behind migd's back, or will go unseen with an unreadable GPU's.
+
+        A new slice would inherit their device numbers.
+        """
+        present = uuids_by_name(self._named, impact.gpus)
+        lost = {gpu.uuid for gpu in impact.gpus if gpu.fault and gpu.index not in impact.whole_gpus}
         published = stored_names.uuids(self._host)
-        missing = [name for name, spot in self._named.items() if name not in present and spot.gpu not in lost]
+        missing = [name for name, position in self._named.items() if name not in present and position.gpu not in lost]
         return {name: published[name] for name in missing if name in published}
 
-    def _displaced(self, impact: Impact) -> dict[str, Spot | None]:
-        """The names that will not keep their slice, each with the spot that it gets instead."""
+    def _displaced(self, impact: Impact) -> dict[str, SlicePosition | None]:
+        """The names that will not keep their slice, each with the position that it gets instead."""
         gpus, changes, going = impact.gpus, impact.changes, impact.devices
         uuid_of = uuids_by_name(self._named, gpus)
         if not uuid_of:
@@ -156,20 +162,20 @@ class Names(Consumer):
         if found.displaced:
             self._write_files(impact.gpus, leave_out=self._withdrawn)
 
-    def assign(self, news: News, targets: Mapping[int, Target]) -> None:
+    def assign(self, summary: ChangeSummary, targets: Mapping[int, Target]) -> None:
         """Give each name its slice on the GPUs as they are now, and store that. `targets` are all of the goal's."""
-        gpus, touched = news.gpus or (), news.touched
+        gpus, touched = summary.gpus or (), summary.touched
         asked = {index for index, target in targets.items() if target.names is not None and not gpus[index].fault}
-        rebuilt = [gpu.index for gpu in gpus if news.first or gpu.index in touched]
+        rebuilt = [gpu.index for gpu in gpus if summary.first or gpu.index in touched]
         # All or none: in a run that was held up or failed, a GPU that needed no change keeps its names as well.
-        whole = asked <= news.reached.keys() or (news.first and not news.waited)
-        changed = {index: target for index, target in news.reached.items() if index in touched}
+        whole = asked <= summary.reached.keys() or (summary.first and not summary.waited)
+        changed = {index: target for index, target in summary.reached.items() if index in touched}
         # A name that a changed GPU has given up must not wait for the rest of a roll, if its new slice is there.
         left = {name for index in changed for name in names_on_gpu(self._named, gpus[index])}
         changed |= {
-            index: target for index, target in news.reached.items() if left & {n.name for n in target.names or ()}
+            index: target for index, target in summary.reached.items() if left & {n.name for n in target.names or ()}
         }
-        named = self._assigned(gpus, news.reached if whole else changed, rebuilt)
+        named = self._assigned(gpus, summary.reached if whole else changed, rebuilt)
         try:
             self._stop_what_is_still_bound(gpus, named)
         except MigdError:
@@ -177,7 +183,7 @@ class Names(Consumer):
             raise
         finally:
             # After a boot every name comes anew, which is no change.
-            self._note(gpus, renamings(self._named or (self._last_good if news.first else {}), named, gpus))
+            self._note(gpus, renamings(self._named or (self._last_good if summary.first else {}), named, gpus))
             self._arrived = {
                 name for name, _ in uuids_by_name(named, gpus).items() - stored_names.uuids(self._host).items()
             }
@@ -190,7 +196,7 @@ class Names(Consumer):
             log.warning(warning)
 
     def _assigned(self, gpus: Sequence[Gpu], targets: Mapping[int, Target], rebuilt: Sequence[int]) -> NamedSlices:
-        """The names once these targets are reached. On any other GPU, each name stays with its spot."""
+        """The names once these targets are reached. On any other GPU, each name stays with its position."""
         by_gpu: dict[str, NamedSlices] = {}
         for index, target in targets.items():
             gpu = gpus[index]
@@ -210,20 +216,20 @@ class Names(Consumer):
             earlier = as_called_now(names_on_gpu(self._last_good, gpu), [gpu])
             return self._assign(gpu, [Claim(name, earlier[name].profile) for name in earlier if name not in elsewhere])
         here = as_called_now(names_on_gpu(self._named, gpu), [gpu])
-        given = self._assign(gpu, [Claim(name, spot.profile) for name, spot in here.items()])
-        return {name: spot for name, spot in here.items() if spot not in given.values()} | given
+        given = self._assign(gpu, [Claim(name, position.profile) for name, position in here.items()])
+        return {name: position for name, position in here.items() if position not in given.values()} | given
 
-    def _assign(self, gpu: Gpu, claims: Sequence[Claim]) -> dict[str, Spot]:
+    def _assign(self, gpu: Gpu, claims: Sequence[Claim]) -> dict[str, SlicePosition]:
         if not claims:
             return {}
         # A new name should not land on a colleague's job while an idle slice would do.
         jobs = [(job.instance, job.compute) for job in gpu.processes]
         busy = {c.uuid for i in gpu.instances for c in i.computes if (i.id, c.id) in jobs}
-        slices = spots_of(gpu)
-        existing = {spot: uuid for spot, uuid in slices.items() if uuid}  # one that is only planned has no UUID
-        in_use = [spot for spot, uuid in existing.items() if uuid in busy or leases.is_leased(self._host, uuid)]
+        slices = positions_of(gpu)
+        existing = {position: uuid for position, uuid in slices.items() if uuid}  # one that is only planned has no UUID
+        in_use = [position for position, uuid in existing.items() if uuid in busy or leases.is_leased(self._host, uuid)]
         now, earlier = as_called_now(self._named, [gpu]), as_called_now(self._last_good, [gpu])
-        return assign_spots(claims, slices, now, earlier, in_use)
+        return assign_positions(claims, slices, now, earlier, in_use)
 
     def _has_last_good_layout(self, gpu: Gpu) -> bool:
         def places(layout: saved.SavedGpu) -> set[tuple[int, int, frozenset[int | None]]]:
@@ -242,7 +248,7 @@ class Names(Consumer):
         ]
         # A GPU that cannot be read may still be running its jobs. Only a name that leaves it takes its services along.
         stale = [name for name in stale if name not in named or named[name].gpu not in lost]
-        stale += [name for name, spot in self._named.items() if named.get(name) != spot and name not in stale]
+        stale += [name for name, position in self._named.items() if named.get(name) != position and name not in stale]
         stops = self._units.going_down([slice_unit(name) for name in stale]) if stale else ()
         if not stops:
             return
@@ -253,10 +259,10 @@ class Names(Consumer):
         stored_names.publish_blanks(self._host, stale)
         self._units.stop(stops)
 
-    def announce(self, news: News) -> None:
+    def announce(self, summary: ChangeSummary) -> None:
         """Write the files through which leases, services and containers find their slices."""
-        gpus = news.gpus or ()
-        self._record_last_good(news)
+        gpus = summary.gpus or ()
+        self._record_last_good(summary)
         leases.offer(self._host, gpus)
         self._units.journal.reopen()  # the new slices are on record by now
         errors = errors_of(lambda: self._write_files(gpus))
@@ -283,14 +289,14 @@ class Names(Consumer):
         store.save(host, stored_names.Parked(lacking))
         journal.start = [unit for unit in owed if unit not in lacking]
 
-    def _record_last_good(self, news: News) -> None:
+    def _record_last_good(self, summary: ChangeSummary) -> None:
         """Only the selection's names are for the next boot. Its label and placements have just been stored."""
         if not self._named and not self._last_good:
             return
         last = store.load(self._host, LastGood)
         by_gpu = {}
-        for gpu in news.gpus or ():
-            target = news.reached.get(gpu.index)
+        for gpu in summary.gpus or ():
+            target = summary.reached.get(gpu.index)
             if not target or target.names is None:
                 continue
             here = names_on_gpu(self._named, gpu)

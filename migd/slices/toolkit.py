@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from migd.consumers.protocol import Finding, Level, News
+from migd.consumers.protocol import ChangeSummary, Finding, Level
 from migd.core.errors import MigdError
 from migd.core.seen import SeenGpu
 from migd.gpu import caps
@@ -24,7 +24,7 @@ GENERATE = ("cdi", "generate", "--output=/var/run/cdi/nvidia.yaml")
 WATCH = "migd-cdi"  # a transient path unit, and the service that it starts
 
 
-def tend_nvidias_spec(machine: Machine, news: News) -> None:
+def tend_nvidias_spec(machine: Machine, summary: ChangeSummary) -> None:
     """After a run: have it made anew, and have migd's own follow it."""
     _refresh_management_spec(machine.host)
     try:
@@ -32,7 +32,7 @@ def tend_nvidias_spec(machine: Machine, news: News) -> None:
     except MigdError as error:
         log.warning(f"the CDI devices of named slices will not follow NVIDIA's spec: {error}")
     # A refresh opens every GPU. After a run that only waited, it would be the next thing in the way.
-    if not news.touched and (news.waited or not news.first):
+    if not summary.touched and (summary.waited or not summary.first):
         return
     try:
         _refresh_nvidias_spec(machine)

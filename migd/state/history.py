@@ -7,7 +7,7 @@ from dataclasses import field
 from migd.core.frozen import frozen
 from migd.core.model import Gpu, Instance
 from migd.core.saved import Saved
-from migd.core.slices import Spot, spots_of, without_size
+from migd.core.slices import SlicePosition, positions_of, without_size
 from migd.state import names as stored_names
 from migd.state import store
 from migd.state.store import RUNTIME, STATE, RunRecord
@@ -20,7 +20,7 @@ MOST_BYTES = 2**20  # beyond this the older half goes; a change of eight GPUs ta
 
 
 @frozen
-class Side:
+class GpuLayout:
     """A GPU before a change, or after it."""
 
     mig: bool | None
@@ -34,8 +34,8 @@ class GpuChange:
     index: int
     address: str
     uuid: str
-    before: Side | None
-    after: Side | None  # None: unknown
+    before: GpuLayout | None
+    after: GpuLayout | None  # None: unknown
     ending: str
 
 
@@ -151,14 +151,16 @@ def names_now(host: Host) -> dict[str, str]:
     named = stored_names.named_slices(host, stored_names.CurrentNames) or stored_names.named_slices(
         host, stored_names.LastGoodNames
     )
-    return {name: _where(spot) for name, spot in named.items()}
+    return {name: _where(position) for name, position in named.items()}
 
 
 def names_on(gpu: Gpu, stored: dict[str, str], layout: Sequence[Instance]) -> dict[str, str]:
     """Those of the stored names that were on this layout, as a label gives them."""
-    pins = {without_size(_where(spot)): f"{spot.profile}@{spot.start}" for spot in spots_of(gpu, layout)}
+    pins = {
+        without_size(_where(position)): f"{position.profile}@{position.start}" for position in positions_of(gpu, layout)
+    }
     return {name: pins[without_size(where)] for name, where in stored.items() if without_size(where) in pins}
 
 
-def _where(spot: Spot) -> str:
-    return f"{spot.gpu} {spot.profile}@{spot.start}"
+def _where(position: SlicePosition) -> str:
+    return f"{position.gpu} {position.profile}@{position.start}"

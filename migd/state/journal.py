@@ -1,10 +1,9 @@
-"""What a run owes the node. Each debt is on disk before the deed, so that a crash loses none."""
+"""What a run owes the node. Each item is on disk before the step that makes it owed, so a crash loses none."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from migd.core import saved
-from migd.core.errors import Trouble
 from migd.core.frozen import frozen
 from migd.core.model import Gpu
 from migd.core.saved import Saved
@@ -15,7 +14,7 @@ from migd.system.host import Host
 
 
 @dataclass
-class Debts(Record):
+class JournalRecord(Record):
     """What a run in progress owes: GPUs as they were before, units to start and modules to load."""
 
     PATHS = (f"{STATE}/journal.json", f"{RUNTIME}/journal.json")
@@ -26,26 +25,6 @@ class Debts(Record):
     untold: list[str] = field(default_factory=list)  # indexes of GPUs whose change no post-apply hook has heard of
     process: str = ""  # the run that wrote this
     targets: list[str] = field(default_factory=list)  # systemd's main targets that were up when units were stopped
-
-
-@dataclass
-class Drained(Record):
-    PATHS = (f"{STATE}/drained.json", f"{RUNTIME}/drained.json")
-    drained: bool = False
-    process: str = ""  # the one waiter that the first release recorded; only read
-    waiters: list[str] = field(default_factory=list)  # the processes that need the drain to stay
-    # Whoever ends the drain undrains through these, even if it has other settings or hooks itself.
-    shipped: list[str] = field(default_factory=list)
-    hooks_files: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Unready(Record):
-    """Why a scheduler has not taken the node back. It outlasts each run that asks again, so no status flickers."""
-
-    PATHS = (f"{RUNTIME}/unready.json",)
-    reason: str = ""
-    trouble: Trouble = Trouble.OTHER
 
 
 @dataclass
@@ -80,8 +59,8 @@ class Journal:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        stored = store.load(host, Debts)
-        self._stored: Debts | None = None  # as this run last wrote it
+        stored = store.load(host, JournalRecord)
+        self._stored: JournalRecord | None = None  # as this run last wrote it
         self.gpus = dict(stored.devices)  # by UUID, as they were before their change began
         self.start = stored.start  # units that migd stopped
         self.targets = stored.targets
@@ -97,9 +76,9 @@ class Journal:
     def owe_gpus(self, gpus: Sequence[Gpu], restart: Iterable[str]) -> None:
         for gpu in gpus:
             self.gpus.setdefault(gpu.uuid, saved.save(gpu))  # an earlier run's record is of a whole layout, so it stays
-        self.owe_news([gpu.index for gpu in gpus], restart)
+        self.owe_publication([gpu.index for gpu in gpus], restart)
 
-    def owe_news(self, indexes: Iterable[int], restart: Iterable[str]) -> None:
+    def owe_publication(self, indexes: Iterable[int], restart: Iterable[str]) -> None:
         """The consumers are to hear of these GPUs, and these units to be restarted."""
         self.unpublished.update(indexes)
         self.restart = list(dict.fromkeys([*self.restart, *restart]))
@@ -128,7 +107,7 @@ class Journal:
         self.gpus.pop(uuid, None)
 
     def save(self) -> None:
-        record = Debts(
+        record = JournalRecord(
             devices=dict(self.gpus),
             start=self.start,
             targets=self.targets if self.start else [],

@@ -5,7 +5,7 @@ from dataclasses import field
 
 from migd.core.errors import MigdError
 from migd.core.frozen import frozen
-from migd.core.slices import NamedSlices, Spot, name_fault
+from migd.core.slices import NamedSlices, SlicePosition, name_fault
 from migd.state import store
 from migd.system import files
 from migd.system.host import Host
@@ -27,8 +27,8 @@ class _StoredName:
             raise ValueError(fault)
 
     @property
-    def spot(self) -> Spot:
-        return Spot(self.gpu, self.profile, self.start, self.compute_start)
+    def position(self) -> SlicePosition:
+        return SlicePosition(self.gpu, self.profile, self.start, self.compute_start)
 
 
 @frozen
@@ -58,8 +58,8 @@ class Parked(store.RunRecord):
     units: list[str] = field(default_factory=list)
 
 
-def named_slices(host: Host, kind: type[_StoredNames]) -> dict[str, Spot]:
-    return {row.name: row.spot for row in store.load(host, kind).gpus}
+def named_slices(host: Host, kind: type[_StoredNames]) -> dict[str, SlicePosition]:
+    return {row.name: row.position for row in store.load(host, kind).gpus}
 
 
 def uuids(host: Host) -> dict[str, str]:
@@ -67,13 +67,13 @@ def uuids(host: Host) -> dict[str, str]:
     return {row.name: row.uuid for row in store.load(host, CurrentNames).gpus if row.uuid}
 
 
-def by_slice(host: Host) -> dict[tuple[Spot, str], str]:
-    """Each name by its spot and UUID. It takes both, since a driver may give an old UUID to a new slice."""
-    return {(row.spot, row.uuid): row.name for row in store.load(host, CurrentNames).gpus}
+def by_slice(host: Host) -> dict[tuple[SlicePosition, str], str]:
+    """Each name by its position and UUID. It takes both, since a driver may give an old UUID to a new slice."""
+    return {(row.position, row.uuid): row.name for row in store.load(host, CurrentNames).gpus}
 
 
 def save(host: Host, kind: type[_StoredNames], named: NamedSlices, uuid_of: Mapping[str, str]) -> None:
-    rows = [_StoredName(name, *spot, uuid_of.get(name, "")) for name, spot in sorted(named.items())]
+    rows = [_StoredName(name, *position, uuid_of.get(name, "")) for name, position in sorted(named.items())]
     store.save(host, kind(rows))
 
 

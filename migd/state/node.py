@@ -113,7 +113,7 @@ class Seen(RunRecord):
 
 
 @frozen
-class Tally(RunRecord):
+class Counters(RunRecord):
     PATHS = (f"{RUNTIME}/tally.json",)
     failures: int = 0
     failed_looks: int = 0  # in a row

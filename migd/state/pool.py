@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from migd.core.errors import MigdError
 from migd.core.frozen import frozen
 from migd.core.model import Gpu, Holder, Instance
-from migd.core.pool import Place, Room
+from migd.core.pool import Place, PoolGpu
 from migd.core.seen import SeenHolder, SeenSlice
 from migd.state import needs, store
-from migd.state.journal import Closed, Debts
+from migd.state.journal import Closed, JournalRecord
 from migd.state.node import present_driver_load
 from migd.state.store import RUNTIME, Record, RunRecord
 from migd.system import process
@@ -27,10 +27,10 @@ class Pools(RunRecord):
 
 
 @frozen
-class Rooms(RunRecord):
+class PoolGpus(RunRecord):
     PATHS = (f"{RUNTIME}/pool-rooms.json",)
     IS_REMEMBERED = True  # it has every placement of every GPU, and each request to the pool reads it
-    rooms: list[Room] = field(default_factory=list)
+    rooms: list[PoolGpu] = field(default_factory=list)  # the stored name of these GPUs
     driver: str = ""
 
 
@@ -85,7 +85,7 @@ class Waiter:
 
 
 @dataclass
-class Line(Record):
+class StoredQueue(Record):
     PATHS = (f"{RUNTIME}/pool-line.json",)
     waiters: list[Waiter] = field(default_factory=list)
     process: str = ""  # the service, with which the line ends
@@ -96,13 +96,13 @@ def exists(host: Host) -> bool:
     return bool(store.load(host, Pools).gpus)
 
 
-def gpus_of(host: Host) -> list[str]:
+def open_uuids(host: Host) -> list[str]:
     stored = store.load(host, Pools)
     return stored.gpus if stored.gpus and stored.driver == present_driver_load(host) else []
 
 
 def set_pool(host: Host, uuid: str, is_pool: bool) -> None:
-    uuids = sorted({*gpus_of(host), uuid} if is_pool else set(gpus_of(host)) - {uuid})
+    uuids = sorted({*open_uuids(host), uuid} if is_pool else set(open_uuids(host)) - {uuid})
     if not store.save(host, Pools(uuids, present_driver_load(host)) if uuids else Pools()):
         raise MigdError(f"cannot write {host.path(Pools.PATHS[0])}")
 
@@ -110,20 +110,20 @@ def set_pool(host: Host, uuid: str, is_pool: bool) -> None:
 def closed_gpus(host: Host) -> set[str]:
     """Those that take no job: a change is about them, waits for them, or has left them half done."""
     waited_for = {uuid for need in needs.living(host) for uuid in need.gpus}
-    return waited_for | {*store.load(host, Closed).uuids, *store.load(host, Debts).devices}
+    return waited_for | {*store.load(host, Closed).uuids, *store.load(host, JournalRecord).devices}
 
 
 def is_usable(gpu: Gpu) -> bool:
     return gpu.is_pool and not gpu.fault and not gpu.ignored
 
 
-def rooms(host: Host) -> list[Room]:
-    stored = store.load(host, Rooms)
+def pool_gpus(host: Host) -> list[PoolGpu]:
+    stored = store.load(host, PoolGpus)
     return list(stored.rooms) if stored.rooms and stored.driver == present_driver_load(host) else []
 
 
-def save_rooms(host: Host, new: Sequence[Room]) -> None:
-    store.save(host, Rooms(list(new), present_driver_load(host)) if new else Rooms())
+def save_gpus(host: Host, new: Sequence[PoolGpu]) -> None:
+    store.save(host, PoolGpus(list(new), present_driver_load(host)) if new else PoolGpus())
 
 
 def jobs(host: Host) -> list[Job]:
@@ -140,13 +140,13 @@ def save_job(host: Host, job: Job, is_over: bool = False) -> None:
 
 
 def waiters(host: Host) -> list[Waiter]:
-    line = store.load(host, Line)
+    line = store.load(host, StoredQueue)
     return line.waiters if process.alive(line.process) else []
 
 
 def set_apart(host: Host, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
     """Move the jobs' slices out of each GPU's instances. A job's placement is its own even before the slice is made."""
-    pools, running = gpus_of(host), jobs(host)
+    pools, running = open_uuids(host), jobs(host)
 
     def completed(gpu: Gpu) -> Gpu:
         ours = [job for job in running if job.gpu == gpu.uuid and gpu.mode and not gpu.fault]

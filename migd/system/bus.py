@@ -13,7 +13,7 @@ RECONNECT_TIMEOUT = 5.0
 _BUS_TROUBLE = ("ServiceUnknown", "NoReply", "Disconnected", "NameHasNoOwner", "TimedOut")
 
 
-class Refused(MigdError):
+class CallRefused(MigdError):
     """The service answered with an error."""
 
 
@@ -80,7 +80,7 @@ class SystemBus:
                     return getattr(first, "value", first)  # a property comes wrapped in a variant
                 trouble = str(reply.body[0] if reply.body else reply.error_name)
                 if not reply.error_name.endswith(_BUS_TROUBLE):
-                    raise Refused(trouble)
+                    raise CallRefused(trouble)
             if time.monotonic() > deadline:
                 raise MigdError(f"systemd runs, but the system bus cannot be reached: {trouble}")
             time.sleep(0.2)

@@ -15,6 +15,7 @@ from migd.system.files import kernel_text
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_SYS_PIDFD_OPEN = 434  # on every architecture that NVIDIA supports
 _stop_signals: list[int] = []
 _finishing = False
 held_locks: list[int] = []  # descriptors that a system tool inherits, so that one which hangs keeps the lock
@@ -120,6 +121,16 @@ def _rename(name: str) -> None:
     import ctypes
 
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
+
+
+def pidfd(pid: int) -> int:
+    """As `os.pidfd_open`, which conda's builds of Python lack. It raises OSError before Linux 5.3."""
+    import ctypes
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def pids() -> list[int]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from migd.core.errors import printable
-from migd.system.bus import Bus, Refused, variant
+from migd.system.bus import Bus, CallRefused, variant
 from migd.system.host import Host
 
 DAEMON = "migd.service"
@@ -68,7 +68,7 @@ class Systemd:
         for relation in relations:
             try:
                 names += self.get(unit, relation)
-            except Refused:
+            except CallRefused:
                 if relation not in _NEWER_RELATIONS:
                     raise
         return self.units(names)
@@ -112,7 +112,7 @@ class Systemd:
         self._bus.close()
 
     def _queue(self, member: str, name: str, mode: str) -> None:
-        with suppress(Refused):
+        with suppress(CallRefused):
             self._bus.call(*_MANAGER, "ResetFailedUnit", "s", name)  # also clears the start limit
         self._bus.call(*_MANAGER, member, "ss", name, mode)
 

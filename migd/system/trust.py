@@ -16,9 +16,9 @@ def split(path: Path | str) -> tuple[str, list[str]]:
     """
     if os.geteuid() != 0:
         return str(path), []
-    start, rest, links, is_shared = "/", _names(str(Path(path).absolute())), 0, False
+    start, rest, links, is_shared = "/", _names(_absolute(path)), 0, False
     while rest and links < MOST_LINKS:
-        step = os.path.normpath(os.path.join(start, rest[0]))
+        step = os.path.dirname(start) if rest[0] == ".." else f"{start.rstrip('/')}/{rest[0]}"
         if step == "/proc/self":  # as from /dev/stdin: the caller opened it for us, and it may have no name
             return os.path.join(step, *rest[1:]), []
         try:
@@ -73,6 +73,12 @@ def require(path: Path | str, role: str) -> None:
 
 def _is_roots(found: os.stat_result) -> bool:
     return found.st_uid == 0 and (not found.st_mode & 0o022 or bool(found.st_mode & stat.S_ISVTX))
+
+
+def _absolute(path: Path | str) -> str:
+    """Unlike `os.path.abspath`, it leaves `..` to be followed after any link before it."""
+    text = os.fspath(path)
+    return text if text.startswith("/") else f"{os.getcwd()}/{text}"
 
 
 def _names(path: str) -> list[str]:

@@ -1,30 +1,20 @@
-"""The Kubernetes API, as far as kubelet's own credentials reach: this Node, its pods and claims, events, a ConfigMap.
-
-This is the one importer of lightkube, which takes a third of a second.
-"""
+"""The Kubernetes API, as far as kubelet's credentials reach: this Node, its pods and claims, events, a ConfigMap."""
 
 import json
 import os
 import re
-import ssl
 import time
-from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import httpx
 import yaml
-from lightkube import ConfigError, KubeConfig, SingleConfig
-from lightkube.config import client_adapter
-from lightkube.config.models import User, UserExec
 
-from migd.consumers.kubernetes import kubelet
+from migd.consumers.kubernetes import kubeconfig, kubelet
 from migd.consumers.kubernetes.objects import MANAGER, Json, KubeNode, Pod, claim_drivers, parse_node, parse_pod
 from migd.core.errors import ClusterOutage, MigdError
 from migd.core.settings import Settings
-from migd.system import files, trust
 from migd.system.host import Host
 
 # A connection that dies in silence shows only when a watch outlives this. Each new one reads the credentials anew.
@@ -172,8 +162,8 @@ class Api:
         listed = self._call("GET", query)
         yield next(iter(listed["items"]), None)
         query += f"&watch=1&resourceVersion={listed['metadata']['resourceVersion']}&timeoutSeconds={WATCH_SECONDS}"
-        patience = httpx.Timeout(TIMEOUT.connect, read=WATCH_SECONDS + 10)
-        with self._connection() as client, client.stream("GET", query, timeout=patience) as response:
+        watch_timeout = httpx.Timeout(TIMEOUT.connect, read=WATCH_SECONDS + 10)
+        with self._connection() as client, client.stream("GET", query, timeout=watch_timeout) as response:
             if not response.is_success:
                 response.read()
                 _check(response)
@@ -244,48 +234,13 @@ def _connect(host: Host, settings: Settings) -> httpx.Client:
     """Everything is read anew, so a rotated certificate or an expired token costs one more connection."""
     path = _kubeconfig_path(host, settings)
     try:
-        document = yaml.safe_load(files.read(path))
-        config = KubeConfig.from_dict(document, fname=path).get()
-        if not config or not config.user:
-            raise ConfigError("its context has no user")
-        user = config.user
-        if user.token_file:  # lightkube would read it only at a request, and not from the kubeconfig's folder
-            token = files.read(Path(config.abs_file(user.token_file))).decode().strip()
-            user = replace(user, token_file=None, token=token)
-        elif user.exec:
-            trust.require(path, "which names a program")
-            user = _with_exec_credentials(host, config, user, user.exec, settings.hook_timeout)
-        # lightkube drops the fields of a cluster that it does not know.
-        cluster = next(entry["cluster"] for entry in document["clusters"] if entry["name"] == config.context.cluster)
-        return _client(config, user, cluster.get("tls-server-name"), cluster.get("proxy-url"))
+        return kubeconfig.client(host, path, TIMEOUT, min(settings.hook_timeout, EXEC_TIMEOUT))
     except yaml.YAMLError:  # its text would quote the file, which may hold a key
         raise ClusterOutage(f"{API_AWAY}: {path} is not valid YAML") from None
-    except (MigdError, ConfigError, OSError, httpx.InvalidURL, ImportError) as error:  # the last is for SOCKS
+    except (MigdError, OSError, httpx.InvalidURL, ImportError) as error:  # the last is for SOCKS
         raise ClusterOutage(f"{API_AWAY}: cannot use {path}: {error}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClusterOutage(f"{API_AWAY}: cannot understand {path} or its credentials: {error!r}") from None
-
-
-def _client(config: SingleConfig, user: User, server_name: str | None, proxy: str | None) -> httpx.Client:
-    """It checks the server as kubelet does: the chain, the dates and the name."""
-    context = client_adapter.verify_cluster(config.cluster, user, config.abs_file, trust_env=False)
-    # Python 3.13 also wants a key usage and key identifiers, which MicroK8s and older EKS clusters lack.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the cluster's authority need not be a root
-
-    def name_the_server(request: httpx.Request) -> None:
-        if server_name:
-            request.extensions["sni_hostname"] = server_name
-
-    return httpx.Client(
-        base_url=config.cluster.server,
-        verify=context,
-        auth=client_adapter.user_auth(user),
-        timeout=TIMEOUT,
-        proxy=proxy or None,
-        trust_env=False,  # a proxy in an administrator's shell is not meant for this node's own API server
-        event_hooks={"request": [name_the_server]},
-    )
 
 
 def _kubeconfig_path(host: Host, settings: Settings) -> Path:
@@ -293,17 +248,3 @@ def _kubeconfig_path(host: Host, settings: Settings) -> Path:
     if not path:
         raise ClusterOutage(f"{API_AWAY}: kubelet's kubeconfig is in none of the usual places; set MIGD_KUBECONFIG")
     return path
-
-
-def _with_exec_credentials(host: Host, config: SingleConfig, user: User, plugin: UserExec, timeout: float) -> User:
-    """lightkube would run the plugin with no deadline, and refuses one that speaks `v1`."""
-    command = str(config.abs_file(plugin.command)) if "/" in plugin.command else plugin.command
-    question = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
-    environment = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
-    environment |= {variable.name: variable.value for variable in plugin.env or ()}
-    environment["KUBERNETES_EXEC_INFO"] = json.dumps(question)
-    answer = json.loads(host.ask([command, *(plugin.args or ())], min(timeout, EXEC_TIMEOUT), environment))["status"]
-    if "clientCertificateData" not in answer:
-        return replace(user, exec=None, token=answer["token"])
-    certificate, key = (b64encode(answer[key].encode()).decode() for key in ("clientCertificateData", "clientKeyData"))
-    return User(token=answer.get("token"), client_cert_data=certificate, client_key_data=key)

@@ -17,7 +17,7 @@ from migd.consumers.kubernetes.node import (
     PLUGIN_STUCK,
     Cordon,
     Pause,
-    Refusal,
+    PluginRefusal,
     cordon,
     journal,
     pause_operands,
@@ -26,7 +26,7 @@ from migd.consumers.kubernetes.node import (
 from migd.consumers.kubernetes.objects import FIRST_SWITCHES, SWITCHES, Pod
 from migd.consumers.kubernetes.offers import Offers
 from migd.consumers.kubernetes.resume import KubernetesResume, note_devices
-from migd.consumers.protocol import Consumer, Finding, Level, News
+from migd.consumers.protocol import ChangeSummary, Consumer, Finding, Level
 from migd.core.blockers import Allocation, Impact, Inspection
 from migd.core.errors import BadInput, ClusterOutage, Impossible, MigdError, NotReady
 from migd.core.model import Gpu, Holder
@@ -35,7 +35,7 @@ from migd.core.settings import KUBELET_UNITS
 from migd.gpu.machine import Machine
 from migd.state import cluster as stored_cluster
 from migd.state import store
-from migd.state.journal import Unready
+from migd.state.drain import Unready
 from migd.state.node import DaemonInfo
 from migd.system import log, process, procfs
 
@@ -57,7 +57,7 @@ class Kubernetes(Consumer):
         self._return = KubernetesResume(machine, lambda: self._api)
         self._cordoned_at = 0.0
         self._only_paused = False  # this run paused the operands, owing nothing before, and no GPU was touched
-        self._refusal: Refusal | None = None  # what `vet` has learnt from the cluster, for `end` to store
+        self._refusal: PluginRefusal | None = None  # what `vet` has learnt from the cluster, for `end` to store
 
     @cached_property
     def _api(self) -> "Api":
@@ -67,7 +67,7 @@ class Kubernetes(Consumer):
 
     def vet(self, plan: Plan) -> None:
         goal, mode_only = strategy.outline(strategy.goal_of(plan)), self._machine.settings.mode_only
-        last = store.load(self._host, Refusal)
+        last = store.load(self._host, PluginRefusal)
         if not kubelet.is_up(self._host):
             if last.goal == goal:
                 strategy.require_accepted(last.strategy, plan, {}, mode_only)
@@ -77,10 +77,10 @@ class Kubernetes(Consumer):
         try:
             strategy.require_accepted(known, plan, offered, mode_only)
         except Impossible:
-            self._refusal = Refusal(known, goal)
+            self._refusal = PluginRefusal(known, goal)
             raise
         if last.strategy != known or last.goal == goal:
-            self._refusal = Refusal()
+            self._refusal = PluginRefusal()
         strategy.require_no_loss(plan, offered)
 
     def advise(self, plan: Plan) -> Iterator[str]:
@@ -128,8 +128,8 @@ class Kubernetes(Consumer):
             pause_operands(self._host, self._api, switches)
             self._await_the_operands_end(switches)
 
-    def publish(self, news: News) -> None:
-        if self._only_paused and not news.touched:
+    def publish(self, summary: ChangeSummary) -> None:
+        if self._only_paused and not summary.touched:
             store.save(self._host, replace(store.load(self._host, Pause), restart_plugin=False))
 
     def give_back(self) -> None:
@@ -141,7 +141,7 @@ class Kubernetes(Consumer):
             store.save(self._host, replace(record, process="", restart_plugin=False, resumed=0.0))
             return
         store.save(self._host, replace(record, process=""))
-        if not self._return.patience_left():
+        if not self._return.time_left():
             self._return.await_devices(0)  # or the verdict of this run would say for a moment that all is well
             return
         try:
@@ -149,21 +149,21 @@ class Kubernetes(Consumer):
         except MigdError as error:
             log.warning(f"the operands are not resumed yet: {error}")  # `confirm` tries again
 
-    def end(self, news: News) -> None:
+    def end(self, summary: ChangeSummary) -> None:
         if self._refusal is not None:
             store.save(self._host, self._refusal)
 
     def confirm(self) -> None:
         if self._return.is_owed():
             self._machine.report("waiting for the node to offer its devices")
-            self._return.await_devices(self._return.patience_left())
+            self._return.await_devices(self._return.time_left())
 
-    def undrain(self, news: News) -> None:
+    def undrain(self, summary: ChangeSummary) -> None:
         if self._return.is_another_runs():
             raise NotReady("the node stays cordoned: another run of migd is changing the GPUs")
         # Neither Ctrl-C nor a stop of the daemon may leave a cordon that a few more seconds would have ended.
         with process.uninterrupted():
-            self._return.await_devices(min(self._return.patience_left(), LAST_WAIT), outlast_outage=False)
+            self._return.await_devices(min(self._return.time_left(), LAST_WAIT), outlast_outage=False)
         if store.load(self._host, Cordon).owed:
             try:
                 uncordon(self._host, self._api)

@@ -48,7 +48,7 @@ class Pause(Record):
 
 
 @dataclass
-class Refusal(Record):
+class PluginRefusal(Record):
     """The last goal that a run refused for the plugin's sake. The boot cannot ask, and must not apply it either."""
 
     PATHS = (f"{STATE}/kubernetes-refusal.json", f"{RUNTIME}/kubernetes-refusal.json")

@@ -30,7 +30,7 @@ MANAGER = "migd"  # the name under which the API server records the fields that 
 _MIRRORED_UID = "kubernetes.io/config.mirror"
 
 
-class Setback(NamedTuple):
+class PodProblem(NamedTuple):
     """Why a pod is not ready, in words that stay the same while it crashes again and again."""
 
     text: str
@@ -54,7 +54,7 @@ class Pod:
     container_ids: tuple[str, ...] = ()
     container_names: tuple[str, ...] = ()
     claims: tuple[str, ...] = ()  # the names of its ResourceClaims, whichever containers use them
-    setback: Setback | None = None  # None: all its containers are ready
+    problem: PodProblem | None = None  # None: all its containers are ready
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -175,7 +175,7 @@ def parse_pod(data: Json) -> Pod:
         ),
         container_names=tuple(container["name"] for container in spec["containers"]),
         claims=_claims(spec, status),
-        setback=_setback(started),
+        problem=_problem(started),
     )
 
 
@@ -187,18 +187,18 @@ def _claims(spec: Json, status: Json) -> tuple[str, ...]:
     return tuple(sorted(set(filter(None, names))))
 
 
-def _setback(statuses: Sequence[Json]) -> Setback | None:
+def _problem(statuses: Sequence[Json]) -> PodProblem | None:
     """That of the first container that is not ready. Init containers come first, and are ready once they are done."""
     if not statuses:
-        return Setback("has not started")
+        return PodProblem("has not started")
     for status in statuses:
         if status.get("ready"):
             continue
         name, state = status["name"], status.get("state", {})
         if ended := state.get("terminated") or status.get("lastState", {}).get("terminated"):
-            return Setback(f"has a container, {name}, that exited with status {ended['exitCode']}", name)
+            return PodProblem(f"has a container, {name}, that exited with status {ended['exitCode']}", name)
         reason = state.get("waiting", {}).get("reason")
-        return Setback(f"waits for its container {name}" + (f" ({reason})" if reason else ""))
+        return PodProblem(f"waits for its container {name}" + (f" ({reason})" if reason else ""))
     return None
 
 

@@ -39,13 +39,13 @@ class KubernetesResume:
     def is_another_runs(self) -> bool:
         return _is_another_runs(store.load(self._host, Pause))
 
-    def patience_left(self) -> float:
+    def time_left(self) -> float:
         """One deadline for each change, however many runs wait for its devices."""
         timeout, resumed = self._machine.settings.unit_timeout, store.load(self._host, Pause).resumed
         return max(0.0, min(timeout, resumed + timeout - time.time())) if resumed else timeout
 
     def resume(self) -> None:
-        """Safe to repeat. Each debt is struck off as it is paid, so that no later pause or pod is taken for ours."""
+        """Safe to repeat. Each step is recorded as it is done, so that no later pause or pod is taken for ours."""
         if (record := self._owed()) and record.labels:
             resume_operands(self._api(), record.labels)
             self._amend(record, replace(record, labels=[]))
@@ -85,7 +85,7 @@ class KubernetesResume:
             return []
         if not plugins:
             return ["the node has no pod of NVIDIA's device plugin"]
-        return [_trouble(self._host, pod) for pod in plugins if pod.setback and not pod.terminating]
+        return [_trouble(self._host, pod) for pod in plugins if pod.problem and not pod.terminating]
 
     def _end_if_ready(self) -> str:
         """Gives the reason if it is not."""
@@ -94,7 +94,7 @@ class KubernetesResume:
             return ""
         why = _pods_gap(self._host, self._api(), record) or _devices_gap(self._host, self._api(), record)
         # A plugin may be gone for good. An administrator ends that wait by uncordoning the node by hand.
-        if why and (self.patience_left() or self._api().node().cordoned):
+        if why and (self.time_left() or self._api().node().cordoned):
             return why
         self._amend(record, Pause())
         return ""
@@ -139,9 +139,9 @@ def _role(pod: Pod) -> str:
 
 
 def _trouble(host: Host, pod: Pod) -> str:
-    assert pod.setback
-    said = kubelet.find(host).last_words(pod, pod.setback.container) if pod.setback.container else ""
-    return f"{_role(pod)}, pod {pod}, {pod.setback.text}" + (f', saying "{said}"' if said else "")
+    assert pod.problem
+    said = kubelet.find(host).last_words(pod, pod.problem.container) if pod.problem.container else ""
+    return f"{_role(pod)}, pod {pod}, {pod.problem.text}" + (f', saying "{said}"' if said else "")
 
 
 def _pods_gap(host: Host, api: "Api", record: Pause) -> str:
@@ -159,7 +159,7 @@ def _pods_gap(host: Host, api: "Api", record: Pause) -> str:
     drivers = [pod for pod in pods if pod.is_dra_driver and not pod.terminating]
     if not drivers:
         return "the node has no new pod of NVIDIA's DRA driver"
-    return next((_trouble(host, pod) for pod in drivers if pod.setback), "")
+    return next((_trouble(host, pod) for pod in drivers if pod.problem), "")
 
 
 def _devices_gap(host: Host, api: "Api", record: Pause) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from migd.consumers.protocol import Consumer, Finding, News
+from migd.consumers.protocol import ChangeSummary, Consumer, Finding
 from migd.consumers.slurm import doctor as slurm_doctor
 from migd.consumers.slurm import files as slurm_files
 from migd.consumers.slurm import gres, slurmd
@@ -119,36 +119,36 @@ class Slurm(Consumer):
     def prepare(self, impact: Impact, found: Inspection) -> None:
         self._stopped_slurmd = bool(found.stops) and self._record().is_open and not self._is_up()
 
-    def publish(self, news: News) -> None:
+    def publish(self, summary: ChangeSummary) -> None:
         record, gpus = self._record(), store.load(self._host, Seen).gpus
-        if not (self._lines_must_stay(news, record, gpus) and slurm_files.has_any_lines(self._host)):
-            self._write_lines(news, record, gpus)
+        if not (self._lines_must_stay(summary, record, gpus) and slurm_files.has_any_lines(self._host)):
+            self._write_lines(summary, record, gpus)
         if self._dynamic and record.gres:
             drained = bool(record.their_reason and record.unconfirmed)
             slurm_files.write_variables(self._host, record.gres, drained)
 
-    def _lines_must_stay(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> bool:
+    def _lines_must_stay(self, summary: ChangeSummary, record: SlurmRecord, gpus: gres.Gpus) -> bool:
         """Jobs hold positions among the lines, so dropping the lines of missing devices would hand others out twice."""
-        if news.gpu_outage:
+        if summary.gpu_outage:
             return True
-        if news.touched:
+        if summary.touched:
             return False
         if record.outage:
-            return not news.whole  # as when the driver is back, and the slices are not yet
+            return not summary.whole  # as when the driver is back, and the slices are not yet
         awaited = any(gpu.fault and not gpu.ignored for gpu in gpus)  # an ignored card is written off
-        return awaited or (news.waited and self._is_up())
+        return awaited or (summary.waited and self._is_up())
 
-    def _write_lines(self, news: News, record: SlurmRecord, gpus: gres.Gpus) -> None:
+    def _write_lines(self, summary: ChangeSummary, record: SlurmRecord, gpus: gres.Gpus) -> None:
         host, is_up = self._host, self._is_up() or self._stopped_slurmd
         if not gpus:
             raise MigdError("migd has recorded no GPUs")
-        if is_up and (news.touched or (self._settings.slurm_cores and not record.sockets)):
+        if is_up and (summary.touched or (self._settings.slurm_cores and not record.sockets)):
             with suppress(MigdError):  # the last chance to read a reason before slurmd's registration replaces it
                 Drain(host, self._controller(), record).look()
 
         detection = find_detection(self._machine)
         text, value = detection.lines(gpus, self._cores(gpus, record)), gres.summary(detection.counts(gpus))
-        if is_up and not news.touched and sum(gres.counts(gpus).values()) < sum(gres.parse(record.gres).values()):
+        if is_up and not summary.touched and sum(gres.counts(gpus).values()) < sum(gres.parse(record.gres).values()):
             # A card has left or been written off, and until slurmd reads the new lines it hands out what is not there.
             with suppress(MigdError):  # the return to service says that the controller is away
                 drain = Drain(host, self._controller(), record)
@@ -156,11 +156,11 @@ class Slurm(Consumer):
                     drain.begin(node, CHANGING)
         # With no record, as on a diskless node or after an upgrade, the controller may have anything.
         other_counts = record.gres != value
-        if news.touched or not slurm_files.has_lines(host, text):
+        if summary.touched or not slurm_files.has_lines(host, text):
             record.stale_slurmd = slurmd.find(host, self._machine.systemd).process if is_up else ""
             record.restarted_for = record.registered_by = ""
         # A boot into the same counts leaves the controller nothing to learn, so it is not even asked.
-        record.unconfirmed |= other_counts or bool(news.touched and is_up)
+        record.unconfirmed |= other_counts or bool(summary.touched and is_up)
         record.gres, record.detector = value, detection.version
         store.save(host, record)
 
@@ -180,17 +180,17 @@ class Slurm(Consumer):
         cores = {gpu.address: slurm_files.slurm_cores(self._host, gpu.address, declared) for gpu in gpus}
         return {address: value for address, value in cores.items() if value}
 
-    def follow_up(self, news: News, drained: bool) -> None:
+    def follow_up(self, summary: ChangeSummary, drained: bool) -> None:
         record = self._record()
-        if news.gpu_outage:
-            record.outage = news.gpu_outage
-        elif record.outage and news.whole:
+        if summary.gpu_outage:
+            record.outage = summary.gpu_outage
+        elif record.outage and summary.whole:
             record.outage, record.unconfirmed = "", True
         store.save(self._host, record)
-        if record.outage:  # even with no news of it, as the controller may have been away at the last try
+        if record.outage:  # even if this run has not met it, as the controller may have been away at the last try
             self._drain_for_outage(record)
         elif not drained:
-            self.undrain(news)
+            self.undrain(summary)
 
     def _drain_for_outage(self, record: SlurmRecord) -> None:
         takes_jobs = self._is_up() or slurmd.is_starting(self._machine.systemd)
@@ -206,7 +206,7 @@ class Slurm(Consumer):
             if takes_jobs:
                 raise NotReady(f"the Slurm node could not be drained: {error}") from None
 
-    def undrain(self, news: News) -> None:
+    def undrain(self, summary: ChangeSummary) -> None:
         record = self._record()
         if record.outage and self._settings.manages_slurm:
             return

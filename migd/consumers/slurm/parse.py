@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from migd.consumers.slurm import gres
 
-Line = dict[str, str]  # the Key=value pairs of one line of a conf, with the keys in lower case
+ConfLine = dict[str, str]  # the Key=value pairs of one line of a conf, with the keys in lower case
 
 SILENT = "Not responding"  # with ReturnToService=1, Slurm lets a node in again only if it has this very reason
 
@@ -96,7 +96,7 @@ def nodes_on(hostname: str, shown: str) -> list[str]:
     return [name for name, its_host in nodes if its_host == hostname]
 
 
-def parse_conf(text: str) -> list[Line]:
+def parse_conf(text: str) -> list[ConfLine]:
     """`Include FILE` comes as the pair include=FILE."""
     found = []
     for line in re.sub(r"(?m)(?<!\\)#.*", "", text).replace("\\\n", " ").split("\n"):
@@ -107,7 +107,7 @@ def parse_conf(text: str) -> list[Line]:
     return found
 
 
-def conf_setting(conf: Iterable[Line], key: str, name: str) -> str:
+def conf_setting(conf: Iterable[ConfLine], key: str, name: str) -> str:
     """The last value of a key among the lines for this node, or else among those for every node."""
     own = general = ""
     for line in conf:
@@ -118,9 +118,9 @@ def conf_setting(conf: Iterable[Line], key: str, name: str) -> str:
     return own or general
 
 
-def node_line(conf: Iterable[Line], name: str) -> Line | None:
+def node_line(conf: Iterable[ConfLine], name: str) -> ConfLine | None:
     """What slurm.conf declares for this node, with the defaults that precede its line."""
-    values: Line = {}
+    values: ConfLine = {}
     for line in conf:
         if line.get("nodename", "").upper() == "DEFAULT":
             values |= line
@@ -129,7 +129,7 @@ def node_line(conf: Iterable[Line], name: str) -> Line | None:
     return None
 
 
-def declared_topology(conf: Iterable[Line], name: str) -> Topology | None:
+def declared_topology(conf: Iterable[ConfLine], name: str) -> Topology | None:
     """None if slurm.conf has no line for this node, or one whose numbers Slurm would not take."""
     line = node_line(conf, name)
     try:
@@ -138,7 +138,7 @@ def declared_topology(conf: Iterable[Line], name: str) -> Topology | None:
         return None
 
 
-def _topology(line: Line) -> Topology:
+def _topology(line: ConfLine) -> Topology:
     cores, threads = int(line.get("corespersocket", 1)), int(line.get("threadspercore", 1))
     if "socketsperboard" in line:
         return Topology(int(line.get("boards", 1)) * int(line["socketsperboard"]), cores)

@@ -17,7 +17,7 @@ from migd.state.node import Seen
 from migd.system import log
 from migd.system.process import wait_until
 
-PATIENCE = 15.0  # for slurmd to start and register, which takes a second or two; after that the daemon asks again
+RESUME_TIMEOUT = 15.0  # for slurmd to start and register, which takes a second or two; after that the daemon asks again
 POLL = 0.1
 CLOCK_SLACK = 0.1  # a process's start is known only to the kernel's tick
 
@@ -29,7 +29,7 @@ class SlurmResume:
         self._machine, self._host, self._record = machine, machine.host, record
         self._dynamic = machine.settings.slurm is SlurmMode.DYNAMIC
         if slurmd.is_starting(machine.systemd):
-            wait_until(lambda: slurmd.running(machine.host), PATIENCE, POLL)
+            wait_until(lambda: slurmd.running(machine.host), RESUME_TIMEOUT, POLL)
         self._slurmd = slurmd.find(machine.host, machine.systemd)
         self._controller = Controller(machine.host, self._slurmd, machine.settings.hook_timeout)
         self._drain = Drain(machine.host, self._controller, record)
@@ -142,7 +142,7 @@ class SlurmResume:
             if self._slurmd.process == record.stale_slurmd:
                 self._restart_slurmd()
             # Until `look` has put an administrator's drain back, the node may be in service. Hence the short poll.
-            node = wait_until(self._drain.look, PATIENCE, POLL)
+            node = wait_until(self._drain.look, RESUME_TIMEOUT, POLL)
         if node and record.deleted:
             record.deleted, record.registered_by = False, self._slurmd.process
             store.save(self._host, record)
@@ -176,7 +176,7 @@ class SlurmResume:
         # A rejected slurmd may have the slurm.conf from before, so each new state of that file earns one restart.
         if self._slurmd.process == record.stale_slurmd or (node.rejected and self._situation() != record.restarted_for):
             self._restart_for(self._situation())
-        if found := wait_until(self._registered, PATIENCE, every=0.3):
+        if found := wait_until(self._registered, RESUME_TIMEOUT, every=0.3):
             return found
         if self._slurmd.process and self._situation() != record.restarted_for:
             self._restart_for(self._situation())  # if the clock was set since its start, that start is not recognised
@@ -204,5 +204,5 @@ class SlurmResume:
             raise NotReady(f"slurmd has no unit; restart it, so that it reads the lines for Gres={self._record.gres}")
         log.info(f"restarting {old.unit}")
         systemd.restart_if_running(old.unit)
-        wait_until(lambda: slurmd.find(host, systemd).process not in ("", old.process), PATIENCE, POLL)
+        wait_until(lambda: slurmd.find(host, systemd).process not in ("", old.process), RESUME_TIMEOUT, POLL)
         self._slurmd = slurmd.find(host, systemd)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import field
 from pathlib import Path
 
-from migd.consumers.slurm.parse import Line, parse_conf
+from migd.consumers.slurm.parse import ConfLine, parse_conf
 from migd.core.frozen import frozen
 from migd.system import files, procfs, trust
 from migd.system.host import SYSTEM_PATH, Host
@@ -90,7 +90,7 @@ class Slurmd:
             found["SLURM_CONF"] = self.conf(host)
         return {key: value for key, value in found.items() if value}
 
-    def read(self, host: Host, name: str) -> list[Line]:
+    def read(self, host: Host, name: str) -> list[ConfLine]:
         """The lines of slurm.conf, or of a file beside it, with what they include."""
         conf = self.conf(host)
         if not conf:
@@ -188,7 +188,7 @@ def _variables(assignments: Sequence[str]) -> dict[str, str]:
     return dict(assignment.split("=", 1) for assignment in assignments if "=" in assignment)
 
 
-def _read_conf(host: Host, path: str, depth: int = 0) -> list[Line]:
+def _read_conf(host: Host, path: str, depth: int = 0) -> list[ConfLine]:
     found = []
     # Any link will do here. slurmd follows it as root and runs what the file names, so its owner is root's equal.
     real = Path(os.path.realpath(host.path(path)))

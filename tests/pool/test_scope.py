@@ -1,0 +1,89 @@
+"""Root moves only the process that asked. tests/guests/test_pool.py has the scope itself, under real systemd."""
+
+import os
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from migd.core.errors import MigdError
+from migd.core.model import Gpu
+from migd.pool import scope
+from migd.pool.scope import Caller
+from migd.system import process
+from migd.system.bus import CallRefused
+
+REFUSAL = "has ended, or is no longer that user's"
+ANN = 1000
+JOB = SimpleNamespace(
+    scope="/user.slice/migd-job-1.scope", place=SimpleNamespace(profile="1g.5gb"), uid=ANN, grants={}, device_files=[]
+)
+
+
+class Asker:
+    """A real process, which the node's /proc shows as Ann's."""
+
+    def __init__(self, bench):
+        self.bench, self.process = bench, subprocess.Popen(["sleep", "3600"])
+        self.caller = Caller(ANN, self.process.pid, process.pidfd(self.process.pid))
+        self.show("status", f"Uid:\t{ANN}\t{ANN}\t{ANN}\t{ANN}\n")
+
+    def show(self, file, text):
+        self.bench.write(f"/proc/{self.process.pid}/{file}", text)
+
+    def hands_its_id_on(self):
+        """To another of Ann's processes, so that /proc looks as it did."""
+        self.process.kill()
+        self.process.wait()
+
+    def runs_sudo(self):
+        self.show("status", f"Uid:\t{ANN}\t0\t0\t0\n")
+
+
+@pytest.fixture
+def asker(node):
+    made = Asker(node())
+    yield made
+    made.hands_its_id_on()
+    os.close(made.caller.pidfd)
+
+
+def move_in(asker, at_each_start):
+    """Gives the ways in which systemd was asked to move a process, and the error if there was one."""
+    asked = []
+
+    def start_scope(name, properties):
+        asked.append("PIDs" if "PIDs" in properties else "PIDFDs")
+        at_each_start(asked[-1])
+        asker.show("cgroup", f"0::{JOB.scope}\n")
+
+    systemd = SimpleNamespace(start_scope=start_scope, units=lambda names: [SimpleNamespace(state="active")])
+    try:
+        scope.move_in(asker.bench.host, systemd, asker.caller, JOB, Gpu(0, "0000:07:00.0", minor=0), 0)
+    except MigdError as error:
+        return asked, str(error)
+    return asked, ""
+
+
+def test_the_process_that_asked_is_moved(asker):
+    assert move_in(asker, lambda way: None) == (["PIDFDs"], "")
+
+
+@pytest.mark.parametrize("change", [Asker.hands_its_id_on, Asker.runs_sudo])
+def test_a_process_that_is_no_longer_the_one_that_asked_is_not_moved(asker, change):
+    change(asker)
+    asked, error = move_in(asker, lambda way: None)
+    assert asked == [] and REFUSAL in error
+
+
+def test_an_older_systemd_is_not_given_an_id_that_has_been_handed_on(asker):
+    def refuse_pidfds(way):
+        asker.hands_its_id_on()
+        raise CallRefused("Cannot set property PIDFDs")
+
+    asked, error = move_in(asker, refuse_pidfds)
+    assert asked == ["PIDFDs"] and REFUSAL in error
+
+
+def test_no_job_begins_if_its_process_changes_during_the_move(asker):
+    assert REFUSAL in move_in(asker, lambda way: asker.runs_sudo())[1]

@@ -1,5 +1,6 @@
 """From a kubeconfig to a client of its API server. A file that is not one raises whatever its first misfit does."""
 
+import ctypes
 import json
 import os
 import ssl
@@ -16,15 +17,19 @@ from migd.core.errors import MigdError
 from migd.system import files, trust
 from migd.system.host import Host
 
+_MFD_CLOEXEC = 1
+
 
 def client(host: Host, path: Path, timeout: httpx.Timeout, exec_timeout: float) -> httpx.Client:
     document = yaml.safe_load(files.read(path))
+    if not document.get("current-context"):
+        raise MigdError("it has no current-context")
     context = _named(document, "context", document["current-context"])
     if not context.get("user"):
         raise MigdError("its context has no user")
     cluster, user = _named(document, "cluster", context["cluster"]), _named(document, "user", context["user"])
     if user.get("tokenFile"):
-        user = user | {"token": files.read(path.parent / user["tokenFile"]).decode().strip()}
+        user = user | {"token": files.read(path.parent / user["tokenFile"]).decode("utf-8-sig", "replace")}
     elif user.get("exec"):
         trust.require(path, "which names a program")
         user = user | _from_plugin(host, path.parent, user["exec"], exec_timeout)
@@ -52,8 +57,10 @@ def _named(document: Json, kind: str, name: str) -> Json:
 
 
 def _authorization(user: Json) -> dict[str, str]:
-    if user.get("token"):
-        return {"Authorization": f"Bearer {user['token']}"}
+    if token := str(user.get("token") or "").strip():
+        if not (token.isascii() and token.isprintable()):  # httpx would refuse it too, in an error that quotes it
+            raise MigdError("its token has a line break or a character that is not ASCII")
+        return {"Authorization": f"Bearer {token}"}
     if user.get("username") and user.get("password"):
         pair = f"{user['username']}:{user['password']}"
         return {"Authorization": f"Basic {b64encode(pair.encode()).decode()}"}
@@ -84,7 +91,10 @@ def _as_file(part: Json, field: str, folder: Path) -> Iterator[Path | None]:
     if not (data := part.get(f"{field}-data")):
         yield folder / part[field] if part.get(field) else None
         return
-    with open(os.memfd_create(field), "wb") as file:
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(field.encode(), _MFD_CLOEXEC)  # conda's `os` lacks it
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb") as file:
         file.write(b64decode(data))
         file.flush()
         yield Path(f"/proc/self/fd/{file.fileno()}")

@@ -200,6 +200,22 @@ def test_an_exec_plugin_is_asked_again_when_its_token_has_expired(joined, versio
     assert bench.lines("/asked") == ["eks get-token north"] * 2
 
 
+def test_credentials_that_are_turned_down_are_an_outage_which_may_pass(joined):
+    bench, cluster = joined()
+    cluster.tokens = {"rotated"}
+    with pytest.raises(ClusterOutage, match="answers 401"):
+        Api(bench.host, Settings()).node()
+
+
+@pytest.mark.parametrize("token", ["\ufeffsecret", "secret\nmore"])
+def test_a_token_with_a_stray_character_is_not_quoted(joined, token):
+    bench, cluster = joined()
+    cluster.write_kubeconfig(KUBEADM, token=token)
+    with pytest.raises(ClusterOutage, match="its token has") as caught:
+        Api(bench.host, Settings()).node()
+    assert "secret" not in str(caught.value)
+
+
 def test_an_exec_plugin_has_a_deadline(joined):
     bench, cluster = joined()
     bench.program("aws", "exec sleep 600")

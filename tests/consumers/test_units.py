@@ -409,3 +409,9 @@ def test_a_user_has_a_name_if_the_directory_answers_and_a_number_if_not(bench, m
     bench.program("getent", getent)
     bench.job(0, GOES)
     assert [each["user"] for each in change(bench, "--json").json["holders"]] == [user]
+
+
+def test_migd_stops_no_unit_that_would_take_migd_itself_down(bench):
+    bench.write("/proc/self/cgroup", f"0::/system.slice/{DCGM}\n")
+    assert "and migd with it" in change(bench).said
+    assert bench.unit_log() == [] and bench.changes() == []

@@ -70,3 +70,10 @@ def test_when_migd_leaves_the_files_become_everybodys_even_if_they_are_missing(s
     server.ok("pool", "--give-back")
     assert modes(files) == [0o444] * 2
     assert server.status()["gpus"][0]["unreadable"] is None
+
+
+def test_no_job_starts_if_the_driver_would_give_its_files_back_to_everybody(server, monkeypatch):
+    monkeypatch.setattr(grants, "_let_the_driver_modify", lambda *_: None)
+    result = server.migd("run", "40gb", "--", "echo", "started")
+    assert "does not read back as the user's alone" in result.said and result.out == ""
+    assert server.layout() == [{}]

@@ -1,4 +1,4 @@
-"""A user's look at the GPUs: it makes no busy slice free, and is never in the way of a reset."""
+"""A user's query of the GPUs: it makes no busy slice free, and is never in the way of a reset."""
 
 import os
 import signal
@@ -34,7 +34,7 @@ def uuid_at(bench, gpu, start):
 
 
 @pytest.mark.parametrize("fault", ["hang", "crash", "UNKNOWN"])
-def test_a_look_that_fails_gives_no_lease(lab, fault):
+def test_a_query_that_fails_gives_no_lease(lab, fault):
     lab.select("halves", "MIGD_DRIVER_TIMEOUT=0.2")
     lab.fault(fault, on="init", times=99)
     result = lab.migd("run", "20gb", "--", *SAY)
@@ -82,7 +82,7 @@ def test_while_a_change_waits_for_a_reset_a_user_does_not_open_the_gpus(lab, mon
     assert sessions(lab) == before
 
 
-def test_a_look_that_is_slow_to_start_gives_way_to_a_reset(lab):
+def test_a_query_that_is_slow_to_start_gives_way_to_a_reset(lab):
     lab.fault("hang", on="init")
     user = lab.start("run", "20gb", "--wait", "--", *SAY, env={"MIGD_DRIVER_TIMEOUT": "3600"})
     eventually(lab.struck)

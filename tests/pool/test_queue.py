@@ -192,5 +192,5 @@ def test_no_placement_is_shared_and_a_big_request_never_starves(seed):
         b"1 0 0 " + b"9" * 60,
     ],
 )
-def test_root_takes_nothing_but_a_size_a_patience_and_a_time(data):
+def test_root_takes_nothing_but_a_size_a_timeout_and_a_time(data):
     assert wire.parse_request(data) is None

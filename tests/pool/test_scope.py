@@ -1,4 +1,4 @@
-"""Root moves only the process that asked. tests/guests/test_pool.py has the scope itself, under real systemd."""
+"""Root moves only the process that asked, and sees it confined. tests/guests/test_pool.py has real systemd."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from migd.core.errors import MigdError
+from migd.core.errors import BadInput, MigdError
 from migd.core.model import Gpu
 from migd.pool import scope
 from migd.pool.scope import Caller
@@ -48,16 +48,16 @@ def asker(node):
     os.close(made.caller.pidfd)
 
 
-def move_in(asker, at_each_start):
+def move_in(asker, at_each_start, group=JOB.scope, state="active"):
     """Gives the ways in which systemd was asked to move a process, and the error if there was one."""
     asked = []
 
     def start_scope(name, properties):
         asked.append("PIDs" if "PIDs" in properties else "PIDFDs")
         at_each_start(asked[-1])
-        asker.show("cgroup", f"0::{JOB.scope}\n")
+        asker.show("cgroup", f"0::{group}\n")
 
-    systemd = SimpleNamespace(start_scope=start_scope, units=lambda names: [SimpleNamespace(state="active")])
+    systemd = SimpleNamespace(start_scope=start_scope, units=lambda names: [SimpleNamespace(state=state)])
     try:
         scope.move_in(asker.bench.host, systemd, asker.caller, JOB, Gpu(0, "0000:07:00.0", minor=0), 0)
     except MigdError as error:
@@ -87,3 +87,21 @@ def test_an_older_systemd_is_not_given_an_id_that_has_been_handed_on(asker):
 
 def test_no_job_begins_if_its_process_changes_during_the_move(asker):
     assert REFUSAL in move_in(asker, lambda way: asker.runs_sudo())[1]
+
+
+def test_no_job_begins_outside_its_scope_or_before_that_has_its_filter(asker, monkeypatch):
+    monkeypatch.setattr(scope, "MOVE_TIMEOUT", 0)
+    assert "did not move the job" in move_in(asker, lambda way: None, group="/user.slice/session-1.scope")[1]
+    assert "did not start" in move_in(asker, lambda way: None, state="failed")[1]
+
+
+@pytest.mark.parametrize("setting", [{"DevicePolicy": "closed"}, {"DeviceAllow": [["/dev/null", "rw"]]}])
+def test_a_new_job_is_no_way_out_of_a_device_filter(setting):
+    properties = {"DevicePolicy": "auto", "DeviceAllow": []}
+    systemd = SimpleNamespace(
+        units=lambda names: [SimpleNamespace(name=name) for name in names], get=lambda unit, key, kind: properties[key]
+    )
+    scope.require_no_filter(systemd, "/user.slice/session-1.scope")
+    properties |= setting
+    with pytest.raises(BadInput, match="device filter"):
+        scope.require_no_filter(systemd, "/user.slice/session-1.scope")

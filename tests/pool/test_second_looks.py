@@ -1,9 +1,11 @@
 """The service chooses from the records, with no lock. So its child looks again, with the lock and the driver."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
+from migd.core.errors import MigdError
 from migd.core.settings import Settings
 from migd.pool import jobs
 from migd.pool.scope import Caller
@@ -58,3 +60,22 @@ def test_a_job_that_was_still_starting_when_it_was_taken_for_ended_keeps_its_sli
     job = start_as_chosen()
     jobs.release_ended(server.host, Settings(), [job.name])
     assert records.jobs(server.host) == [job] and server.placements() == {0: "1g.5gb"}
+
+
+def test_no_slice_is_made_for_a_job_that_cannot_be_recorded(server, start_as_chosen):
+    server.host.path(records.Jobs.PATHS[0]).mkdir()
+    with pytest.raises(MigdError, match="cannot write"):
+        start_as_chosen()
+    assert server.placements() == {}
+
+
+@pytest.mark.parametrize("trouble", ["the call does nothing", "the GPU is lost"])
+def test_a_jobs_record_stays_until_its_slice_is_seen_to_be_gone(server, start_as_chosen, trouble):
+    job = start_as_chosen()
+    records.save_job(server.host, replace(job, process=""))
+    if trouble == "the call does nothing":
+        server.fault("ignore", on="destroy-gi")
+    else:
+        server.set(answers={"DeviceGetMigMode": "GPU_IS_LOST"})
+    jobs.release_ended(server.host, Settings(), [job.name])
+    assert server.placements() == {0: "1g.5gb"} and [bool(each.stuck) for each in records.jobs(server.host)] == [True]

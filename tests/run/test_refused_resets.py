@@ -40,3 +40,10 @@ def test_a_peer_that_the_change_is_not_about_is_not_reset(node):
     assert result.code == 1
     assert "NVLink peers" in result.said
     assert bench.placements(1) == BALANCED_AT
+
+
+def test_a_reset_that_only_claims_to_have_worked_leaves_the_mode_to_a_reboot(node):
+    bench = node(manual_reset=True)
+    bench.fault("ignore", on="reset", times=99)
+    result = bench.migd("switch", "all-balanced")
+    assert result.code == 4 and "the reset did not take effect" in result.said

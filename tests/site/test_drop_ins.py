@@ -180,3 +180,11 @@ def test_check_takes_a_conf_with_its_drop_ins_and_layouts(bench):
     assert bench.migd("check", *given, "--gpus", "a100-40gb").code == 2
     given.append(drop_in(bench, "node.conf", "MIGD_SELECTED_CONFIG=small"))
     assert "small: fits" in bench.ok("check", *given, "--gpus", "a100-40gb").said
+
+
+def test_a_switch_does_not_claim_a_selection_that_a_drop_in_has_taken_meanwhile(node):
+    bench = node()
+    bench.host.path("/etc/migd.conf.d").mkdir(parents=True, exist_ok=True)
+    bench.hooks(pre_apply_config="echo MIGD_SELECTED_CONFIG=all-7g >etc/migd.conf.d/node.conf")
+    result = bench.migd("switch", "all-1g")
+    assert result.code == 1 and "selects another label, and outranks" in result.said

@@ -248,7 +248,7 @@ def test_a_service_with_no_slice_is_held_back_when_other_units_are_started_with_
     lab.unit("monitor.service", state="inactive")
     with Machine(lab.host, Settings()) as machine, machine.locked():
         journal = Journal(lab.host)
-        journal.owe_units(["monitor.service"])
+        journal.owe_units([SLICE, CHAT, "monitor.service"])  # as a run leaves it that dies once the name has gone
         Units(machine, journal).start_owed()
     assert lab.active("monitor.service") and not lab.active(CHAT)
     lab.ok("switch", "lab")

@@ -70,7 +70,7 @@ class Cluster:
         self.dra_version = "v1"
         self.writes, self.events, self.requests = [], [], []
         self.user, self.tokens = f"system:node:{NODE}", {"secret"}
-        # "api", "kubelet", "plugin stays", "plugin is silent", "plugin crashes", "counts lag", "cut";
+        # "api", "kubelet", "plugin stays", "plugin is silent", "plugin crashes", "counts lag", "cut", "refused";
         # and "NAME stays" or "NAME crashes" for the pod of another DaemonSet
         self.faults = set()
         self.before_patch = lambda patch: None
@@ -372,7 +372,8 @@ class _Kubelet(socketserver.BaseRequestHandler):
                     connection.send_data(
                         1, len(message).to_bytes(5, "big") + (b"" if "cut" in cluster.faults else message)
                     )
-                    connection.send_headers(1, [("grpc-status", "0")], end_stream=True)
+                    status = "8" if "refused" in cluster.faults else "0"  # 8 is gRPC's RESOURCE_EXHAUSTED
+                    connection.send_headers(1, [("grpc-status", status)], end_stream=True)
             with suppress(BrokenPipeError):
                 self.request.sendall(connection.data_to_send())
 

@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from migd.consumers.slurm import slurmd
+from migd.core.errors import MigdError
 from migd.gpu import holders
 from migd.system import files, procfs
 from migd.system.host import Host
@@ -201,3 +202,9 @@ def test_a_program_gets_no_folder_on_its_path_that_others_could_write(node):
     bench.program("scontrol", 'echo "$PATH"')
     bench.write("/home/ann/bin/scontrol", "#!/bin/sh\necho planted\n").chmod(0o755)
     assert Host().ask(["scontrol"], 10, {"PATH": f"{theirs}::bin:{roots}", "ROOT": "/"}) == f"{roots}\n"
+
+
+def test_only_root_may_change_a_real_node(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: NOBODY)
+    with pytest.raises(MigdError, match="root is needed to change GPUs"):
+        Host().require_root("change GPUs")

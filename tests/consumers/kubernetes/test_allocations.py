@@ -160,11 +160,12 @@ def test_no_turns_everything_off(joined):
     assert cluster.requests == []
 
 
-def test_a_reply_of_kubelet_that_is_cut_short_is_not_a_shorter_list(joined):
+@pytest.mark.parametrize("fault", ["cut", "refused"])
+def test_a_reply_of_kubelet_that_is_not_whole_is_not_a_shorter_list(joined, fault):
     bench, cluster = joined()
     cluster.give("job", slice_at(bench, 0))
-    cluster.faults.add("cut")
-    with pytest.raises(ClusterOutage, match="cut short"):
+    cluster.faults.add(fault)
+    with pytest.raises(ClusterOutage, match={"cut": "cut short", "refused": "was refused"}[fault]):
         kubelet.find(bench.host).listing()
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from migd.consumers.kubernetes import consumer
 from migd.consumers.kubernetes.api import Api
 from migd.core.settings import Settings
 from tests.support.harness import SEVEN, THIRDS, entry
@@ -91,6 +92,16 @@ def test_the_pause_waits_for_a_bound_pod_to_be_admitted(joined):
     assert cluster.writes == ["cordon"]
     cluster.give("late", slice_at(bench, 0))
     assert (run.wait().code, bench.changes()) == (3, []) and cluster.serves()
+
+
+def test_a_bound_pod_that_is_never_admitted_does_not_lose_the_plugin(joined, monkeypatch):
+    monkeypatch.setattr(consumer, "ADMISSION_WAIT", 0.1)
+    bench, cluster = joined(MANAGED)
+    late = pod("late", phase="Pending", main={"resources": {"limits": {"nvidia.com/mig-2g.10gb": 1}}})
+    del late["status"]["startTime"]
+    cluster.add(late)
+    assert "not yet admitted" in bench.migd("switch", "all-1g.5gb").said
+    assert "pause" not in cluster.writes and bench.changes() == []
 
 
 def test_a_plain_plugin_is_restarted_after_a_change_and_no_other_pod_is(joined):

@@ -35,7 +35,7 @@ def status(context: Context) -> int:
     found = found or assess(context.host, os.environ)
     verdict = found.verdict
     found = replace(found, gpus=with_users(context.host, found, context.inputs.command_settings))
-    line = [
+    queue = [
         {"user": holders.user_name(context.host, waiter.uid), "wanted": waiter.wanted, "since": waiter.since}
         for waiter in pool.waiters(context.host)
     ]
@@ -55,7 +55,7 @@ def status(context: Context) -> int:
             "gpus": found.gpus,
             "absent": [{"address": gpu.address, "uuid": gpu.uuid, "ignored": gpu.ignored} for gpu in found.absent],
             "largest_free_gb": largest,
-            "waiting": line,
+            "waiting": queue,
             "ok": verdict.state.well,
         }
         output.emit(context.host, data)
@@ -63,7 +63,7 @@ def status(context: Context) -> int:
         _show(found)
         if not options.ready:
             _show_gpus(context.host, found, largest)
-            _show_line(line)
+            _show_queue(queue)
     return 0 if (verdict.ready if options.ready else verdict.state.well) else 1
 
 
@@ -146,10 +146,10 @@ def _kind(device: availability.Leasable) -> str:
     return device.slice.profile if device.slice else "whole GPU"
 
 
-def _show_line(line: Sequence[Mapping[str, Any]]) -> None:
-    if line:
+def _show_queue(queue: Sequence[Mapping[str, Any]]) -> None:
+    if queue:
         print()
-        rows = [(place, row["wanted"], output.moment(row["since"]), row["user"]) for place, row in enumerate(line, 1)]
+        rows = [(place, row["wanted"], output.moment(row["since"]), row["user"]) for place, row in enumerate(queue, 1)]
         output.table([("waiting", "for", "since", "user"), *rows])
 
 

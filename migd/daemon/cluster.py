@@ -170,7 +170,7 @@ def follow(host: Host, settings: Settings) -> NoReturn:
     for thread in threads:
         thread.start()
 
-    mirror, unheard = NodeStatusWriter(host, Api(host, settings), key, os.environ), set(watches)
+    writer, unheard = NodeStatusWriter(host, Api(host, settings), key, os.environ), set(watches)
     while all(thread.is_alive() for thread in threads):
         try:
             event = events.get(timeout=TICK)
@@ -178,10 +178,10 @@ def follow(host: Host, settings: Settings) -> NoReturn:
             pass
         else:
             unheard.discard(event.subject)
-            _take_in(host, settings, event, mirror)
+            _take_in(host, settings, event, writer)
         # Until the ConfigMap has been heard of, a label that it defines would be reported as unknown.
         if not unheard and events.empty():
-            mirror.update()
+            writer.update()
     raise MigdError("a watch of the cluster has ended unexpectedly")
 
 
@@ -203,7 +203,7 @@ def _watch(
         time.sleep(max(0.0, began + RECONNECT[min(failures, len(RECONNECT) - 1)] - time.monotonic()))
 
 
-def _take_in(host: Host, settings: Settings, event: WatchEvent, mirror: NodeStatusWriter) -> None:
+def _take_in(host: Host, settings: Settings, event: WatchEvent, writer: NodeStatusWriter) -> None:
     data, trouble = event.data, event.trouble
     if event.subject is Watched.NODE:
         # A Node that is deleted, to be registered again, has not lost its label on purpose.
@@ -213,7 +213,7 @@ def _take_in(host: Host, settings: Settings, event: WatchEvent, mirror: NodeStat
             store.save(host, stored_cluster.NodeLabel(settings.node_label, value, node.name))
         else:
             trouble = f"the node label {settings.node_label} is not followed: {trouble or 'the node is not registered'}"
-        mirror.see(node)
+        writer.see(node)
     elif trouble:
         trouble = f"the ConfigMap {settings.configmap} is not followed: {trouble}"
     else:

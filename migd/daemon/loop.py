@@ -42,7 +42,7 @@ BOOT_TIMEOUT = 5.0  # for a holder at boot, which is mostly some other unit's nv
 STALL = 180.0  # without progress, after which the boot goes on
 LAST_PASS_TIMEOUT = 60.0  # for the last pass, which only ends a drain and writes the metrics
 HEARTBEAT = 60.0
-PROBE_AGAIN = 30.0  # after a look that failed, to tell whether that lasts
+PROBE_AGAIN = 30.0  # after a probe that failed, to tell whether that lasts
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
 
 _LOG_LEVELS = {
@@ -157,7 +157,7 @@ class Daemon:
         last = self._last.verdict
         if last and last.is_watched:
             self._start(PassReason.DRIFT)
-        elif last and self._settings.metrics_file and self._driver:  # a look would load a driver that is not there
+        elif last and self._settings.metrics_file and self._driver:  # a probe would load a driver that is not there
             self._start(PassReason.METRICS)
 
     def _start(self, reason: PassReason) -> None:

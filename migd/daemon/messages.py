@@ -107,7 +107,7 @@ class PassResult:
 @frozen
 class StepTaken:
     text: str
-    shown: bool  # the steps of a mere look only show that the pass lives
+    shown: bool  # the steps of a mere probe only show that the pass lives
 
 
 @frozen

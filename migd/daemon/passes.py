@@ -1,4 +1,4 @@
-"""One pass of the daemon, in its child process. Most begin with a look, and make a run only if need be."""
+"""One pass of the daemon, in its child process. Most begin with a probe, and make a run only if need be."""
 
 from collections.abc import Callable
 from dataclasses import replace

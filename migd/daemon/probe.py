@@ -187,7 +187,7 @@ class Prober:
         return self._conclude(self._with_follow_up(Outcome(self._goal, (gone,) if self._selection.label else ())))
 
     def _with_follow_up(self, outcome: Outcome) -> Outcome:
-        """An outage that a look finds must keep jobs away as one that a run finds does."""
+        """An outage that a probe finds must keep jobs away as one that a run finds does."""
         if not outcome.gpu_outage or self._goal.request.booting:
             return outcome
         return outcome.adding(drain.leave(self._machine, outcome))

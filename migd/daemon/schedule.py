@@ -8,7 +8,7 @@ from migd.gpu import holders
 from migd.system import sysfs
 from migd.system.host import Host
 
-PROBE = 3.0  # between looks at a busy GPU
+PROBE = 3.0  # between probes of a busy GPU
 BOOT_PROBE = 1.0  # the same while the boot waits
 UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
 OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach

@@ -18,7 +18,7 @@ WHOLE_GPU = -1  # as a mask of memory slices
 
 @dataclass(eq=False)
 class QueueEntry:
-    """One request in the line."""
+    """One request in the queue."""
 
     uid: int
     request: SliceRequest
@@ -45,7 +45,7 @@ class PoolSnapshot:
     settings: Settings
     closed: Collection[str] = ()  # GPUs that a change is about, or waits for
     obstacles: Sequence[Obstacle] = ()
-    # A long line asks for few sizes, so each is worked out once.
+    # A long queue asks for few sizes, so each is worked out once.
     _suiting: dict[float | Name, list[Choice]] = field(default_factory=dict)
     _fitting: dict[float | Name, list[Choice]] = field(default_factory=dict)
 

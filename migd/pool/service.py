@@ -1,4 +1,4 @@
-"""migd-pool.service: one loop that keeps the line. It never waits for a user or for the driver.
+"""migd-pool.service: one loop that keeps the queue. It never waits for a user or for the driver.
 
 Whatever takes the lock, the driver or the bus is done by a child, one at a time.
 """
@@ -292,9 +292,9 @@ class Service:
     def _publish_queue(self) -> None:
         told = [(client, entry) for client, entry in self._waiting() if client.told]
         waiters = [Waiter(entry.uid, entry.request.word, client.since) for client, entry in told]
-        line = StoredQueue(waiters, process.own_identity()) if waiters else StoredQueue()
-        if line != self._shown and store.save(self._host, line):
-            self._shown = line
+        stored = StoredQueue(waiters, process.own_identity()) if waiters else StoredQueue()
+        if stored != self._shown and store.save(self._host, stored):
+            self._shown = stored
             write_metrics_again(self._host, self._watcher.settings())
 
 

@@ -1,4 +1,4 @@
-"""The records of the pool: which GPUs it has, their room, its jobs and its line. Anybody may read them."""
+"""The records of the pool: which GPUs it has, their room, its jobs and its queue. Anybody may read them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -88,7 +88,7 @@ class Waiter:
 class StoredQueue(Record):
     PATHS = (f"{RUNTIME}/pool-line.json",)
     waiters: list[Waiter] = field(default_factory=list)
-    process: str = ""  # the service, with which the line ends
+    process: str = ""  # the service, with which the queue ends
 
 
 def exists(host: Host) -> bool:
@@ -140,8 +140,8 @@ def save_job(host: Host, job: Job, is_over: bool = False) -> None:
 
 
 def waiters(host: Host) -> list[Waiter]:
-    line = store.load(host, StoredQueue)
-    return line.waiters if process.alive(line.process) else []
+    queue = store.load(host, StoredQueue)
+    return queue.waiters if process.alive(queue.process) else []
 
 
 def set_apart(host: Host, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:

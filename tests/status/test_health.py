@@ -1,4 +1,4 @@
-"""A node shows as well only if it is: in the metrics, in `systemctl status`, in `migd status`, and in `list` and `check`."""
+"""A node shows as well only if it is: in the metrics, in `systemctl status`, and in `status`, `list` and `check`."""
 
 import errno
 import os

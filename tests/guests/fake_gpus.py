@@ -26,6 +26,15 @@ GPU_MAJOR, CAPS_MAJOR, OTHER_MAJOR = 195, 120, 121  # the last two are set aside
 class Cuda:
     """Each call works if the control device and the two files of a slice can be read, as NVIDIA's guide has it."""
 
+    def cuDevicePrimaryCtxRetain(self, *_):
+        """Only root can tell the simulator of its job."""
+        if os.geteuid() == 0:
+            sys.path.insert(0, "/opt/fake")
+            from migd.sim.node import Node
+
+            add_job(Node(ROOT), os.environ["CUDA_VISIBLE_DEVICES"])
+        return self.cuInit()
+
     def __getattr__(self, name):
         own = [path for path in Path("/dev/nvidia-caps").iterdir() if path.stat().st_mode & 0o777 == 0o400]
         return lambda *_: 0 if all(os.access(path, os.R_OK) for path in ["/dev/nvidiactl", *own]) else 100
@@ -49,10 +58,11 @@ class Timed:
 
 
 def load_simulator():
+    """That of the installed migd, so that an earlier release gets the forgiving driver on which it works."""
     from migd.sim.libnvml import Library
     from migd.sim.node import Node
 
-    return Library(Node(ROOT, Path("/dev") if DEVICES.exists() else None))
+    return Library(Node(ROOT, Path("/dev")) if DEVICES.exists() else Node(ROOT))
 
 
 def replace_library():
@@ -116,6 +126,17 @@ def attach(node, gpu=None, start=None):
             instance = next((each for each in card["instances"] if str(each["start"]) == start), None)
             ids = {"instance": instance and instance["id"], "compute": instance and 0}
             card["jobs"].append({"process": process.identity(os.getpid()), **ids})
+
+
+def add_job(node, uuid):
+    from migd.system import process
+
+    with node.edit() as state:
+        for card in state["cards"]:
+            for instance in card["instances"]:
+                for compute in (each for each in instance["computes"] if each["uuid"] == uuid):
+                    ids = {"instance": instance["id"], "compute": compute["id"]}
+                    card["jobs"].append({"process": process.identity(os.getpid()), **ids})
 
 
 def hold(node, *what):

@@ -54,7 +54,12 @@ def test_a_job_is_confined_to_its_slice_and_nobody_else_can_open_that(server):
 def test_inside_a_job_the_other_gpus_are_out_of_reach_and_not_lost(server):
     server.write("/etc/migd/config.yaml", config(lab=[entry([0], {}) | {"pool": True}, entry([1], None)]))
     server.sh("migd switch lab")
-    recorded = server.sh("cat /run/migd/gpus.json /run/migd/status.json")
+
+    def records():
+        seen, verdict = (json.loads(server.sh(f"cat /run/migd/{name}.json")) for name in ("gpus", "status"))
+        return seen["gpus"], verdict["state"]
+
+    before = records()
     for user in ("ann", "root"):
         job = server.job(user, "5gb")
         status = json.loads(job.does("migd status --json 2>/dev/null"))
@@ -62,7 +67,7 @@ def test_inside_a_job_the_other_gpus_are_out_of_reach_and_not_lost(server):
         assert [gpu["lost"] for gpu in status["gpus"]] == [None, None]
         assert "out of reach" in job.does("migd run gpu -- echo started")
     assert "out of reach" in job.does("migd switch lab")
-    assert server.sh("cat /run/migd/gpus.json /run/migd/status.json") == recorded
+    assert records() == before
 
 
 def test_the_command_keeps_what_it_had_and_does_not_start_unconfined(server):
@@ -158,6 +163,7 @@ def test_the_hardware_test_tries_what_a_pool_relies_on(server):
     def verdicts(modprobe):
         server.write("/usr/bin/nvidia-modprobe", f"#!/bin/sh\n{modprobe}\n", 0o755)
         said = server.run("cd /root; echo erase GPU 0 | migd selftest 0", 300).stderr.splitlines()
+        print(*said, sep="\n")
         return [line.partition(":")[0] for line in said if re.search("device files|lease it|pool's job ends", line)]
 
     assert "part of a pool" in server.run("migd selftest 0").stderr

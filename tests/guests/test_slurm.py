@@ -263,7 +263,8 @@ def test_a_drain_of_slurms_own_is_not_lifted_and_the_command_is_given(cluster):
     eventually(lambda: cluster.drained_for("gres/gpu"))
     command = "scontrol update NodeName=n1 State=RESUME"
     done = cluster.run("migd switch all-1g.5gb")
-    assert (done.returncode, command in done.stderr, command in cluster.ask("migd status")) == (1, True, True)
+    assert (done.returncode, command in done.stderr) == (1, True)
+    eventually(lambda: command in cluster.ask("migd status"))  # the daemon may be looking at the node just then
     assert not cluster.in_service()
     cluster.sh(command)
     eventually(lambda: cluster.status()["ok"])

@@ -30,7 +30,8 @@ def named(index, layout, **names):
 
 
 def served(bench, **labels):
-    """The daemon keeps the first label."""
+    """The daemon keeps the first label. Each of its tries closes a GPU for a moment, which a lease has to outlast."""
+    pick.CHANGE_GRACE = 60  # `no_grace` puts it back
     bench.labels(**labels)
     bench.ok("switch", next(iter(labels)))
     bench.daemon().ready()

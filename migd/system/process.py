@@ -124,10 +124,15 @@ def _rename(name: str) -> None:
 
 
 def pidfd(pid: int) -> int:
-    """As `os.pidfd_open`, which conda's builds of Python lack. It raises OSError before Linux 5.3."""
+    """As `os.pidfd_open`. It raises OSError before Linux 5.3."""
+    return descriptor_from_libc("syscall", _SYS_PIDFD_OPEN, pid, 0)
+
+
+def descriptor_from_libc(function: str, *args: int | bytes) -> int:
+    """For the calls that `os` lacks in conda's builds of Python."""
     import ctypes
 
-    descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    descriptor: int = getattr(ctypes.CDLL(None, use_errno=True), function)(*args)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

@@ -1,6 +1,5 @@
 """From a kubeconfig to a client of its API server. A file that is not one raises whatever its first misfit does."""
 
-import ctypes
 import json
 import os
 import ssl
@@ -14,7 +13,7 @@ import yaml
 
 from migd.consumers.kubernetes.objects import Json
 from migd.core.errors import MigdError
-from migd.system import files, trust
+from migd.system import files, process, trust
 from migd.system.host import Host
 
 _MFD_CLOEXEC = 1
@@ -91,9 +90,7 @@ def _as_file(part: Json, field: str, folder: Path) -> Iterator[Path | None]:
     if not (data := part.get(f"{field}-data")):
         yield folder / part[field] if part.get(field) else None
         return
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(field.encode(), _MFD_CLOEXEC)  # conda's `os` lacks it
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    descriptor = process.descriptor_from_libc("memfd_create", field.encode(), _MFD_CLOEXEC)
     with open(descriptor, "wb") as file:
         file.write(b64decode(data))
         file.flush()

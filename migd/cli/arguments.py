@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from migd import __version__
-from migd.core import settings
+from migd.core import settings, times
 from migd.core.errors import BadInput, nearest, quote
 
 WAIT_DEFAULT = 3600.0
@@ -52,6 +52,7 @@ GPUS = Flag("--gpus", "answer for this hardware, such as 8xh100-80gb; or: here",
 JSON = Flag("--json", "print JSON")
 WAIT = Flag("--wait", "wait for busy GPUs, at most this long, such as 90, 30s or 5m (default 1h)", "TIME")
 DRY_RUN = Flag("--dry-run", "draw what it would change, as `migd plan` does, and change nothing")
+TRIAL = Flag("--trial", "save the change only if the services stay up this long, such as 5m; else go back", "TIME")
 ROLLING = Flag("--rolling", "change the free GPUs now, even if others are busy")
 
 COMMANDS = {
@@ -99,14 +100,14 @@ COMMANDS = {
         "change:switch",
         "apply a label and keep it across reboots",
         "migd switch all-balanced --wait",
-        (ROLLING, WAIT, JSON),
+        (TRIAL, ROLLING, WAIT, JSON),
         {"dest": "label", "metavar": "LABEL"},
     ),
     "set": Command(
         "change:set_gpus",
         "change some GPUs, and keep that across reboots",
         "migd set 1 4g.40gb,2g.20gb,19",
-        (DRY_RUN, WAIT, JSON),
+        (DRY_RUN, TRIAL, WAIT, JSON),
         {"dest": "devices", "metavar": "GPUS", "help": "indexes, ranges such as 4-7, PCI addresses, UUIDs, or all"},
         {
             "dest": "profiles",
@@ -121,6 +122,13 @@ COMMANDS = {
         "go back to how things were before the last change",
         "migd undo --dry-run",
         (DRY_RUN, WAIT, JSON),
+    ),
+    "forget": Command(
+        "forget:forget",
+        "write off a card that has left the node",
+        "migd forget 0000:3b:00.0",
+        (JSON,),
+        {"dest": "card", "metavar": "CARD", "help": "its PCI address or UUID, as `migd status` shows them"},
     ),
     "history": Command("history:history", "list each change, and who made it", "migd history --json", (JSON,)),
     "apply": Command(
@@ -247,7 +255,7 @@ GROUPS = {
     "start here": ("status", "list", "switch", "run"),
     "change the layout": ("plan", "set", "undo", "history"),
     "write a layout": ("suggest", "check", "export", "generate-config"),
-    "set up a node, or find a fault": ("doctor", "selftest", "import"),
+    "set up a node, or find a fault": ("doctor", "forget", "selftest", "import"),
     "in scripts, as with nvidia-mig-parted": ("apply", "assert", "checkpoint", "restore"),
     "for systemd": ("daemon", "pool", "refresh-cdi"),
 }
@@ -380,7 +388,7 @@ def _operand_follows_wait(words: list[str], flag_at: int, parser: argparse.Argum
 
 def _is_a_time(word: str) -> bool:
     try:
-        settings.seconds(word)
+        times.seconds(word)
     except ValueError:
         return False
     return True
@@ -409,14 +417,14 @@ def _gpus_and_profiles(operands: list[str]) -> tuple[str, str]:
 def _bare_words(argv: list[str]) -> list[str]:
     """The command and its operands, as far as that matters for `--wait`. Its own time is among them."""
     pairs = zip(["", *argv], argv, strict=False)
-    return [word for before, word in pairs if word[:1] != "-" and before not in ("--simulate", "--time")]
+    return [word for before, word in pairs if word[:1] != "-" and before not in ("--simulate", "--time", "--trial")]
 
 
 def _time(text: str) -> float | str:
     if text == _NO_TIME:
         return text
     try:
-        return settings.seconds(text)
+        return times.seconds(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}, not {quote(text)}") from None
 

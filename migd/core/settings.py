@@ -10,6 +10,7 @@ from migd.core.entries import Device, parse_devices
 from migd.core.errors import Trouble
 from migd.core.frozen import frozen
 from migd.core.sizes import parse_size
+from migd.core.times import seconds
 
 CONF = "/etc/migd.conf"
 DROP_INS = "/etc/migd.conf.d"
@@ -35,9 +36,7 @@ KUBELET_UNITS = tuple(
 SCHEDULER_UNITS = ("slurmd.service", *KUBELET_UNITS, "docker.service", "containerd.service", "crio.service")
 _DCGM = "nvidia-dcgm dcgm cuda-dcgm nvidia-dcgm-exporter dcgm-exporter"
 _NVSM = "nvsm nvsm-core nvsm-mqtt nvsm-api-gateway nvsm-notifier"
-_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(s|m|min|h|d|)")
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-_SECONDS_IN = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _UNIT_KINDS = (".service", ".socket", ".timer", ".path", ".target")
 
 
@@ -45,18 +44,6 @@ def boolean(text: str) -> bool:
     if text.lower() not in ("yes", "true", "t", "on", "1", "no", "false", "f", "off", "0"):
         raise ValueError("must be yes or no")
     return text.lower() in ("yes", "true", "t", "on", "1")
-
-
-def spell_seconds(time: float) -> str:
-    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("m", 60)) if not time % pair[1]), ("s", 1))
-    return f"{time / length:g}{unit}"
-
-
-def seconds(text: str) -> float:
-    match = _DURATION.fullmatch(text.lower())
-    if not match:
-        raise ValueError("must be a number of seconds, or a time such as 30s, 5m or 2h")
-    return float(match[1]) * _SECONDS_IN[match[2]]
 
 
 def _deadline(text: str) -> float:

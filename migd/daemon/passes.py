@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from migd.consumers import units
 from migd.core.errors import Interrupted, MigdError, NotReady
+from migd.daemon.gate import revive_gate
 from migd.daemon.messages import Message, PassReason, PassRequest, PassResult, Settled, StepTaken, retry_after
 from migd.daemon.probe import Prober
 from migd.gpu import holders
@@ -12,7 +13,6 @@ from migd.gpu.machine import Machine
 from migd.run import drain
 from migd.run.goal import Goal, read_inputs, resolve
 from migd.run.outcome import Outcome, facts_after_a_run
-from migd.run.reboot import revive_gate
 from migd.run.record import record_verdict
 from migd.run.steps import Report, carry_out
 from migd.state import drain as stored_drain

@@ -8,7 +8,8 @@ from migd.core.errors import BadInput, Busy, MigdError
 from migd.core.frozen import frozen
 from migd.core.pool import Place, PoolGpu, choices
 from migd.core.profiles import Name
-from migd.core.settings import Settings, spell_seconds
+from migd.core.settings import Settings
+from migd.core.times import spell_seconds
 from migd.pool.wire import SliceRequest
 from migd.state.pool import Job
 

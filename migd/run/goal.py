@@ -66,7 +66,7 @@ class Request:
     waits: bool = False  # the caller tries again if a GPU is busy, so the drain should stay
     debug: bool = False
     rolling: bool = False  # as the flag gave it; the setting may ask for it too
-    command: str = ""  # these two are for the history
+    command: str = ""  # for the history: the command, or why the daemon makes this pass
     user: str = ""
 
     label: str = ""

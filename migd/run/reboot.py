@@ -1,4 +1,4 @@
-"""The daemon's dealings with the boot: the one reboot it may ask for, and migd-ready.service."""
+"""The one reboot that the daemon may ask for."""
 
 from migd.core.errors import MigdError, ModePending
 from migd.gpu import holders
@@ -7,9 +7,8 @@ from migd.run.outcome import Outcome
 from migd.state import store
 from migd.state.node import RebootGuard
 from migd.system import log, procfs
-from migd.system.systemd import Systemd
+from migd.system.systemd import DAEMON, Systemd
 
-UNIT, GATE = "migd.service", "migd-ready.service"
 MOST_REBOOTS = 3  # without a success between, in case the wanted state differs at every boot
 
 
@@ -43,17 +42,8 @@ def reboot_once(machine: Machine, outcome: Outcome) -> bool:
 def _early_in_boot(systemd: Systemd) -> bool:
     if systemd.system_state() not in ("initializing", "starting"):
         return False
-    own = systemd.units([UNIT])[0]
+    own = systemd.units([DAEMON])[0]
     # After a crash and restart of migd, the units ordered after it are no longer held.
     if systemd.get(own, "NRestarts", "Service"):
         return False
     return not any(unit.running for unit in systemd.units(systemd.get(own, "Before")))
-
-
-def revive_gate(machine: Machine) -> None:
-    """Run migd-ready.service again if it failed, now that it would succeed. It brings up the services that it held."""
-    try:
-        if machine.systemd and any(unit.state == "failed" for unit in machine.systemd.units([GATE])):
-            machine.systemd.start_with_its_wants(GATE)
-    except MigdError as error:
-        log.warning(f"cannot check {GATE}: {error}")

@@ -59,6 +59,14 @@ class Systemd:
         """Only of those that systemd has loaded."""
         return _units(self._bus.call(*_MANAGER, "ListUnitsByPatterns", "asas", [], [pattern]))
 
+    def expand(self, names: Iterable[str]) -> list[str]:
+        """With the loaded units that a pattern matches in its place, as systemctl has it."""
+        found: list[str] = []
+        for name in names:
+            is_pattern = any(char in name for char in "*?[")
+            found += sorted(unit.name for unit in self.matching(name)) if is_pattern else [name]
+        return found
+
     def get(self, unit: Unit, name: str, interface: str = "Unit") -> Any:
         return self._property(unit.path, f"{_SYSTEMD}.{interface}", name)
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from migd.consumers import units
-from migd.daemon import loop, schedule
+from migd.daemon import loop, schedule, signs
 from migd.gpu import driver, holders, nvml, reader, worker
 from migd.run import wait
 from migd.sim import rules
@@ -67,3 +67,4 @@ def quick(monkeypatch):
     }.items():
         monkeypatch.setattr(schedule, name, value)
     monkeypatch.setattr(wait, "POLL", 0.1)
+    monkeypatch.setattr(signs, "POLL", 3600)  # or a slow test would get a look that a quick one does not

@@ -40,7 +40,7 @@ def apply(context: Context) -> int:
         raise BadInput("--driverless can only set the mode, so it needs --mode-only")
     context.host.require_root("change GPUs")
     with context.machine() as machine:
-        goal = context.goal(replace(request, command="apply", user=_user()))
+        goal = context.goal(replace(request, command="apply", user=user_name()))
         if options.driverless:
             from migd.run import driverless
 
@@ -148,12 +148,12 @@ def _warn_of_what_the_daemon_overrules(context: Context, machine: Machine) -> No
 def _run(context: Context, machine: Machine, request: Request) -> Outcome:
     options = context.options
     request = replace(request, owner=process.own_identity(), waits=options.wait is not None, debug=bool(options.debug))
-    request = replace(request, command=options.command, user=_user())
+    request = replace(request, command=options.command, user=user_name())
     process.defer_stop_signals()
     return run_when_free(machine, request, options.wait or 0)
 
 
-def _user() -> str:
+def user_name() -> str:
     """For the history. The environment tells it, since a look-up in a directory service could hang."""
     own = "root" if os.getuid() == 0 else os.environ.get("LOGNAME") or f"uid {os.getuid()}"
     return printable(os.environ.get("SUDO_USER") or os.environ.get("DOAS_USER") or own)[:64]

@@ -5,7 +5,7 @@ from datetime import datetime
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core.model import name_gpus, summarise
-from migd.run.history import recorded_changes
+from migd.run.history import FORGOTTEN, recorded_changes
 from migd.run.outcome import Ending
 from migd.state import history as stored_history
 from migd.system import log
@@ -33,6 +33,9 @@ def _show(change: stored_history.HistoryLine) -> None:
     output.say(change.who, "  by: ")
     groups: dict[str, list[int]] = {}
     for gpu in change.gpus:
+        if gpu.ending == FORGOTTEN:
+            output.say(f"the GPU at {gpu.address} ({gpu.uuid or 'UUID unknown'}) was written off", "  ")
+            continue
         remark = "" if gpu.ending == Ending.CHANGED.value else f" ({gpu.ending})"
         groups.setdefault(f"{_layout(gpu.before)} -> {_layout(gpu.after)}{remark}", []).append(gpu.index)
     for text, indexes in groups.items():

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from migd.cli import output
@@ -17,7 +16,7 @@ from migd.gpu import holders
 from migd.site.inputs import config_paths
 from migd.slices import availability
 from migd.state import pool
-from migd.status.assess import Status, assess, with_users
+from migd.status.report import Status, assess
 from migd.system import process
 from migd.system.host import Host
 
@@ -34,7 +33,6 @@ def status(context: Context) -> int:
     found = process.wait_until(settled, options.wait, POLL) if options.wait else None
     found = found or assess(context.host, os.environ)
     verdict = found.verdict
-    found = replace(found, gpus=with_users(context.host, found, context.inputs.command_settings))
     queue = [
         {"user": holders.user_name(context.host, waiter.uid), "wanted": waiter.wanted, "since": waiter.since}
         for waiter in pool.waiters(context.host)
@@ -48,10 +46,14 @@ def status(context: Context) -> int:
             "daemon": found.daemon,
             "state": verdict.state.value,
             "reason": verdict.reason,
+            "conditions": [
+                {"kind": each.kind.value, "text": each.text, "remedy": each.remedy, "since": each.since}
+                for each in verdict.conditions
+            ],
             "ready": verdict.ready,
             "live": found.live,
             "notes": found.notes,
-            "holders": verdict.holders,
+            "holders": verdict.layout.holders,
             "gpus": found.gpus,
             "absent": [{"address": gpu.address, "uuid": gpu.uuid, "ignored": gpu.ignored} for gpu in found.absent],
             "largest_free_gb": largest,
@@ -74,7 +76,10 @@ def _show(found: Status) -> None:
     if state is not State.UNSELECTED:
         colour = "green" if state.well else "yellow" if state.passing else "red"
         print(f"State:    {output.paint(state.value.replace('-', ' '), colour)}")
-    if found.verdict.reason:
+    for condition in found.verdict.conditions:
+        output.say(condition.text, "Why:      ")
+        output.say(condition.remedy, "Remedy:   ")
+    if state is State.NO_GPU:
         output.say(found.verdict.reason, "Why:      ")
     output.say("running" if found.daemon else "not running", "Daemon:   ")
     for note in found.notes:

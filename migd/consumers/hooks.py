@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from migd.consumers.protocol import ChangeSummary, Consumer
 from migd.core.blockers import Allocation, Impact, Inspection
-from migd.core.errors import MigdError, quote
+from migd.core.errors import HookFailed, MigdError, quote
 from migd.core.settings import unit_names
 from migd.formats.hooks import Hook, HookPoint, Hooks
 from migd.gpu.machine import Machine
@@ -73,7 +73,7 @@ class SiteHooks(Consumer):
                     raise
                 errors.append(str(error))
         if errors:
-            raise MigdError("\n".join(errors))
+            raise HookFailed("\n".join(errors))
         return output
 
 
@@ -141,11 +141,11 @@ def run_hook(point: HookPoint, hook: Hook, variables: Mapping[str, str], timeout
             hear=lambda number, piece: (output if number == programs.OUTPUT else errors).feed(piece),
         )
     except (OSError, ValueError) as error:
-        raise MigdError(f"{title} cannot run: {error}") from None
+        raise HookFailed(f"{title} cannot run: {error}") from None
     if status is None:
         process.check_stop()
-        raise MigdError(f"{title} timed out after {timeout:g} s (MIGD_HOOK_TIMEOUT)")
+        raise HookFailed(f"{title} timed out after {timeout:g} s (MIGD_HOOK_TIMEOUT)")
     if status:
         last = (errors.lines or output.lines)[-1:]
-        raise MigdError(": ".join([f"{title} failed with status {status}", *(line[:300] for line in last)]))
+        raise HookFailed(": ".join([f"{title} failed with status {status}", *(line[:300] for line in last)]))
     return output.lines

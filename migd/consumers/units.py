@@ -1,10 +1,11 @@
 """systemd units, and the one kernel module, that have to be out of the way during a change."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
-from migd.consumers import unitgraph
+from migd.consumers import unitgraph, unitwatch
 from migd.consumers.protocol import Consumer
 from migd.core import blockers
 from migd.core.blockers import Impact, Inspection, Stop, StopCause
@@ -15,11 +16,11 @@ from migd.gpu import holders
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
 from migd.state import names as stored_names
-from migd.state import store
-from migd.state.journal import Down, Journal, JournalRecord
+from migd.state import units as stored_units
+from migd.state.journal import Journal
+from migd.state.units import AwaitedUnit, AwaitedUnits, Stage
 from migd.system import log, process, sysfs
 from migd.system.bus import CallRefused
-from migd.system.host import Host
 from migd.system.systemd import Systemd, Unit
 
 POLL = 0.05
@@ -32,16 +33,16 @@ class Units(Consumer):
     def __init__(self, machine: Machine, journal: Journal) -> None:
         self._machine, self.journal = machine, journal
         self.stopped: list[str] = []
-        self._starting: list[str] = []
+        self.started: list[str] = []  # or restarted
         self._stop_deadline: float | None = None
-        self._newly_refused: list[str] = []
+        self._newly_down: list[str] = []
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         """It comes last, since the other consumers may ask for units too."""
         settings = self._machine.settings
         if not self._machine.systemd:
             return replace(found, stop_units=(), restart_units=())
-        restart = (*settings.restart_units, *found.restart_units)
+        restart = tuple(self._machine.systemd.expand([*settings.restart_units, *found.restart_units]))
         found = replace(found, restart_units=restart, bounced=self.going_down(restart))
         if impact.second_look:
             return found
@@ -70,7 +71,8 @@ class Units(Consumer):
             self._machine.report(f"unloading {DRM}")
             self._tool("rmmod", DRM)
             yield
-        stops = self.going_down([PERSISTENCED]) if PERSISTENCED in settings.reset_stop_units else ()
+        is_listed = any(fnmatchcase(PERSISTENCED, pattern) for pattern in settings.reset_stop_units)
+        stops = self.going_down([PERSISTENCED]) if is_listed else ()
         harmful = [
             unit
             for unit in stops
@@ -100,23 +102,37 @@ class Units(Consumer):
         for error in errors:
             log.warning(str(error))
 
+    def owe_the_failed(self) -> None:
+        """Before a change of the GPUs, which may well bring back what a unit failed for want of."""
+        if failed := self._awaited().at(Stage.FAILED):
+            self.journal.owe_units(failed)
+
     def let_go(self) -> None:
         """On a reload, of the units that were down before it and could not be started even now."""
-        down = store.load(self._machine.host, Down)
-        store.save(self._machine.host, down.without(set(down.names) - set(self._newly_refused)))
+        if stored_units.load(self._machine.host).at(Stage.REFUSED, Stage.FAILED):
+            with stored_units.editing(self._machine.host) as record:
+                for name in set(record.at(Stage.REFUSED, Stage.FAILED)) - {*self._newly_down, *self.started}:
+                    del record.units[name]
+                for name in set(record.at(Stage.FAILED)) & set(self.started):
+                    record.units[name] = AwaitedUnit(Stage.STARTED, started=record.units[name].started)
 
     def confirm(self) -> None:
+        """A unit that fails any later is a condition, for which no command waits."""
         systemd = self._machine.systemd
-        if not systemd or not self._starting:
+        if not systemd or not self.started:
             return
         deadline = time.monotonic() + self._machine.settings.unit_timeout
         self._await_jobs(systemd, deadline)
         process.pause(SETTLE)
         self._await_jobs(systemd, deadline)
-        if down := [unit.name for unit in self._still_ours(systemd) if not _came_up(systemd, unit)]:
-            stored = store.load(self._machine.host, Down)
-            store.save(self._machine.host, replace(stored, late=sorted({*stored.late, *down})))
-            raise UnitsDown(_describe(Down(late=down)))
+        record = self._awaited()
+        down = [unit.name for unit in self._still_ours(systemd) if unit.state != "active"]
+        if failed := [name for name in record.at(Stage.FAILED) if name in down]:
+            lines = [f"{record.units[name].describe(name)}; see `systemctl status {name}`" for name in failed]
+            raise UnitsDown("\n".join(lines))
+
+    def _awaited(self) -> AwaitedUnits:
+        return unitwatch.refresh(self._machine.host, self._machine.systemd, self._machine.settings.unit_timeout)
 
     def _await_jobs(self, systemd: Systemd, deadline: float) -> None:
         def all_done() -> bool:
@@ -127,15 +143,15 @@ class Units(Consumer):
     def _still_ours(self, systemd: Systemd) -> list[Unit]:
         """The units that this run started, less any that the next run has stopped again and now answers for."""
         earlier = Journal(self._machine.host)
-        units = systemd.units(self._starting)
+        units = systemd.units(self.started)
         later = Journal(self._machine.host)  # read on both sides, as that run may begin or end in between
         taken = {*earlier.start, *earlier.restart, *later.start, *later.restart}
-        self._starting = [unit.name for unit in units if unit.name not in taken]
+        self.started = [unit.name for unit in units if unit.name not in taken]
         return [unit for unit in units if unit.name not in taken]
 
     def going_down(self, names: Sequence[str], keep_down: bool = False) -> tuple[Stop, ...]:
         systemd = self._machine.systemd
-        return unitgraph.going_down(self._machine.host, systemd, names, keep_down) if systemd else ()
+        return unitgraph.going_down(self._machine.host, systemd, systemd.expand(names), keep_down) if systemd else ()
 
     def stop(self, stops: Sequence[Stop]) -> None:
         systemd, timeout = self._machine.systemd, self._machine.settings.unit_timeout
@@ -168,11 +184,12 @@ class Units(Consumer):
 
     def _queue_starts(self) -> None:
         """If the bus is away, this raises with the units still in the journal, for the next run."""
-        host, systemd, journal = self._machine.host, self._machine.systemd, self.journal
-        down = still_down(host, systemd)
+        systemd, journal = self._machine.systemd, self.journal
+        awaited, began = self._awaited(), time.monotonic()
         refused: dict[str, str] = {}
         put_off: dict[str, str] = {}
-        owed, targets = [*journal.start, *down.refused], journal.targets if journal.start else down.targets
+        owed = [*journal.start, *awaited.at(Stage.REFUSED)]
+        targets = journal.targets if journal.start else awaited.targets
         # A start in a shutdown would hold that up, and the next boot starts what is enabled.
         if systemd and (owed or journal.restart) and systemd.system_state() != "stopping":
             to_start = self._to_start(systemd, owed, targets)
@@ -186,20 +203,32 @@ class Units(Consumer):
                     coming = [other.name for other in to_start if other.name not in refused]
                     for needed in unitgraph.with_requirements(systemd, unit, coming) if unit in to_start else ():
                         systemd.start(needed.name)
-                    self._starting.append(unit.name)
+                    self.started.append(unit.name)
                 except CallRefused as error:
                     refused[unit.name] = str(error)
-            if self._starting:
-                self._machine.report(f"starting {', '.join(self._starting)}")
-        store.save(host, Down(refused, down.late, targets).without(self._starting))
+            if self.started:
+                self._machine.report(f"starting {', '.join(self.started)}")
+        if owed or self.started:
+            self._note_starts(owed, refused, targets, began)
         journal.start, journal.restart = [], list(put_off)
-        newly = Down({name: why for name, why in refused.items() if name not in down.refused})
-        self._newly_refused = newly.names
-        if put_off:
-            lines = [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
-            raise MigdError("\n".join(filter(None, [*lines, _describe(newly)])))
-        if newly.refused:
-            raise UnitsDown(_describe(newly))
+        self._newly_down = [name for name in refused if name not in awaited.at(Stage.REFUSED)]
+        lines = [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
+        lines += [f"cannot start {name}: {refused[name]}; migd goes on trying" for name in self._newly_down]
+        if lines:
+            raise (MigdError if put_off else UnitsDown)("\n".join(lines))
+
+    def _note_starts(self, owed: Sequence[str], refused: Mapping[str, str], targets: list[str], began: float) -> None:
+        with stored_units.editing(self._machine.host) as record:
+            earlier, record.targets = dict(record.units), targets
+            record.units = {name: unit for name, unit in earlier.items() if name not in owed}
+            for name, why in refused.items():
+                since = earlier[name].since if name in earlier else None
+                record.units[name] = AwaitedUnit(Stage.REFUSED, why, since or time.time())
+            for name in self.started:
+                # One that has failed counts as failed until it has stayed up for a while.
+                has_failed = name in earlier and earlier[name].stage is Stage.FAILED
+                entry = earlier[name] if has_failed else AwaitedUnit(Stage.STARTED)
+                record.units[name] = replace(entry, started=began, restarted=0.0)
 
     def _to_start(self, systemd: Systemd, owed: Sequence[str], targets: Sequence[str]) -> list[Unit]:
         # A socket cannot be started while its service is still stopping, as after Ctrl-C.
@@ -242,33 +271,6 @@ class Units(Consumer):
             raise MigdError(f"`{' '.join(argv)}` failed: {output}")
 
 
-def still_down(host: Host, systemd: Systemd | None) -> Down:
-    """The record, less the units that run by now."""
-    down = store.load(host, Down)
-    return (
-        down.without([unit.name for unit in systemd.units(down.names) if unit.state == "active"]) if systemd else down
-    )
-
-
-def trouble(down: Down) -> UnitsDown | None:
-    return UnitsDown(_describe(down)) if down.names else None
-
-
-def are_owed(host: Host) -> bool:
-    """Whether units are down for migd's sake, with no run that is about to start them."""
-    owed = store.load(host, JournalRecord)
-    return store.load(host, Down) != Down() or (bool(owed.start or owed.modules) and not process.alive(owed.process))
-
-
-def _describe(down: Down) -> str:
-    lines = [f"cannot start {name}: {why}" for name, why in down.refused.items()]
-    if down.refused:
-        lines.append("migd goes on trying; `systemctl reload migd` lets it go")
-    if down.late:
-        lines.append(f"{', '.join(down.late)} did not start again; see `systemctl status`")
-    return "\n".join(lines)
-
-
 def _await_stops(systemd: Systemd, names: Sequence[str], seconds: float) -> list[str]:
     """Gives those that have not stopped in that time."""
 
@@ -276,10 +278,3 @@ def _await_stops(systemd: Systemd, names: Sequence[str], seconds: float) -> list
         return [unit.name for unit in systemd.units(names) if unit.job == "stop" or unit.state == "deactivating"]
 
     return [] if process.wait_until(lambda: not left(), seconds, POLL) else left()
-
-
-def _came_up(systemd: Systemd, unit: Unit) -> bool:
-    if unit.state == "active":
-        return True
-    ended = unit.name.endswith(".service") and unit.state == "inactive" and not unit.job
-    return ended and systemd.get(unit, "Type", "Service") == "oneshot"

@@ -138,10 +138,5 @@ def numbered_cards(present: Sequence[Gpu], gone: Sequence[Gpu]) -> tuple[list[Gp
     return renumbered(present), renumbered(gone)
 
 
-def is_counted_on(gpu: Gpu, devices: Sequence[Device]) -> bool:
-    """Whether the list names this card, or has an index that would mean another card without it."""
-    return is_listed(gpu, devices) or any(isinstance(device, range) and gpu.index < device.stop for device in devices)
-
-
 def is_listed(gpu: Gpu, devices: Sequence[Device]) -> bool:
     return any(is_device(gpu, device) for device in devices)

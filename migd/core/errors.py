@@ -79,6 +79,10 @@ class ProgramFailed(MigdError):
         self.said = said
 
 
+class HookFailed(MigdError):
+    """One of the site's hooks."""
+
+
 class UnitsDown(MigdError):
     """Units did not come up after a change. Another run would not help them."""
 

@@ -59,7 +59,7 @@ def _run_pass(host: Host, pass_request: PassRequest, daemon: Channel) -> None:
     except BaseException as error:
         send(Crashed(repr(error)))
         raise
-    send(Finished(result, tuple(log.warnings_given())))
+    send(Finished(result, tuple(log.warnings_given()), store.refused))
 
 
 class ClusterWatch:

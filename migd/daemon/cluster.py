@@ -14,16 +14,18 @@ from typing import NamedTuple, NoReturn
 
 from migd.consumers.kubernetes.api import Api, Conflict, timestamp
 from migd.consumers.kubernetes.objects import Json, KubeNode, layout_files, parse_node
-from migd.core.errors import MigdError, NotReady, Trouble
+from migd.core.errors import MigdError, Trouble
 from migd.core.settings import ENVIRONMENT, Settings
-from migd.core.verdict import State, Verdict, judge
+from migd.core.verdict import LayoutState, State, Verdict, judge
 from migd.site.inputs import Inputs, Stamps, file_stamps
 from migd.state import cluster as stored_cluster
 from migd.state import drain as stored_drain
 from migd.state import store
 from migd.state.drain import Drained, Unready
-from migd.state.node import Applied, StoredVerdict
-from migd.status.assess import facts_from_a_reading
+from migd.state.faults import Crash, FailedSteps, Unread
+from migd.state.node import Applied, StoredLayout
+from migd.state.units import AwaitedUnits
+from migd.status.conditions import recorded_verdict
 from migd.system import files, log, sysfs
 from migd.system.host import Host
 
@@ -31,7 +33,17 @@ CONDITION = "MIGLayoutReady"
 MOST_CHARACTERS = 1000  # of a message; the API refuses a longer one in some kinds of event
 
 RETRY = 5.0  # after the API has refused a write, and between looks for NVIDIA's MIG manager
-_RECORDS = (StoredVerdict, Drained, Unready, Applied, stored_cluster.WatchTrouble)
+_RECORDS = (
+    StoredLayout,
+    Drained,
+    Unready,
+    Applied,
+    AwaitedUnits,
+    Crash,
+    FailedSteps,
+    Unread,
+    stored_cluster.WatchTrouble,
+)
 
 TICK = 0.5  # between looks at the stored verdict
 RECONNECT = (1.0, 2.0, 3.0, 5.0)  # few requests even from a large cluster, and still prompt after an outage
@@ -50,7 +62,7 @@ class NodeStatus(NamedTuple):
 
 def node_status(label: str, verdict: Verdict, drained: bool, awaits_driver: bool) -> NodeStatus:
     """Scripts give up at `failed` and send pods at `success`, so all that passes with no help is `pending`."""
-    state, why = verdict.state, verdict.reason
+    state, why = verdict.state, verdict.summary(MOST_CHARACTERS - 100)
     passing = [Trouble.CLUSTER_AWAY, Trouble.NO_DRIVER] if awaits_driver else [Trouble.CLUSTER_AWAY]
     if state is State.UNSELECTED:
         return NodeStatus(None, "Unselected", "no layout is selected")
@@ -66,7 +78,7 @@ def node_status(label: str, verdict: Verdict, drained: bool, awaits_driver: bool
         word, state = "pending", State.WAITING
     else:
         word = "failed"
-    message = ": ".join(filter(None, [label, why.replace("\n", "; ")]))
+    message = ": ".join(filter(None, [label, why]))
     return NodeStatus(word, state.value.title().replace("-", ""), message[:MOST_CHARACTERS])
 
 
@@ -123,14 +135,12 @@ class NodeStatusWriter:
             self._stamps, self._settings = stamps, selection.settings
             # A run stores its verdict while the node is still drained, so the drain is read on both sides.
             drained = stored_drain.is_open(host)
-            facts = facts_from_a_reading(host, selection, None)
-            if facts.last is None and isinstance(facts.obstacle, NotReady):
-                facts = replace(facts, obstacle=None)  # no run has tried this selection, so that is the last one's
-            verdict = judge(facts)
+            verdict = recorded_verdict(host, selection)
             drained = drained or stored_drain.is_open(host)
             asked = stored_cluster.node_label(host, self._settings).value
             if asked and asked != selection.label:  # `success` would tell a script that its layout is there
-                verdict = Verdict(State.FAILED, f"it is selected by {ENVIRONMENT} of the daemon, so {asked} is not")
+                why = f"it is selected by {ENVIRONMENT} of the daemon, so {asked} is not"
+                verdict = judge(LayoutState(State.FAILED, why), verdict.faults)
             self._wanted = node_status(
                 selection.label, verdict, drained, self._awaits_driver() and not selection.problem
             )

@@ -3,11 +3,12 @@
 import os
 import select
 import signal
+import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
 
-from migd.consumers import units
+from migd.consumers import unitwatch
 from migd.core.verdict import State
 from migd.daemon.child import ClusterWatch, RunningPass
 from migd.daemon.messages import (
@@ -23,15 +24,16 @@ from migd.daemon.messages import (
 )
 from migd.daemon.other_runs import OtherRuns
 from migd.daemon.schedule import Schedule
+from migd.daemon.signs import Signs
 from migd.formats.conf import relevant
 from migd.run.goal import GoalKind, Request
-from migd.run.record import record_crash, record_daemon
+from migd.run.standing import record_crash, record_daemon
 from migd.site.inputs import Inputs, file_stamps
 from migd.state import drain as stored_drain
 from migd.state import store
-from migd.state.node import DaemonInfo
+from migd.state.node import Applied, Asked, DaemonInfo, has_begun, is_same_driver
 from migd.status.metrics import write_metrics_again
-from migd.system import log, process, sysfs
+from migd.system import locks, log, process, sysfs
 from migd.system.host import Host
 from migd.system.systemd import Notifier
 
@@ -42,7 +44,7 @@ BOOT_TIMEOUT = 5.0  # for a holder at boot, which is mostly some other unit's nv
 STALL = 180.0  # without progress, after which the boot goes on
 LAST_PASS_TIMEOUT = 60.0  # for the last pass, which only ends a drain and writes the metrics
 HEARTBEAT = 60.0
-PROBE_AGAIN = 30.0  # after a probe that failed, to tell whether that lasts
+STATUS_LENGTH = 750  # of the conditions in the line that systemd shows
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
 
 _LOG_LEVELS = {
@@ -52,6 +54,7 @@ _LOG_LEVELS = {
     State.DRIFTED: log.warning,
     State.REBOOT_NEEDED: log.warning,
 }
+_SIDE_PASSES = (PassReason.OWED, PassReason.LOOK)  # they make no run
 _AWAITED_PARTS = {
     Retry.WHEN_DRIVER_COMES: "the NVIDIA driver is not loaded yet",
     Retry.WHEN_LIBRARY_COMES: "the NVIDIA driver's library is not installed yet",
@@ -63,24 +66,28 @@ class Daemon:
         self._host, self._notifier = host, Notifier()
         self._started = self._progressed = time.monotonic()
         self._ready = False  # READY=1 has been sent, so the boot goes on
-        self._stopping = self._reload = False
+        self._stopping = False
         self._child: RunningPass | None = None
         self._ending: Finished | Crashed | None = None  # what the running pass has said of its end
         self._last = PassResult(None)
         self._shown = ""
         self._warned: tuple[str, ...] = ()
         self._meaning = ""
-        self._next_drift = self._next_watchdog = self._next_heartbeat = self._pass_began = 0.0
-        self._driver, self._others = sysfs.driver_identity(host), OtherRuns(host)
-        self._schedule = Schedule(host, PassReason.APPLY)
+        self._next_watchdog = self._next_heartbeat = self._pass_began = 0.0
+        store.refused = {}
+        self._driver, self._others, self._signs = sysfs.driver_identity(host), OtherRuns(host), Signs(host)
+        self._driver_changed = bool(store.load(host, Applied).driver) and not is_same_driver(host)
         self._cluster_watch = ClusterWatch(host)
         self._read_settings()
         self._library = host.container_library(self._settings.driver_root)
-        if store.load(host, DaemonInfo).process:  # the last daemon crashed, so nobody has asked for this start
-            self._schedule.now(PassReason.CATCH_UP)
-        with suppress(OSError):
-            host.path(UPGRADE_MARK).unlink()
-            self._schedule.now(PassReason.CATCH_UP)
+
+        self._asked = self._asked_of_the_pass = store.load(host, Asked)
+        despite_drift = not _is_unasked_start(host)
+        cause = "" if has_begun(host) else "driver load" if self._driver_changed else "boot"
+        self._store_asked(
+            Asked(self._asked.cause or cause, self._asked.despite_drift or despite_drift, self._asked.reload)
+        )
+        self._schedule = Schedule(host, PassReason.APPLY if self._asked.despite_drift else PassReason.CATCH_UP)
 
     def run(self) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -103,16 +110,22 @@ class Daemon:
     def _on_signals(self, numbers: bytes) -> None:
         self._stopping = signal.SIGTERM in numbers or signal.SIGINT in numbers
         if signal.SIGHUP in numbers:
-            self._reload = True
-            self._afresh(0)
+            self._afresh(0, "reload")
 
     def _read_settings(self) -> None:
         self._settings = Inputs(self._host, os.environ).daemon_settings
         self._stamps = file_stamps(self._host, self._settings)
 
-    def _afresh(self, quiet: float) -> None:
+    def _afresh(self, quiet: float, cause: str) -> None:
+        # A driver that comes late is part of the boot.
+        cause = "boot" if self._asked.cause == "boot" and cause != "reload" and not self._ready else cause
+        self._store_asked(Asked(cause, despite_drift=True, reload=self._asked.reload or cause == "reload"))
         self._schedule.afresh(quiet)
         self._warned = ()
+
+    def _store_asked(self, asked: Asked) -> None:
+        self._asked = asked
+        store.save(self._host, asked)
 
     def _notice_changes(self) -> None:
         if file_stamps(self._host, self._settings) != self._stamps:
@@ -122,72 +135,87 @@ class Daemon:
             self._schedule.after_a_touch(QUIET - age if 0 <= age <= TICK else QUIET)
             self._warned = ()
         if (driver := sysfs.driver_identity(self._host)) != self._driver:
-            self._driver = driver
+            self._driver, self._driver_changed = driver, self._ready
+            if self._ready:
+                self._schedule.owed_work_now()  # the gate must not wait until the driver is at rest
             if driver:
-                self._afresh(DRIVER_QUIET if self._ready else QUIET)
+                self._afresh(DRIVER_QUIET if self._ready else QUIET, "driver load")
             elif self._ready:
                 self._schedule.now(PassReason.DRIVER_GONE)
         if (library := self._host.container_library(self._settings.driver_root)) != self._library:
             self._library = library
             if library:
-                self._afresh(QUIET)
+                self._afresh(QUIET, "driver load")
         if not self._child:
             self._notice_other_runs()
+            self._notice_signs()
+            self._write_refused_records()
 
     def _notice_other_runs(self) -> None:
         if self._others.abandoned():
             self._schedule.unless_sooner(0, PassReason.RETRY)
-        elif self._others.concluded() or (self._schedule.empty and self._others.left_a_drain()):
+        elif self._others.concluded() or (self._schedule.has_no_run_due and self._others.left_a_drain()):
             self._schedule.unless_sooner(QUIET, PassReason.CATCH_UP)
+        if self._others.changed_faults():
+            self._schedule.owed_work_now()
+
+    def _notice_signs(self) -> None:
+        if not self._signs.are_due():
+            return
+        if self._signs.faults_changed():
+            self._schedule.owed_work_now()
+        if self._settings.drift_interval != 0 and self._signs.instances_changed(self._settings):
+            self._schedule.look_unasked()
+
+    def _write_refused_records(self) -> None:
+        if store.refused:
+            with locks.run_lock_if_free(self._host) as is_free:
+                if is_free:
+                    store.write_refused(self._host)
 
     def _start_if_due(self) -> None:
-        reason = self._schedule.due()
-        if self._child:
-            if reason and self._child.settled:  # it is only waiting to see consumers come up
-                self._child.settled = False
-                self._child.signal(signal.SIGTERM)
-        elif reason:
-            self._start(reason)
-        elif self._schedule.is_owed_work_due():
-            self._start_owed_work()
-        elif self._schedule.empty and self._settings.probe_interval and time.monotonic() >= self._next_drift:
-            self._start_probe()
-
-    def _start_probe(self) -> None:
-        last = self._last.verdict
-        if last and last.is_watched:
-            self._start(PassReason.DRIFT)
-        elif last and self._settings.metrics_file and self._driver:  # a probe would load a driver that is not there
-            self._start(PassReason.METRICS)
+        layout = self._last.verdict.layout if self._last.verdict else None
+        is_watched = layout is not None and layout.is_watched
+        # A look would load a driver that is not there. A container may hide the module of one that is.
+        may_look = self._ready and (is_watched or self._driver)
+        reason = self._schedule.due(self._settings.probe_interval if may_look else None)
+        if reason is PassReason.LOOK and is_watched and self._schedule.has_no_run_due:
+            reason = PassReason.DRIFT
+        if not self._child:
+            if reason:
+                self._start(reason)
+        elif self._child.settled and (reason not in (None, *_SIDE_PASSES, PassReason.DRIFT) or self._driver_changed):
+            self._child.settled = False  # it is only waiting to see consumers come up
+            self._child.signal(signal.SIGTERM)
 
     def _start(self, reason: PassReason) -> None:
         self._settings = Inputs(self._host, os.environ).daemon_settings  # in case it was half saved when first read
+        asked = Asked() if reason in _SIDE_PASSES else self._asked
         request = Request(
             GoalKind.SELECTED,
             owner=process.own_identity(),
             waits=True,
+            command=asked.cause,
             stamps=self._stamps,
-            reload=self._reload,
+            reload=asked.reload,
             booting=not self._ready,
         )
+        pass_request = PassRequest(
+            reason,
+            request,
+            self._warned,
+            self._meaning,
+            despite_drift=asked.despite_drift,
+            owes_undrain=self._schedule.owes_undrain,
+            driver_changed=self._driver_changed,
+        )
         self._schedule.begin(reason)
-        self._pass_began = time.monotonic()
-        self._ending, self._reload = None, False
+        self._pass_began, self._asked_of_the_pass = time.monotonic(), asked
+        self._ending, self._driver_changed = None, False
         try:
-            self._child = RunningPass(
-                self._host, PassRequest(reason, request, self._warned, self._meaning, self._schedule.is_asked)
-            )
+            self._child = RunningPass(self._host, pass_request)
         except OSError as error:
             self._conclude(self._crash(f"cannot start a pass: {error.strerror}"))
-
-    def _start_owed_work(self) -> None:
-        """It leaves the schedule as it is. If it cannot start, it is still due at the next tick."""
-        request = Request(GoalKind.SELECTED, owner=process.own_identity(), stamps=self._stamps)
-        self._ending = None
-        with suppress(OSError):
-            self._child = RunningPass(
-                self._host, PassRequest(PassReason.UNDRAIN, request, self._warned, only_owed_work=True)
-            )
 
     def _listen(self, others: list[int], timeout: float) -> None:
         child = self._child
@@ -204,17 +232,17 @@ class Daemon:
                 cause = self._ending.cause if self._ending else child.ended
                 result = self._crash(f"a pass of the daemon ended unexpectedly ({cause}); see `journalctl -u migd`")
             self._others.forget(child.identity)
-            if child.pass_request.only_owed_work:
-                self._show(replace(result, failed_looks=self._last.failed_looks))
-                self._schedule.plan_owed_work(units.are_owed(self._host), result.undrain_owed)
+            if result.reason in _SIDE_PASSES or (child.pass_request.reason in _SIDE_PASSES and not result.verdict):
+                self._conclude_side_pass(result)
             elif child.pass_request.reason is not PassReason.EDIT or result.verdict:
                 self._conclude(result)
 
     def _on_message(self, child: RunningPass, message: Message) -> None:
         if isinstance(message, StepTaken):
-            if message.shown:
+            if message.shown and child.pass_request.reason is not PassReason.OWED:
                 self._note_progress()
-                self._notifier.send(STATUS=message.text)
+                faults = self._last.verdict.faults if self._last.verdict else []
+                self._notifier.send(STATUS="; ".join([message.text, *(fault.text for fault in faults)]))
         elif isinstance(message, Settled):
             child.settled = True
             self._show(message.result)
@@ -222,10 +250,11 @@ class Daemon:
         else:
             self._ending = message
             if isinstance(message, Finished):
-                self._warned = message.warned[:200] if self._schedule.empty else ()
+                self._warned = message.warned[:200] if self._schedule.has_no_run_due else ()
+                store.refused = message.refused
 
     def _crash(self, reason: str) -> PassResult:
-        verdict = record_crash(self._host, self._settings, reason)
+        verdict = record_crash(self._host, self._settings, reason, self._last.verdict)
         return PassResult(verdict, Retry.BACK_OFF, self._settings.selected_config, disturbed=True)
 
     def _note_progress(self) -> None:
@@ -248,35 +277,51 @@ class Daemon:
 
     def _conclude(self, result: PassResult) -> None:
         if result.meaning not in ("", self._meaning):
+            if self._meaning and not self._asked.cause:
+                self._asked = self._asked_of_the_pass = replace(self._asked, cause="edit")
             self._meaning = result.meaning
             self._schedule.after_an_edit(self._pass_began)
         holds = self._holds_boot(result)
         if holds and result.retry in _AWAITED_PARTS:
             self._note_progress()  # this wait has a deadline of its own
-            self._say(f"{result.label}: waiting: {_AWAITED_PARTS[result.retry]}", State.WAITING)
+            text = f"{result.label}: waiting: {_AWAITED_PARTS[result.retry]}"
+            self._say(text, text, State.WAITING)
         else:
             self._show(result)
         if not holds and not result.rebooting:
             self._release_boot()
-        interval = self._settings.probe_interval
-        self._next_drift = time.monotonic() + (min(interval, PROBE_AGAIN) if result.failed_looks == 1 else interval)
-        self._schedule.after(result, holds)
-        # A scheduler that is all that is left has a retry of its own.
-        self._schedule.plan_owed_work(
-            units.are_owed(self._host), result.undrain_owed and result.retry is Retry.BACK_OFF
-        )
+        # What has been asked since this pass began still stands.
+        if result.verdict and self._asked is self._asked_of_the_pass:
+            is_done = result.reached or (result.retry is Retry.NEVER and result.reason is not PassReason.DRIVER_GONE)
+            self._store_asked(Asked() if is_done else replace(self._asked, reload=False))
+        self._schedule.plan_retry(result, holds)
+        self._plan_side_passes(result)
+
+    def _conclude_side_pass(self, result: PassResult) -> None:
+        """The retry stays as it was planned."""
+        if self._ready:
+            self._show(result)
+        if result.reason is PassReason.OWED:
+            self._schedule.owes_undrain = result.undrain_owed
+        self._plan_side_passes(result)
+
+    def _plan_side_passes(self, result: PassResult) -> None:
+        if result.failed_looks == 1:
+            self._schedule.look_again()
+        has_units = unitwatch.are_owed(self._host) or unitwatch.are_watched(self._host)
+        self._schedule.plan_owed_work(has_units, afresh=result.disturbed)
 
     def _show(self, result: PassResult) -> None:
         if result.verdict:
             self._last = result
-            self._say(result.text, result.verdict.state)
+            self._say(result.text(sys.maxsize), result.text(STATUS_LENGTH), result.verdict.state)
 
-    def _say(self, text: str, state: State) -> None:
+    def _say(self, text: str, short: str, state: State) -> None:
         if text != self._shown:
             log.forget_warnings(except_for=[])
             _LOG_LEVELS.get(state, log.info)(text)
         self._shown = text
-        self._notifier.send(STATUS="; ".join([text.replace("\n", "; "), *self._settings.overridden]))
+        self._notifier.send(STATUS="; ".join([short, *self._settings.overridden]))
 
     def _release_boot(self) -> None:
         if not self._ready:
@@ -321,7 +366,7 @@ class Daemon:
             self._listen([], TICK)
 
         if not self._child and (
-            self._settings.metrics_file or stored_drain.is_open(self._host) or units.are_owed(self._host)
+            self._settings.metrics_file or stored_drain.is_open(self._host) or unitwatch.are_owed(self._host)
         ):
             self._start(PassReason.STOP)
             deadline = time.monotonic() + LAST_PASS_TIMEOUT
@@ -329,3 +374,12 @@ class Daemon:
                 self._listen([], TICK)
         self._cluster_watch.end()
         record_daemon(self._host, None)
+
+
+def _is_unasked_start(host: Host) -> bool:
+    """After an upgrade, or a crash of the last daemon."""
+    try:
+        host.path(UPGRADE_MARK).unlink()
+    except OSError:
+        return bool(store.load(host, DaemonInfo).process)
+    return True

@@ -7,6 +7,7 @@ from migd.core.frozen import frozen
 from migd.core.verdict import State, Verdict
 from migd.run.goal import Request
 from migd.run.outcome import Outcome
+from migd.state.store import Record, Refused
 from migd.system import sysfs
 from migd.system.host import Host
 
@@ -17,9 +18,10 @@ class PassReason(Enum):
     APPLY = "apply"  # its start, a reload or a driver load; only these ask for drift to be repaired
     EDIT = "edit"  # a file was touched, which may or may not have changed what it says
     RETRY = "retry"  # after a failure, or a run that left work undone
-    METRICS = "look"  # only for the metrics, since the selection is not in place
+    LOOK = "look"  # only to read the GPUs, whatever else is planned
+    OWED = "owed"  # only to see to units, the drain and the gate, and to tell how the node stands
     BUSY = "busy"  # to see whether what it waits for is over
-    DRIFT = "drift"  # MIGD_DRIFT_INTERVAL has passed
+    DRIFT = "drift"  # a look that may lead to a run, since the selection was in place and none is planned
     CATCH_UP = "catch up"  # after a command, an upgrade or a crash
     UNDRAIN = "undrain"  # to ask a scheduler again
     DRIVER_GONE = "driver gone"
@@ -69,8 +71,9 @@ class PassRequest:
     request: Request
     warned: tuple[str, ...] = ()  # warnings that earlier passes gave, and that this one need not repeat
     meaning: str = ""  # what the files said at the last pass
-    is_asked: bool = False  # this is an APPLY, or goes on with one that had to wait or failed
-    only_owed_work: bool = False  # a failed change is not due again yet, so nothing but units and the drain is seen to
+    despite_drift: bool = False  # this is an APPLY, or goes on with one that had to wait or failed
+    owes_undrain: bool = False  # a scheduler is to be asked again, though the failed change is not due yet
+    driver_changed: bool = False  # it has been unloaded or loaded since the last pass
 
 
 @frozen
@@ -78,6 +81,7 @@ class PassResult:
     verdict: Verdict | None  # None: the pass ended before it had anything to say
     retry: Retry = Retry.NEVER
     label: str = ""
+    reason: PassReason | None = None  # what the pass turned out to be for
     reached: bool = False  # every GPU that the driver can reach is as wanted
     disturbed: bool = False  # units were stopped or GPUs touched, so a retry is not free
     awaited: tuple[str, ...] = ()  # traces of the holders whose end makes a retry due at once
@@ -87,15 +91,12 @@ class PassResult:
     meaning: str = ""  # what the files say, if the pass read them
     failed_looks: int = 0  # in a row
 
-    @property
-    def text(self) -> str:
+    def text(self, most: int) -> str:
         if not self.verdict:
             return ""
         state = self.verdict.state
         head = "nothing selected" if state is State.UNSELECTED else state.value.replace("-", " ")
-        text = ": ".join(filter(None, [self.label, head, self.verdict.reason]))
-        is_untold = self.failed_looks > 1 and self.verdict.trouble not in (Trouble.UNREAD, Trouble.NO_DRIVER)
-        return f"{text}\nthe GPUs cannot be read, so that may be out of date" if is_untold else text
+        return ": ".join(filter(None, [self.label, head, self.verdict.summary(most)]))
 
     @property
     def worth_holding_the_boot(self) -> bool:
@@ -121,6 +122,7 @@ class Settled:
 class Finished:
     result: PassResult
     warned: tuple[str, ...]
+    refused: dict[type[Record], Refused] | None
 
 
 @frozen

@@ -4,9 +4,11 @@ import os
 
 from migd.state import drain as stored_drain
 from migd.state import store
-from migd.state.drain import Drained
+from migd.state.drain import Drained, Unready
+from migd.state.faults import FailedSteps, Unread
 from migd.state.journal import JournalRecord
-from migd.state.node import Progress, StoredVerdict, is_mode_pending
+from migd.state.node import Progress, StoredLayout, is_mode_pending
+from migd.state.units import AwaitedUnits
 from migd.system import files, process
 from migd.system.host import Host
 
@@ -17,21 +19,30 @@ class OtherRuns:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._journal = [host.path(path) for kind in (Progress, JournalRecord, Drained) for path in kind.PATHS]
-        self._verdict = host.path(StoredVerdict.PATHS[0])
-        self._stamp = files.stamp(self._verdict)
+        self._layout = host.path(StoredLayout.PATHS[0])
+        self._stamp = files.stamp(self._layout)
+        self._fault_stamps = self._stamps_of_faults()
         self._seen_to: list[str] = []
         self._drain_stamps: list[files.Stamp | None] = []
 
     def forget(self, own_pass: str) -> None:
         """What the daemon's own pass left is known already; its result says when to try again."""
         self._seen_to = [*self._seen_to[-MOST_REMEMBERED:], own_pass]
-        if store.load(self._host, StoredVerdict).process in (own_pass, process.own_identity(), ""):
-            self._stamp = files.stamp(self._verdict)
+        if store.load(self._host, StoredLayout).process in (own_pass, process.own_identity(), ""):
+            self._stamp = files.stamp(self._layout)
 
     def concluded(self) -> bool:
-        """True once for each new verdict."""
-        before, self._stamp = self._stamp, files.stamp(self._verdict)
+        """True once for each new record of the layout."""
+        before, self._stamp = self._stamp, files.stamp(self._layout)
         return self._stamp != before
+
+    def changed_faults(self) -> bool:
+        """True once for each change of their records. The daemon's own count too, which costs one pass more."""
+        before, self._fault_stamps = self._fault_stamps, self._stamps_of_faults()
+        return self._fault_stamps != before
+
+    def _stamps_of_faults(self) -> list[files.Stamp | None]:
+        return [files.stamp(self._host.path(kind.PATHS[0])) for kind in (AwaitedUnits, FailedSteps, Unread, Unready)]
 
     def left_a_drain(self) -> bool:
         """True once for each drain that its last waiter has left open, since a scheduler was not ready."""

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from migd.core.errors import Trouble
 from migd.core.seen import SeenGpu
-from migd.core.verdict import State, Verdict
+from migd.core.verdict import ConditionKind, State
 
 
 class MetricValues(NamedTuple):
+    in_place: bool = False
+    needs_gpus: bool = True
+    conditions: Sequence[str] = ()  # the kind of each
     absent: int = 0  # cards that have left the bus, and are not ignored
     absent_and_ignored: int = 0
     failures: int = 0
@@ -22,20 +24,23 @@ class MetricValues(NamedTuple):
     pool_waiting: int = 0
 
 
-def render(label: str, verdict: Verdict, gpus: Sequence[SeenGpu], figures: MetricValues) -> str:
+def render(label: str, state: State, gpus: Sequence[SeenGpu], figures: MetricValues) -> str:
     ours = [gpu for gpu in gpus if not gpu.ignored]
     lost, unreadable = sum(bool(gpu.lost) for gpu in ours), sum(bool(gpu.unreadable) for gpu in ours)
     ignored = len(gpus) - len(ours) + figures.absent_and_ignored
     empty = sum(gpu.mig is True and not gpu.devices and not gpu.pool for gpu in ours)
     # With nothing selected the GPUs may never have been read, and a node with none is not meant to have any.
-    is_known = bool(gpus) or verdict.state not in (State.UNSELECTED, State.NO_GPU)
+    is_known = bool(gpus) or figures.needs_gpus
     usable: list[tuple[dict[str, object], float]] = [({}, len(ours) - lost - unreadable - empty)] if is_known else []
     slices = Counter((gpu.index, slice_.profile) for gpu in gpus for slice_ in gpu.slices if slice_.uuid)
-    jobs, state = Counter(figures.pool_jobs), verdict.state
-    well = verdict.ready and state is not State.FALLBACK and verdict.trouble is not Trouble.UNREAD
+    jobs = Counter(figures.pool_jobs)
+    conditions: list[tuple[dict[str, object], float]] = [
+        ({"kind": kind.value}, kind.value in figures.conditions) for kind in ConditionKind
+    ]
     families: list[tuple[str, str, list[tuple[dict[str, object], float]]]] = [
         ("status_info", "The selected label and how it stands.", [({"label": label, "state": state.value}, 1)]),
-        ("layout_in_place", "1 if the GPUs are as selected, or nothing is selected.", [({}, well)]),
+        ("layout_in_place", "1 if the GPUs are as selected, or nothing is selected.", [({}, figures.in_place)]),
+        ("condition", "1 while the node has a fault of this kind.", conditions),
         ("waiting", "1 while a busy GPU holds up a change.", [({}, state is State.WAITING)]),
         ("reboot_needed", "1 if the change can only finish after a reboot.", [({}, state is State.REBOOT_NEEDED)]),
         ("slices", "MIG devices by GPU and profile.", [({"gpu": g, "profile": p}, n) for (g, p), n in slices.items()]),

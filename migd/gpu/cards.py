@@ -30,9 +30,9 @@ def is_on_the_bus(host: Host, gpu: Gpu) -> bool:
     return sysfs.device_folder(host, gpu.address).exists()
 
 
-def recognise(host: Host, gpus: tuple[Gpu, ...], ignored: Sequence[Device]) -> tuple[Gpu, ...]:
-    """With what the remembered cards and MIGD_IGNORE_GPUS say of each."""
-    present, _ = _roll_call(host, gpus)
+def recognise(host: Host, gpus: tuple[Gpu, ...], ignored: Sequence[Device], without: str = "") -> tuple[Gpu, ...]:
+    """With what the remembered cards and MIGD_IGNORE_GPUS say of each, were the card at `without` forgotten."""
+    present, _ = _roll_call(host, gpus, without)
     return tuple(
         replace(gpu, ignored=is_listed(as_known, ignored), absent_before=as_known.index - gpu.index)
         for gpu, as_known in zip(gpus, present, strict=True)
@@ -80,9 +80,9 @@ def _known(host: Host) -> list[Gpu]:
     return [Gpu(0, address, uuid=uuid) for address, uuid in uuids.items()]
 
 
-def _roll_call(host: Host, gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[Gpu]]:
+def _roll_call(host: Host, gpus: Sequence[Gpu], without: str = "") -> tuple[list[Gpu], list[Gpu]]:
     """These GPUs and the departed ones, each with the index and the UUID that it had while all were well."""
-    known = _known(host) if are_this_nodes(host, gpus) else []
+    known = [gpu for gpu in _known(host) if gpu.address != without] if are_this_nodes(host, gpus) else []
     uuid_at = {gpu.address: gpu.uuid for gpu in known}
     present = [replace(gpu, uuid=gpu.uuid or uuid_at.get(gpu.address, "")) for gpu in gpus]  # a dead card may not tell
     return numbered_cards(present, departed_cards(known, present))

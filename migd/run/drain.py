@@ -4,6 +4,8 @@ Each that needs it joins the list of waiters, and the last to leave ends it.
 """
 
 import os
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +20,7 @@ from migd.run.goal import Goal, hook_variables
 from migd.run.outcome import Outcome
 from migd.state import store
 from migd.state.drain import Drained, Unready, is_open, not_ready
+from migd.state.faults import failures_of
 from migd.state.journal import JournalRecord
 from migd.state.node import is_mode_pending, running_daemon
 from migd.system import locks, log, process
@@ -50,10 +53,18 @@ def stay(host: Host) -> None:
         store.save(host, Unready())
 
 
+def note_not_ready(host: Host, errors: Sequence[MigdError]) -> None:
+    """Why the schedulers and the hooks have not taken the node back. With no errors, they have."""
+    earlier, reasons = store.load(host, Unready), [error for error in errors if isinstance(error, NotReady)]
+    failures = failures_of([error for error in errors if error not in reasons], earlier.failures)
+    since = (earlier.since or time.time()) if reasons else 0.0
+    store.save(host, Unready("\n".join(map(str, reasons)), trouble_of(reasons), since, failures))
+
+
 def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
     """Stop waiting, tell the schedulers how things stand, and undrain if nothing else needs the drain."""
     host, schedulers = machine.host, managed(machine)
-    if not (is_open(host) or schedulers or not_ready(host)):
+    if not (is_open(host) or schedulers or store.load(host, Unready) != Unready()):
         return ()
     errors: tuple[MigdError, ...] = ()
     try:
@@ -62,8 +73,7 @@ def leave(machine: Machine, outcome: Outcome) -> tuple[MigdError, ...]:
                 errors += errors_of(partial(consumer.follow_up, outcome.summary, is_open(host)))
             errors += _leave(machine, outcome)
             if not any(isinstance(error, Interrupted) for error in errors):
-                reasons = [error for error in errors if isinstance(error, NotReady)]
-                store.save(host, Unready("\n".join(map(str, reasons)), trouble_of(reasons)))
+                note_not_ready(host, errors)
     except MigdError as error:
         errors += (error,)
     return errors

@@ -15,19 +15,20 @@ from migd.core import saved
 from migd.core.model import Gpu, devices, name_gpus
 from migd.core.planner import Plan
 from migd.core.saved import Saved
-from migd.run.goal import Goal, Request
+from migd.core.verdict import State
+from migd.run.goal import Goal
 from migd.run.outcome import Ending, Outcome
 from migd.site.inputs import Selection
 from migd.state import cluster as stored_cluster
 from migd.state import history as stored_history
 from migd.state import store
 from migd.state.history import GpuChange, GpuLayout, HistoryLine, UndoDraft, UndoPoint
-from migd.state.node import Applied, StoredVerdict, has_begun, load_last_good, open_roll, run_in_progress
+from migd.state.node import Applied, has_begun, load_last_good, open_roll, run_in_progress
 from migd.system import systemd
 from migd.system.host import Host
 
-INTERRUPTED = "interrupted"
-RESTORING_CAUSES = ("boot", "driver load", "repair", "recovery")  # these only bring back what somebody chose
+INTERRUPTED, FORGOTTEN = "interrupted", "forgotten"
+RESTORING_CAUSES = ("boot", "driver load", "repair", "recovery", "forget")  # none of these chooses a layout
 
 
 def draft(host: Host, goal: Goal, now: Plan, whole: Plan, owed: Saved) -> None:
@@ -58,7 +59,6 @@ def draft_line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> None:
 
 
 def note_renaming(host: Host, outcome: Outcome) -> None:
-    """Before the layout is recorded, after which the cause could no longer be told."""
     if outcome.renamings and (outcome.goal.request.kind.is_a_choice or not outcome.first):
         draft_line(host, outcome.goal, [])
 
@@ -66,7 +66,7 @@ def note_renaming(host: Host, outcome: Outcome) -> None:
 def _line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> HistoryLine:
     cause, user = _cause(host, goal)
     return HistoryLine(
-        time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        time=_now(),
         label=goal.label,
         who=f"{user} (migd {cause})" if user else cause,
         cause=cause,
@@ -75,6 +75,17 @@ def _line(host: Host, goal: Goal, gpus: Sequence[Gpu]) -> HistoryLine:
         error=None,
         gpus=[_gpu(gpu, None, INTERRUPTED) for gpu in gpus],
     )
+
+
+def keep_forgetting(host: Host, label: str, user: str, card: Gpu) -> None:
+    gpu = GpuChange(card.index, card.address, card.uuid, None, None, FORGOTTEN)
+    who = f"{user} (migd forget)"
+    stored_history.append(host, HistoryLine(_now(), label, who, "forget", user, State.IN_PLACE.value, None, [gpu]))
+    systemd.tell_journal(host, f"{who} wrote off the GPU at {card.address}")
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def keep_line(host: Host, outcome: Outcome) -> None:
@@ -110,25 +121,15 @@ def _cause(host: Host, goal: Goal) -> tuple[str, str]:
         return "recovery", ""
     if request.kind.is_a_choice:
         return request.command, request.user
-    wiped = not has_begun(host)
-    if request.booting and wiped:
+    if request.command == "boot":
         return "boot", ""
     if (roll := open_roll(host, selection.layout)) and roll.user:
         return "switch", roll.user
+    # A selection that has never been in place was edited, whatever has woken the daemon.
     last = stored_undo_point(host, selection)
     if goal.kind.is_daemons and (last.now_fingerprint != selection.fingerprint or last.unfinished):
         return "node label" if selection.source.startswith(stored_cluster.LABEL_SOURCE) else "edit", ""
-    if wiped:
-        return "driver load", ""
-    if _was_edited(host, request):
-        return "edit", ""
-    return "reload" if request.reload else "repair", ""
-
-
-def _was_edited(host: Host, request: Request) -> bool:
-    """Since the last verdict. A setting such as MIGD_IGNORE_GPUS can change GPUs and leave the label as it is."""
-    judged = store.load(host, StoredVerdict).time
-    return any(0 < judged < stamp.changed_ns / 1e9 for stamp in request.stamps or () if stamp)
+    return request.command or ("repair" if has_begun(host) else "driver load"), ""
 
 
 def _gpu(before: Gpu, after: Gpu | None, ending: str) -> GpuChange:

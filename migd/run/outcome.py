@@ -5,15 +5,30 @@ from dataclasses import field, replace
 from enum import Enum
 
 from migd.consumers.protocol import ChangeSummary
-from migd.core.errors import Busy, GpuFault, MigdError, ModePending, NotReady, Trouble, exit_code, trouble_of
+from migd.core.errors import (
+    Busy,
+    DriverError,
+    DriverHung,
+    GpuFault,
+    MigdError,
+    ModePending,
+    NotReady,
+    OutOfReach,
+    RebootNeeded,
+    Trouble,
+    UnitsDown,
+    VersionMismatch,
+    exit_code,
+    trouble_of,
+)
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, Holder
+from migd.core.model import Gpu, Holder, faults
 from migd.core.planner import Target
 from migd.core.seen import SeenHolder
-from migd.core.verdict import Facts, State, judge
+from migd.core.verdict import LayoutFacts, State, state_after
 from migd.run.goal import Goal
 from migd.state.node import present_driver_load
-from migd.status.assess import facts_of_the_node
+from migd.status.assess import facts_from_a_reading, facts_of_the_node
 from migd.system.host import Host
 
 
@@ -54,6 +69,8 @@ class GpuResult:
 class Outcome:
     goal: Goal
     errors: tuple[MigdError, ...] = ()
+    opening_errors: tuple[MigdError, ...] = ()  # those of them that kept the run from beginning
+    closing_errors: tuple[MigdError, ...] | None = None  # those that came after the change; None if it never began
     gpus: tuple[Gpu, ...] | None = None  # as they are afterwards, if they could be read
     driver_load: str = ""  # the load of the driver in which they were first read
     first: bool = False  # no layout had been in place in that load
@@ -132,7 +149,7 @@ class Outcome:
     @property
     def state(self) -> State:
         """How the goal stands, which need not be how the selection does."""
-        return judge(Facts(differing=(), errors=self.errors)).state
+        return state_after(self.errors)
 
     @property
     def summary(self) -> ChangeSummary:
@@ -150,6 +167,12 @@ class Outcome:
         )
 
     @property
+    def read_error(self) -> MigdError | None:
+        """Why the GPUs could not be read at all."""
+        causes = (DriverError, DriverHung, VersionMismatch, OutOfReach)
+        return next((error for error in self.errors if self.gpus is None and isinstance(error, causes)), None)
+
+    @property
     def gpu_outage(self) -> str:
         for error in self.errors:
             if isinstance(error, GpuFault) or error.trouble is Trouble.NO_DRIVER:
@@ -157,20 +180,41 @@ class Outcome:
         return ""
 
 
-def facts_after_a_run(host: Host, outcome: Outcome) -> Facts:
-    """For a run on the selection's behalf, whose errors are the selection's."""
-    goal, differing = outcome.goal, None
-    # A driver that was loaded again since has none of the instances that the run made.
-    if outcome.results is not None and outcome.driver_load == present_driver_load(host):
-        differing = tuple(result.index for result in outcome.results if not result.as_wanted)
-    facts = replace(
-        facts_of_the_node(host, goal.selection, outcome.gpus),
-        differing=differing,
-        errors=outcome.errors,
-        holders=tuple(map(SeenHolder.of, outcome.holders)),
+def facts_after_a_run(host: Host, outcome: Outcome) -> LayoutFacts:
+    """For a run on the selection's behalf. Of its errors, only those that have no record of their own count here."""
+    goal, lost = outcome.goal, faults(outcome.gpus or ())
+    told_apart = (goal.problem, outcome.read_error, *outcome.opening_errors, *failed_steps(outcome))
+    errors = tuple(
+        error
+        for error in outcome.errors
+        if not (error in told_apart or str(error) in lost or isinstance(error, NotReady | UnitsDown))
     )
+    # A driver that was loaded again since has none of the instances that the run made.
+    is_current = outcome.driver_load == present_driver_load(host)
+    if outcome.results is not None and is_current:
+        faulty = [result for result in outcome.results if result.ending is Ending.FAULTY]
+        facts = replace(
+            facts_of_the_node(host, goal.selection, outcome.gpus),
+            differing=tuple(result.index for result in outcome.results if not (result.as_wanted or result in faulty)),
+            faulty=tuple(faults(result.before for result in faulty)),
+        )
+    else:
+        facts = facts_from_a_reading(host, goal.selection, outcome.gpus if is_current else None)
+    facts = replace(facts, errors=errors or facts.errors, holders=tuple(map(SeenHolder.of, outcome.holders)))
     if not goal.kind.stands_in:
         return facts
     ignored = {gpu.uuid for gpu in outcome.gpus or () if gpu.ignored}
     all_there = len(outcome.results or ()) == len((goal.exact or {}).keys() - ignored)
-    return replace(facts, fallback=goal.label, problem=str(goal.problem), differing=differing if all_there else None)
+    return replace(
+        facts,
+        fallback=goal.label,
+        misfit="" if goal.selection.problem else str(goal.problem),
+        differing=facts.differing if all_there and outcome.results is not None else None,
+    )
+
+
+def failed_steps(outcome: Outcome) -> list[MigdError]:
+    """What went wrong after the change, and has no other record. A job in a name's way is the layout's affair."""
+    others = (NotReady, UnitsDown, Busy, RebootNeeded)
+    closing = [error for error in outcome.closing_errors or () if error in outcome.errors]
+    return [error for error in closing if not isinstance(error, others) and error is not outcome.read_error]

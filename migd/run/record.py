@@ -1,46 +1,38 @@
-"""The one writer of what runs leave behind: the selection, stored layouts, and the verdict."""
+"""What a run stores of the layout: the selection, the GPUs as it left them, and the last good layout."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from migd.core import labels, saved
-from migd.core.entries import is_counted_on, is_listed, pci_address
-from migd.core.errors import BadInput, MigdError, OutOfReach
-from migd.core.model import Gpu, name_gpus
+from migd.core.entries import pci_address
+from migd.core.errors import BadInput, MigdError
+from migd.core.model import Gpu
 from migd.core.planner import Target
 from migd.core.pool import PoolGpu
-from migd.core.settings import Settings
-from migd.core.verdict import Facts, State, Verdict, judge
 from migd.gpu import caps, cards, grants, inventory, unlisted
-from migd.gpu.machine import Machine
-from migd.run import history
 from migd.run.goal import Goal
-from migd.run.outcome import Ending, Outcome, facts_after_a_run
+from migd.run.outcome import Ending, Outcome
 from migd.site.inputs import Inputs, Selection
 from migd.slices import cdi
 from migd.state import pool, store
-from migd.state.journal import Down
+from migd.state.faults import Unread
 from migd.state.node import (
     Applied,
     Cards,
     Counters,
-    DaemonInfo,
     LastGood,
     RebootGuard,
     Roll,
     Seen,
-    StoredVerdict,
     Switched,
     load_last_good,
-    manual_layout,
     open_roll,
     present_driver_load,
 )
-from migd.status.assess import facts_from_a_reading, selected_by, verdict_of
-from migd.status.metrics import write_metrics
-from migd.system import files, locks, log, process
+from migd.status.assess import facts_from_a_reading, selected_by
+from migd.system import log
 from migd.system.host import Host
 
 
@@ -56,7 +48,7 @@ def save_selection(goal: Goal) -> Goal:
         _accept_built_in(host)
     if goal.rolling and goal.layout:
         store.save(host, Roll(goal.layout.fingerprint, goal.layout.shape, _roller(host, goal)))
-        _end_manual(host)  # even if every GPU is busy, or the daemon would not go on with the roll
+        end_manual(host)  # even if every GPU is busy, or the daemon would not go on with the roll
     else:
         store.save(host, Roll())
     return replace(goal, inputs=inputs, saved=True)
@@ -73,7 +65,7 @@ def _roller(host: Host, goal: Goal) -> str:
 def record_reload(inputs: Inputs) -> None:
     """The administrator means the selection as the files have it now."""
     settings = inputs.daemon_settings
-    _end_manual(inputs.host)
+    end_manual(inputs.host)
     with suppress(BadInput):
         # While a file defines the label, a reload says nothing of its later loss.
         if labels.find(settings.selected_config, inputs.labels(settings)).entries:
@@ -81,7 +73,7 @@ def record_reload(inputs: Inputs) -> None:
     _accept_built_in(inputs.host)
 
 
-def _end_manual(host: Host) -> None:
+def end_manual(host: Host) -> None:
     store.save(host, replace(store.load(host, Applied), manual=""))
 
 
@@ -103,17 +95,11 @@ def record_gpus(host: Host, gpus: Sequence[Gpu]) -> None:
     store.save(host, Seen(inventory.describe(host, gpus, table), present_driver_load(host), time.time()))
     if (counters := store.load(host, Counters)).failed_looks:
         store.save(host, replace(counters, failed_looks=0))
+    store.save(host, Unread())
 
 
 def record_driver_gone(host: Host) -> None:
     store.save(host, replace(store.load(host, Seen), gpus=[]))
-
-
-def record_failed_probe(host: Host) -> int:
-    """Gives how many have failed in a row."""
-    counters = store.load(host, Counters)
-    store.save(host, replace(counters, failed_looks=counters.failed_looks + 1))
-    return counters.failed_looks + 1
 
 
 def meanings(gpus: Sequence[Gpu], targets: Mapping[int, Target]) -> dict[str, str]:
@@ -144,7 +130,7 @@ def record_layout(host: Host, outcome: Outcome) -> None:
         elif outcome.touched:
             applied = replace(applied, targets={})
         if outcome.reached or outcome.touched:
-            record_cards(host, goal.selection, outcome.gpus, write_off=goal.kind.saves_label and bool(outcome.gpus))
+            record_cards(host, goal.selection, outcome.gpus)
             _record_last_good(host, outcome)
     elif goal.kind.is_a_choice:
         if changed:
@@ -199,29 +185,12 @@ def _wishes(host: Host, outcome: Outcome) -> saved.Saved:
     return wishes | {uuid: layout for uuid, layout in (goal.wishes | (goal.exact or {})).items() if uuid in unfinished}
 
 
-def record_cards(host: Host, selection: Selection, gpus: Sequence[Gpu], write_off: bool = False) -> None:
-    """A card that has left the bus stays on the list, or the first boot without it would hide the loss.
-
-    A switch writes it off, since somebody has then chosen a layout for the node as it is. It is remembered even so
-    while an index in that layout or in MIGD_IGNORE_GPUS counts on it, which would else come to mean another card.
-    """
+def record_cards(host: Host, selection: Selection, gpus: Sequence[Gpu]) -> None:
+    """A card that has left stays on the list until `migd forget`, or its index would come to mean its neighbour."""
     stored, ignored = store.load(host, Cards), selection.settings.ignore_gpus
     gone = cards.departed(host, gpus)
-    moved = selection.layout.moved_by_closing_up(gpus) if selection.layout else []
-    listed, retired = list(gpus), []
-    for gpu in gone:
-        is_missed = not cards.is_on_the_bus(host, gpu) and gpu.address not in stored.retired
-        if is_missed and write_off and not is_listed(gpu, ignored):
-            log.warning(f"{cards.describe_absence(gpu)}; from now on the node counts as whole without it")
-            is_missed = False
-        if is_missed or moved or is_counted_on(gpu, ignored):
-            listed.append(gpu)
-            retired += [] if is_missed else [gpu.address]
-    if (shifted := [gpu.index for gpu in gpus if gpu.absent_before]) and len(listed) == len(gpus):
-        log.warning(
-            f"the indexes close up, which changes nothing in {selection.label}; in any other layout, "
-            f"{name_gpus(shifted)} will go by the index that `migd status` shows"
-        )
+    listed = [*gpus, *gone]
+    retired = [gpu.address for gpu in gone if cards.is_on_the_bus(host, gpu) or gpu.address in stored.retired]
     # The card that was meant stays on record, so that the warning about its successor does too.
     unmeant = cards.new_and_ignored(host, gpus, ignored)
     uuids = {
@@ -240,118 +209,3 @@ def _warn_of_new_uuids(gpu: Gpu, old: saved.SavedGpu) -> None:
             if before != compute.uuid:
                 name = f"{instance.profile.device_name(compute.slices)} at slice {instance.start}"
                 log.warning(f"{gpu}: the UUID of {name} changed from {before} to {compute.uuid}")
-
-
-def record_run(machine: Machine, outcome: Outcome) -> Verdict:
-    """At the end of a run, under the lock."""
-    host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
-    history.keep_line(host, outcome)
-    if _was_confined(outcome):
-        return judge(facts_from_a_reading(host, selection, None))
-    if goal.kind.is_a_choice and outcome.reached:
-        store.save(host, replace(store.load(host, Down), late=[]))
-    _count(host, failed=bool(goal.problem) or outcome.state is State.FAILED, outcome=outcome)
-    if goal.request.kind.is_daemons:
-        if not manual_layout(host, selection.fingerprint):
-            _end_manual(host)  # or it would stand again if the edit that ended it were undone
-        if not selection.problem and not open_roll(host, selection.layout) and store.load(host, Roll) != Roll():
-            log.info("an edit has ended the rolling change, so the GPUs that are left will change together")
-            store.save(host, Roll())  # likewise
-        if not selection.label and not selection.problem:
-            store.save(host, replace(load_last_good(host), selected=False))  # so that no boot falls back to it
-            store.save(host, replace(store.load(host, Applied), targets={}))  # and the next selection is a new wish
-
-    if _speaks_for_the_selection(outcome):
-        return record_verdict(machine, selection, facts_after_a_run(host, outcome))
-    # This run was about something else. It bears on the selection only through what it did to the GPUs.
-    known = facts_from_a_reading(host, selection, outcome.gpus)
-    if outcome.reached:
-        return record_verdict(machine, selection, replace(known, last=None))
-    return record_verdict(machine, selection, known) if outcome.touched else judge(known)
-
-
-def _was_confined(outcome: Outcome) -> bool:
-    """A command under a device filter has learned nothing of the node. For the daemon, that is how the node stands."""
-    return not outcome.goal.request.kind.is_daemons and any(isinstance(error, OutOfReach) for error in outcome.errors)
-
-
-def _speaks_for_the_selection(outcome: Outcome) -> bool:
-    if outcome.goal.request.kind.is_daemons:
-        return True
-    if _was_confined(outcome):
-        return False
-    # `waiting` means that the daemon waits, as it does for the rest of a roll.
-    return outcome.goal.is_selection and (not outcome.blocked or outcome.goal.saved)
-
-
-def record_aftermath(machine: Machine, outcome: Outcome, verdict: Verdict) -> Verdict:
-    """Units come up and drains end once the lock is free. If a newer run has had its say by then, that stands."""
-    if not _speaks_for_the_selection(outcome):
-        return verdict
-    selection, known = outcome.goal.selection, facts_after_a_run(machine.host, outcome)
-    stored = store.load(machine.host, StoredVerdict)
-    same_selection = stored.fingerprint == selection.fingerprint
-    overtaken = not same_selection or stored.in_place != verdict.in_place
-    if overtaken or judge(known) == verdict_of(stored):
-        return judge(known)
-    return record_verdict(machine, selection, known)
-
-
-def verdict_stamp(host: Host) -> files.Stamp | None:
-    return files.stamp(host.path(StoredVerdict.PATHS[0]))
-
-
-@contextmanager
-def right_to_record(host: Host, since: files.Stamp | None) -> Iterator[bool]:
-    """For a look, which holds no lock. It has none if a run is under way, or has had its say since the look began."""
-    with locks.run_lock_if_free(host) as is_free:
-        yield is_free and verdict_stamp(host) == since
-
-
-def record_verdict(machine: Machine, selection: Selection, known: Facts) -> Verdict:
-    verdict = judge(known)
-    store.save(machine.host, _stored(verdict, selection))
-    write_metrics(machine.host, selection.settings, verdict, machine.settings)
-    return verdict
-
-
-def record_crash(host: Host, settings: Settings, reason: str) -> Verdict:
-    """For a pass that died. It reads none of the site's files, since they may be what killed the pass."""
-    verdict = judge(Facts(obstacle=MigdError(reason)))
-    selection = Selection(settings)
-    _count(host, failed=True)
-    store.save(host, replace(_stored(verdict, selection), crashed=True))
-    write_metrics(host, settings, verdict)
-    return verdict
-
-
-def record_daemon(host: Host, environment: Mapping[str, str] | None) -> bool:
-    """That this process is the daemon, or with None, that it no longer is. Says whether that could be stored."""
-    if environment is None:
-        return store.save(host, DaemonInfo())
-    return store.save(host, DaemonInfo(process.own_identity(), dict(environment), time.time()))
-
-
-def _stored(verdict: Verdict, selection: Selection) -> StoredVerdict:
-    return StoredVerdict(
-        state=verdict.state.value,
-        reason=verdict.reason,
-        trouble=verdict.trouble,
-        label=selection.label,
-        source=selection.source,
-        fingerprint=selection.fingerprint,
-        in_place=verdict.in_place,
-        only_absence=verdict.only_absence,
-        holders=list(verdict.holders),
-        time=time.time(),
-        process=process.own_identity(),
-    )
-
-
-def _count(host: Host, failed: bool, outcome: Outcome | None = None) -> None:
-    counters = store.load(host, Counters)
-    if failed:
-        counters = replace(counters, failures=counters.failures + 1)
-    if outcome and outcome.touched:
-        counters = replace(counters, last_apply=time.time(), last_seconds=outcome.seconds)
-    store.save(host, counters)

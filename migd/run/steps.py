@@ -19,10 +19,9 @@ from migd.core.errors import (
 from migd.core.frozen import frozen
 from migd.core.model import Gpu, faults
 from migd.core.planner import Target
-from migd.core.verdict import Verdict
 from migd.gpu import unlisted
 from migd.gpu.machine import Machine
-from migd.run import change, drain, history, pool, record
+from migd.run import change, drain, history, pool, record, standing
 from migd.run.consumers import Consumers
 from migd.run.goal import Goal, GoalKind, Request, fall_back, read_inputs, resolve
 from migd.run.outcome import Ending, GpuResult, Outcome
@@ -37,8 +36,7 @@ from migd.system import log, process
 
 @frozen
 class Report:
-    outcome: Outcome  # of the goal
-    verdict: Verdict  # on the selection
+    outcome: Outcome
     rebooting: bool = False
 
 
@@ -84,18 +82,20 @@ def carry_out(
         outcome = _excusing_late_devices(end(run))
         if request.waits and outcome.blocked:
             drain.stay(machine.host)
-        report = Report(outcome, record.record_run(machine, outcome))
+        standing.record_run(machine.host, outcome)
         if request.booting and reboot_once(machine, outcome):
-            return replace(report, rebooting=True)
+            return Report(outcome, rebooting=True)
 
     # Consumers are ordered after migd. Waiting for one while it waits for the lock, or for READY=1, would deadlock.
-    if settled and not settled(report):
-        return report
+    if settled and not settled(Report(outcome)):
+        return Report(outcome)
     outcome = outcome.adding(error for error in run.consumers.confirm() if not isinstance(error, Interrupted))
     outcome = _excusing_late_devices(outcome)
     if not (request.waits and outcome.blocked):
         outcome = outcome.adding(drain.leave(machine, outcome))
-    return Report(outcome, record.record_aftermath(machine, outcome, report.verdict))
+    if not settled and not standing.was_confined(outcome):
+        standing.renew_metrics(machine, outcome.goal.inputs)
+    return Report(outcome)
 
 
 class GoalProgress:
@@ -132,7 +132,8 @@ class Run:
         self.driver_load = ""
         self.unpublished: tuple[int, ...] = ()
         self.prepared = False
-        self.errors: list[MigdError] = [goal.problem] if goal.problem and not goal.kind.has_layout else []
+        self.refusals: tuple[MigdError, ...] = ()  # of the opening hooks
+        self.errors: list[MigdError] = []  # of all that comes after the goal's own change
         self._first, self._began = not is_same_driver(machine.host), time.monotonic()
 
     def fall_back_to(self, goal: Goal) -> None:
@@ -152,8 +153,11 @@ class Run:
     def outcome(self) -> Outcome:
         own, targets = [result for _, result in sorted(self.own.results.items())], self.own.targets
         recovered = [result for result in self.recovery.results.values() if result.touched] if self.recovery else []
+        problems = [self.goal.problem] if self.goal.problem and not self.goal.kind.has_layout else []
         return Outcome(
             self.goal,
+            opening_errors=self.refusals,
+            closing_errors=tuple(self.errors) if self.begun or self.errors else None,
             gpus=self.gpus,
             driver_load=self.driver_load,
             first=self._first,
@@ -166,7 +170,7 @@ class Run:
             prepared=self.prepared,
             renamings=tuple(self.consumers.names.renamings),
             seconds=time.monotonic() - self._began,
-        ).adding([*self.own.errors, *self.errors])
+        ).adding([*self.own.errors, *problems, *self.refusals, *self.errors])
 
 
 def work_out_goal(machine: Machine, request: Request) -> Goal:
@@ -184,9 +188,8 @@ def begin(run: Run) -> None:
     if not run.journal.empty:
         run.machine.report("recovering from a run that did not finish")
     if run.has_work:
-        refusals = errors_of(run.consumers.begin)
-        run.errors += refusals
-        run.begun = not refusals
+        run.refusals = errors_of(run.consumers.begin)
+        run.begun = not run.refusals
 
 
 def parts(run: Run) -> Iterator[GoalProgress]:
@@ -278,6 +281,7 @@ def change_gpus(run: Run, part: GoalProgress) -> None:
         journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
     if free.plan.changes:
         history.draft(run.host, part.goal, free.plan, part.whole.plan, journal.gpus)
+        run.consumers.units.owe_the_failed()
     results, errors = change.Changer(run.machine, journal, run.consumers.units, part.goal, free).change(batches(free))
     run.note(part, results)
     part.errors += [*errors, *part.waiting, *map(GpuFault, faults(free.plan.faulty))]

@@ -1,6 +1,8 @@
 """A command's run, which with --wait is tried again once the GPUs are free and the cluster answers."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from migd.core.errors import Interrupted, MigdError, Trouble
@@ -11,7 +13,10 @@ from migd.run.goal import Request, read_inputs, resolve
 from migd.run.outcome import Outcome
 from migd.run.preview import preview
 from migd.run.steps import carry_out
-from migd.system import log, process
+from migd.state import store
+from migd.state.node import WaitingCommand, WaitingCommands, waiting_commands
+from migd.system import locks, log, process
+from migd.system.host import Host
 
 POLL = 2.0
 HIDDEN_HOLDER_PAUSE = 300.0
@@ -23,7 +28,8 @@ def run_when_free(machine: Machine, request: Request, timeout: float) -> Outcome
     request = replace(request, selected_then=outcome.goal.selection.label, stamps=outcome.goal.inputs.stamps)
     # An outage that struck once the way was being cleared could do so at every try, and bounce the units each time.
     while request.waits and (outcome.blocked or (outcome.cluster_outage and not outcome.disturbed)):
-        outcome, worth_a_try = _wait(machine, request, outcome, deadline)
+        with _shown_as_waiting(machine.host, request, outcome):
+            outcome, worth_a_try = _wait(machine, request, outcome, deadline)
         if not worth_a_try:
             return outcome.adding(drain.leave(machine, outcome))
         try:
@@ -31,6 +37,22 @@ def run_when_free(machine: Machine, request: Request, timeout: float) -> Outcome
         except MigdError as error:  # the lock could not be had
             return replace(outcome, errors=(error, *drain.leave(machine, outcome)))
     return outcome
+
+
+@contextmanager
+def _shown_as_waiting(host: Host, request: Request, outcome: Outcome) -> Iterator[None]:
+    """For `migd status`, since the node will change when nobody is typing."""
+
+    def store_own(*own: WaitingCommand) -> None:
+        with suppress(MigdError), locks.needs_lock(host):
+            others = [command for command in waiting_commands(host) if command.process != request.owner]
+            store.save(host, WaitingCommands([*others, *own]))
+
+    store_own(WaitingCommand(request.owner, f"`migd {request.command}` to {outcome.goal.label} by {request.user}"))
+    try:
+        yield
+    finally:
+        store_own()
 
 
 def _following(earlier: Outcome, later: Outcome) -> Outcome:

@@ -32,7 +32,9 @@ from migd.gpu.machine import Machine
 from migd.slices import cdi, leases
 from migd.state import names as stored_names
 from migd.state import store
+from migd.state import units as stored_units
 from migd.state.node import LastGood
+from migd.state.units import AwaitedUnit, Stage
 from migd.system import log
 
 
@@ -275,7 +277,7 @@ class Names(Consumer):
         host, systemd, journal = self._host, self._machine.systemd, self._units.journal
         if not systemd:
             return
-        parked = store.load(host, stored_names.Parked).units
+        parked = stored_units.load(host).at(Stage.NO_SLICE)
         owed = list(dict.fromkeys([*journal.start, *parked, *unitgraph.waiting_for(systemd, names, self._arrived)]))
         if not parked and owed == journal.start and not any(map(name_of_unit, owed)):
             return
@@ -286,7 +288,9 @@ class Names(Consumer):
             self._machine.report(f"leaving {', '.join(newly)} stopped, for lack of a named slice")
         # Each unit is in one of the two records at every moment, so that a crash forgets none.
         journal.owe_units(owed)
-        store.save(host, stored_names.Parked(lacking))
+        with stored_units.editing(host) as record:
+            record.units = {name: unit for name, unit in record.units.items() if name not in parked}
+            record.units |= dict.fromkeys(lacking, AwaitedUnit(Stage.NO_SLICE))
         journal.start = [unit for unit in owed if unit not in lacking]
 
     def _record_last_good(self, summary: ChangeSummary) -> None:
@@ -322,6 +326,6 @@ def services_without_a_name(machine: Machine) -> list[str]:
     """For `status` and `doctor`."""
     if not machine.systemd:
         return []
-    parked = store.load(machine.host, stored_names.Parked).units
+    parked = stored_units.load(machine.host).at(Stage.NO_SLICE)
     found = unitgraph.orphans(machine.systemd, stored_names.published(machine.host), parked)
     return [f"{unit} is bound to the name {name}, and no slice has that name" for unit, name in found.items()]

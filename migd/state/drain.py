@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from migd.core.errors import NotReady, Trouble
 from migd.state import store
+from migd.state.faults import Failure
 from migd.state.store import RUNTIME, STATE, Record
 from migd.system import process
 from migd.system.host import Host
@@ -31,6 +32,8 @@ class Unready(Record):
     PATHS = (f"{RUNTIME}/unready.json",)
     reason: str = ""
     trouble: Trouble = Trouble.OTHER
+    since: float = 0.0
+    failures: list[Failure] = field(default_factory=list)  # whatever else went wrong there, such as an undrain hook
 
 
 def is_open(host: Host) -> bool:

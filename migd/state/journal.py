@@ -1,6 +1,6 @@
 """What a run owes the node. Each item is on disk before the step that makes it owed, so a crash loses none."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from migd.core import saved
@@ -25,24 +25,6 @@ class JournalRecord(Record):
     untold: list[str] = field(default_factory=list)  # indexes of GPUs whose change no post-apply hook has heard of
     process: str = ""  # the run that wrote this
     targets: list[str] = field(default_factory=list)  # systemd's main targets that were up when units were stopped
-
-
-@dataclass
-class Down(Record):
-    """Units that migd stopped, and that do not run again yet. A boot starts afresh."""
-
-    PATHS = (f"{RUNTIME}/down.json",)
-    refused: dict[str, str] = field(default_factory=dict)  # with why they cannot be started; that is tried again
-    late: list[str] = field(default_factory=list)  # they were started, and have failed or are still starting
-    targets: list[str] = field(default_factory=list)  # as in the journal, for those that were refused
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.refused, *self.late]
-
-    def without(self, names: Collection[str]) -> "Down":
-        refused = {name: why for name, why in self.refused.items() if name not in names}
-        return Down(refused, [name for name in self.late if name not in names], self.targets if refused else [])
 
 
 @frozen

@@ -50,14 +50,6 @@ class LastGoodNames(_StoredNames):
     PATHS = (f"{store.STATE}/last-good-names.json",)
 
 
-@frozen
-class Parked(store.RunRecord):
-    """Units that migd stopped, and that wait for a name to come back."""
-
-    PATHS = (f"{store.RUNTIME}/parked.json",)
-    units: list[str] = field(default_factory=list)
-
-
 def named_slices(host: Host, kind: type[_StoredNames]) -> dict[str, SlicePosition]:
     return {row.name: row.position for row in store.load(host, kind).gpus}
 

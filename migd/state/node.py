@@ -38,7 +38,7 @@ class Cards(RunRecord):
 
     PATHS = (f"{STATE}/cards.json",)
     uuids: dict[str, str] = field(default_factory=dict)  # by PCI address
-    retired: list[str] = field(default_factory=list)  # written off, and kept only since an index counts on them
+    retired: list[str] = field(default_factory=list)  # not missed, as when another driver has taken them
     machine: str = ""  # the id of the node that had them
 
 
@@ -84,8 +84,8 @@ class Switched(RunRecord):
 
 
 @frozen
-class StoredVerdict(RunRecord):
-    """How the selection stood after the last look."""
+class StoredLayout(RunRecord):
+    """How the layout stood after the last run or look."""
 
     PATHS = (f"{RUNTIME}/status.json",)
     state: str = ""
@@ -98,8 +98,8 @@ class StoredVerdict(RunRecord):
     holders: list[SeenHolder] = field(default_factory=list)
     time: float = 0.0
     process: str = ""
-    only_absence: bool = False  # nothing is wrong but a card that has left, which every look finds out anew
-    crashed: bool = False  # the daemon's pass died, so there is no fingerprint
+    since: float = 0.0  # when it came into this state
+    driver: str = ""  # the load of the driver; empty if an earlier release wrote this
 
 
 @frozen
@@ -137,6 +137,40 @@ class DaemonInfo(Record):
     process: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     heartbeat: float = 0.0
+
+
+@dataclass
+class Asked(Record):
+    """Why the daemon is to put the selection in place, until it has. It outlasts an upgrade and a crash."""
+
+    PATHS = (f"{RUNTIME}/asked.json",)
+    cause: str = ""  # as the history gives it
+    despite_drift: bool = False
+    reload: bool = False  # no pass has heard of it yet
+
+
+@dataclass
+class GateClosed(Record):
+    """The daemon has stopped migd-ready.service, and owes it a start."""
+
+    PATHS = (f"{RUNTIME}/gate.json",)
+    closed: bool = False
+
+
+@frozen
+class WaitingCommand:
+    process: str
+    text: str
+
+
+@dataclass
+class WaitingCommands(Record):
+    PATHS = (f"{RUNTIME}/waiting.json",)
+    commands: list[WaitingCommand] = field(default_factory=list)
+
+
+def waiting_commands(host: Host) -> list[WaitingCommand]:
+    return [command for command in store.load(host, WaitingCommands).commands if process.alive(command.process)]
 
 
 def running_daemon(host: Host) -> DaemonInfo | None:

@@ -3,13 +3,14 @@
 A record that cannot be read or written costs a warning, never the run.
 """
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from migd.core.saved import Saved
 from migd.formats import checkpoint
@@ -39,6 +40,36 @@ _kept: dict[type[Record], Record] | None = None
 _remembered: dict[type[Record], tuple[bytes, Record]] = {}
 
 
+class Refused(NamedTuple):
+    """A record for which /run had no room. It holds for as long as nobody else has written that file."""
+
+    record: Record
+    stamps: tuple[files.Stamp | None, ...]
+
+
+refused: dict[type[Record], Refused] | None = None  # only the daemon and its passes live to write them again
+
+
+def _stamps(host: Host, kind: type[Record]) -> tuple[files.Stamp | None, ...]:
+    return tuple(files.stamp(host.path(path)) for path in kind.PATHS)
+
+
+def _still_refused(host: Host, kind: type[Record]) -> Record | None:
+    if not refused or kind not in refused:
+        return None
+    if refused[kind].stamps != _stamps(host, kind):
+        del refused[kind]
+        return None
+    return refused[kind].record
+
+
+def write_refused(host: Host) -> None:
+    """The caller holds the run's lock."""
+    for kind in list(refused or ()):
+        if record := _still_refused(host, kind):
+            save(host, record)
+
+
 @contextmanager
 def under_the_lock() -> Iterator[None]:
     global _kept
@@ -59,6 +90,8 @@ def load(host: Host, kind: type[R]) -> R:
 
 
 def _read(host: Host, kind: type[R]) -> R:
+    if unsaved := _still_refused(host, kind):
+        return cast(R, copy.deepcopy(unsaved))
     for path in map(host.path, reversed(kind.PATHS)):
         try:
             content = files.content(path)
@@ -107,6 +140,11 @@ def save(host: Host, record: Record) -> bool:
     if _kept is not None and _kept.get(type(record)) == record != type(record)():
         return True
     saved = _write(host, record)
+    if refused is not None and record.PATHS[-1].startswith(RUNTIME):
+        refused.pop(type(record), None)
+        if not saved:
+            refused[type(record)] = Refused(record, _stamps(host, type(record)))
+            (_kept or {}).pop(type(record), None)
     if _kept is not None and saved and isinstance(record, RunRecord):
         _kept[type(record)] = record
     return saved

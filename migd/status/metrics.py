@@ -1,6 +1,8 @@
 """Keeping the metrics file true. One that nobody can keep true is removed."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from migd.core.entries import is_listed
@@ -9,37 +11,62 @@ from migd.core.verdict import State, Verdict
 from migd.formats import metrics
 from migd.gpu import cards
 from migd.state import pool, store
-from migd.state.node import Counters, DaemonInfo, Seen, StoredVerdict, running_daemon
+from migd.state.node import Counters, DaemonInfo, Seen, running_daemon
 from migd.system import files, log, procfs
 from migd.system.host import Host
 
 LAST_PATH = f"{store.STATE}/metrics-path"  # one line, so that the packages' scripts can read it too
 
 
-def write_metrics(host: Host, daemons: Settings, verdict: Verdict, callers: Settings | None = None) -> None:
+@dataclass
+class LastWritten(store.Record):
+    """What the metrics last said of the verdict, for those who renew the other figures. No verdict rests on it."""
+
+    PATHS = (f"{store.RUNTIME}/metrics.json",)
+    state: State = State.PENDING
+    in_place: bool = False
+    needs_gpus: bool = False
+    conditions: list[str] = field(default_factory=list)
+
+
+def write_metrics(
+    host: Host, daemons: Settings, verdict_now: Callable[[], Verdict], callers: Settings | None = None
+) -> None:
     """To the daemon's file, and to the caller's if its environment names another."""
-    paths = [_daemons_path(host, daemons)]
-    if callers and callers.metrics_file:
-        paths.append(host.setting_path(callers, "metrics_file"))
-    for path in dict.fromkeys(filter(None, paths)):
-        trouble = out_of_reach(host, daemons) if path == paths[0] else ""
-        if not trouble:
-            try:
-                files.write(path, _text(host, daemons, verdict).encode(errors="replace"), durable=False)
-                continue
-            except OSError as error:
-                trouble = f"cannot write the metrics to {path}: {error.strerror}"
-        log.warning(trouble)
-        with suppress(OSError):
-            files.remove(path)
+    own = host.setting_path(callers, "metrics_file") if callers and callers.metrics_file else None
+    if not (path := _daemons_path(host, daemons)) and not own:
+        return
+    verdict = verdict_now()
+    in_place = verdict.ready and verdict.layout.state is not State.FALLBACK
+    needs_gpus = verdict.layout.state not in (State.UNSELECTED, State.NO_GPU)
+    said = LastWritten(verdict.state, in_place, needs_gpus, sorted({each.kind.value for each in verdict.conditions}))
+    store.save(host, said)
+    if path:
+        _write(path, _text(host, daemons, said), out_of_reach(host, daemons))
+    if own and own != path:
+        _write(own, _text(host, daemons, said))
 
 
 def write_metrics_again(host: Host, daemons: Settings) -> None:
     """For a change that is no part of the verdict. A daemon that has stopped has left its own last word."""
-    stored = store.load(host, StoredVerdict)
     may_have_file = daemons.metrics_file or daemons.blank or daemons.problems
-    if may_have_file and stored.state in [state.value for state in State] and running_daemon(host):
-        write_metrics(host, daemons, Verdict(State(stored.state), "", stored.in_place, trouble=stored.trouble))
+    said = store.load(host, LastWritten) if may_have_file else LastWritten()
+    if said != LastWritten() and running_daemon(host) and (path := _daemons_path(host, daemons)):
+        _write(path, _text(host, daemons, said), out_of_reach(host, daemons))
+
+
+def _write(path: Path, text: str, trouble: str = "") -> None:
+    # On a full disk, removing the old file makes room for the new one.
+    for _ in range(0 if trouble else 2):
+        try:
+            return files.write(path, text.encode(errors="replace"), durable=False)
+        except OSError as error:
+            trouble = f"cannot write the metrics to {path}: {error.strerror}"
+        with suppress(OSError):
+            files.remove(path)
+    log.warning(trouble)
+    with suppress(OSError):
+        files.remove(path)
 
 
 def out_of_reach(host: Host, settings: Settings) -> str:
@@ -74,11 +101,14 @@ def _daemons_path(host: Host, settings: Settings) -> Path | None:
     return path
 
 
-def _text(host: Host, settings: Settings, verdict: Verdict) -> str:
+def _text(host: Host, settings: Settings, said: LastWritten) -> str:
     counters, seen = store.load(host, Counters), store.load(host, Seen)
     index_of = {gpu.uuid: gpu.index for gpu in seen.gpus}
     ignored = [is_listed(gpu, settings.ignore_gpus) for gpu in cards.absent(host, None)]
     figures = metrics.MetricValues(
+        in_place=said.in_place,
+        needs_gpus=said.needs_gpus,
+        conditions=said.conditions,
         absent=ignored.count(False),
         absent_and_ignored=ignored.count(True),
         failures=counters.failures,
@@ -90,4 +120,4 @@ def _text(host: Host, settings: Settings, verdict: Verdict) -> str:
         pool_jobs=[(index_of[job.gpu], job.place.profile) for job in pool.jobs(host) if job.gpu in index_of],
         pool_waiting=len(pool.waiters(host)),
     )
-    return metrics.render(settings.selected_config, verdict, seen.gpus, figures)
+    return metrics.render(settings.selected_config, said.state, seen.gpus, figures)

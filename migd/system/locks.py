@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from migd.core.errors import MigdError
 from migd.system import files, log, process
@@ -12,6 +12,7 @@ from migd.system.host import Host
 _RUN = "/run/migd/lock"  # one run at a time
 _DRAIN = "/run/migd/drain.lock"  # one drain or undrain at a time
 _NEEDS = "/run/migd/needs.lock"  # one writer at a time of what waiting changes need
+_UNITS = "/run/migd/units.lock"  # one writer at a time of the units that are awaited
 _GPUS = "/run/migd/gpus.lock"  # keeps migd's own readers off the GPUs during a change
 
 
@@ -50,6 +51,15 @@ def drain_lock(host: Host, timeout: float) -> Iterator[None]:
 @contextmanager
 def needs_lock(host: Host) -> Iterator[None]:
     with _exclusive(host, _NEEDS, 10.0):
+        yield
+
+
+@contextmanager
+def units_lock(host: Host) -> Iterator[None]:
+    """A unit has to be started again even if a stop has been asked for, or /run has no room for this lock."""
+    with ExitStack() as stack:
+        with suppress(MigdError), process.uninterrupted():
+            stack.enter_context(_exclusive(host, _UNITS, 10.0))
         yield
 
 

@@ -29,6 +29,7 @@ class Unit(NamedTuple):
     state: str
     path: str
     job: str  # the kind of job that is queued, if any
+    substate: str = ""
 
     @property
     def running(self) -> bool:
@@ -43,7 +44,7 @@ def mig_manager_enabled(host: Host) -> bool:
 
 
 def _units(rows: Iterable[Any]) -> list[Unit]:
-    return list({row[0]: Unit(row[0], row[2], row[3], row[6], row[8]) for row in rows}.values())
+    return list({row[0]: Unit(row[0], row[2], row[3], row[6], row[8], row[4]) for row in rows}.values())
 
 
 class Systemd:
@@ -89,6 +90,10 @@ class Systemd:
 
     def stop(self, name: str) -> None:
         self._bus.call(*_MANAGER, "StopUnit", "ss", name, "replace")
+
+    def stop_alone(self, name: str) -> None:
+        """The units that require it run on."""
+        self._bus.call(*_MANAGER, "StopUnit", "ss", name, "ignore-dependencies")
 
     def start(self, name: str) -> None:
         """Queue a start. Waiting for it here would deadlock with a unit that is ordered after migd.

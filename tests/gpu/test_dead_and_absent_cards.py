@@ -96,10 +96,43 @@ def test_an_index_goes_on_meaning_the_card_that_has_left(bench):
     bench.ok("status", "--wait")
 
 
-def test_a_switch_writes_a_card_off(bench):
-    bench.unplug(2)
-    assert "counts as whole without it" in bench.ok("switch", "all-balanced").said
+@pytest.mark.parametrize("by", ["address", "uuid"])
+def test_only_forget_writes_a_card_off(bench, by):
+    card = bench.unplug(0)
+    bench.ok("switch", "all-balanced")
+    assert [kind for kind, _ in bench.conditions()] == ["gpu-absent"]
+    renumbered = bench.ok("forget", card[by].upper(), "--json").json["renumbered"]
+    assert [(each["before"], each["after"]) for each in renumbered] == [(1, 0), (2, 1)]
     assert bench.ok("status", "--json").json["absent"] == []
+    assert card["address"] in bench.ok("history").said
+    assert bench.changes() == []
+
+
+@pytest.mark.parametrize(
+    ("card", "said"), [(None, "is here"), ("0", "by its PCI address"), ("0000:ee:00.0", "remembers no card")]
+)
+def test_only_a_card_that_has_left_can_be_forgotten(bench, card, said):
+    bench.set(1, lost=True)
+    result = bench.migd("forget", card or bench.card(1)["address"])
+    assert result.code == 2
+    assert said in result.err
+
+
+@pytest.mark.parametrize("ignored", [0, 1], ids=["the absent card", "a later one"])
+def test_a_card_is_not_forgotten_while_an_ignored_index_counts_on_it(bench, ignored):
+    bench.select("all-balanced", f"MIGD_IGNORE_GPUS={ignored}")
+    result = bench.migd("forget", bench.unplug(0)["address"])
+    assert result.code == 2
+    assert "MIGD_IGNORE_GPUS would say something else" in result.err
+
+
+def test_a_node_whose_cards_are_all_forgotten_is_well(node):
+    bench = node()
+    bench.ok("switch", "all-1g")
+    address = bench.unplug(0)["address"]
+    bench.sim.load_driver(False)
+    bench.ok("forget", address)
+    assert bench.status()["state"] == "no-gpu"
 
 
 def test_cards_at_other_addresses_are_no_loss(bench):
@@ -113,6 +146,17 @@ def test_a_slip_in_the_list_is_pointed_out(bench):
     bench.select("all-balanced", "MIGD_IGNORE_GPUS=second")
     assert "MIGD_IGNORE_GPUS must be indexes" in bench.migd("switch", "all-1g").said
     assert bench.changes() == []
+
+
+@pytest.mark.parametrize("mishap", ["lost", "emptied"])
+def test_what_status_sees_without_root_counts(bench, monkeypatch, mishap):
+    bench.set(1, lost=True) if mishap == "lost" else bench.seed({}, 1)
+    monkeypatch.setattr(bench.host, "simulated", False)
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    status = bench.migd("status", "--json")
+    assert status.code == 1
+    assert not status.json["ready"]
+    assert "GPU 1" in status.json["reason"]
 
 
 def test_status_without_root_does_not_call_a_busy_slice_idle(bench, monkeypatch):
@@ -136,7 +180,7 @@ def test_an_index_goes_on_meaning_a_card_that_was_taken_from_the_driver(bench, t
     assert "no such GPU" not in bench.ok("status").said
 
 
-def test_writing_a_card_off_does_not_move_an_index_to_a_healthy_one(bench):
+def test_a_card_that_leaves_does_not_move_an_index_to_a_healthy_one(bench):
     bench.select("all-balanced", "MIGD_IGNORE_GPUS=1")
     bench.unplug(0)
     for label, layout in (("all-1g", SEVEN), ("all-2g", THIRDS)):
@@ -246,15 +290,16 @@ def test_an_export_means_the_same_cards_when_it_is_applied(site):
     assert site.changes() == []
 
 
-def test_the_indexes_close_up_only_under_a_label_without_any_and_that_is_told(site):
-    site.unplug(0)
-    assert "closing them up would change GPUs 0-2" in site.ok("switch", "site").said
-    site.boot()
+def test_the_indexes_close_up_only_when_the_card_is_forgotten_under_a_label_without_any(site):
+    address = site.unplug(0)["address"]
+    refusal = site.migd("forget", address)
+    assert refusal.code == 2
+    assert "name its GPUs by address" in refusal.err
+    for label in ("all-1g", "site"):
+        site.ok("switch", label)
     assert site.layout() == [SEVEN, THIRDS, BALANCED]
-    assert site.status()["state"] == "in-place"
-    site.tidy()
-    assert "GPUs 0-2 will go by the index that `migd status` shows" in site.ok("switch", "all-1g").said
-    site.ok("switch", "site")
+    for command in ("switch all-1g", f"forget {address}", "switch site"):
+        site.ok(*command.split())
     assert site.layout() == [None, SEVEN, THIRDS]
 
 
@@ -285,7 +330,7 @@ def test_a_cloned_disk_misses_none_of_the_first_nodes_cards(node, gpus):
     assert clone.ok("status", "--json").json["absent"] == []
 
 
-@pytest.mark.parametrize("selector", ["the conf", "a drop-in", "the environment"])
+@pytest.mark.parametrize("selector", sampled(["the conf", "a drop-in", "the environment"], quick=[2]))
 def test_each_way_out_that_is_named_for_an_absent_card_works(bench, selector):
     if selector == "a drop-in":
         bench.write("/etc/migd.conf.d/site.conf", "MIGD_SELECTED_CONFIG=all-balanced")
@@ -294,10 +339,9 @@ def test_each_way_out_that_is_named_for_an_absent_card_works(bench, selector):
     bench.boot(**{"MIGD_SELECTED_CONFIG": "all-balanced"} if selector == "the environment" else {})
     said = bench.migd("status").said
     assert f"MIGD_IGNORE_GPUS=0,{address} in {file}" in said
-    is_named = "`migd switch all-balanced`" in said
-    assert is_named == (selector != "the environment")
-    bench.migd("switch", "all-balanced")
-    assert (bench.status()["absent"] == []) == is_named
+    assert f"`migd forget {address}`" in said
+    bench.ok("forget", address)
+    bench.runs[-1].says("in place")
 
 
 @pytest.mark.parametrize("by", ["address", "index"])

@@ -13,7 +13,7 @@ import pytest
 
 from migd.cli.arguments import COMMANDS
 from migd.core import catalogue, settings
-from migd.core.verdict import State, Verdict
+from migd.core.verdict import State
 from migd.formats import conf, config, metrics
 from migd.formats import hooks as hooks_format
 from tests.support.harness import entry
@@ -61,7 +61,7 @@ def test_every_setting_hook_command_model_and_metric_is_documented():
     expected = {
         "configuration": [f"`{name}`" for name in (*settings.KEYS, *hooks_format.NAMES)],
         "commands": [*(f"`migd {name}" for name in COMMANDS), *catalogue.models()],
-        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", Verdict(State.FAILED), [], metrics.MetricValues())),
+        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", State.FAILED, [], metrics.MetricValues())),
     }
     assert [word for name, words in expected.items() for word in words if word not in page(name)] == []
 

@@ -8,6 +8,8 @@ import pytest
 
 from migd.core.settings import Settings
 from migd.daemon import loop
+from migd.state import store
+from migd.state.node import Counters
 from migd.system import files
 from tests.support.harness import BALANCED, SEVEN, entry
 from tests.support.waiting import eventually
@@ -74,7 +76,7 @@ def test_looks_that_keep_failing_show_until_one_succeeds(bench, error):
     bench.select("all-balanced", METRICS, OFTEN)
     daemon = bench.daemon().ready()
     bench.fault(error, on="init", times=ALWAYS)
-    daemon.says("failed: cannot check for drift")
+    daemon.says("failed: cannot read the GPUs")
     last_good_look = gauge(bench, "last_look_timestamp_seconds")
     eventually(lambda: gauge(bench, "failed_looks") > 3)
     assert gauge(bench, "layout_in_place") == 0
@@ -90,7 +92,7 @@ def test_one_failed_look_is_no_failure_of_the_node(bench):
     bench.select("all-balanced", METRICS, OFTEN)
     daemon = bench.daemon().ready()
     bench.fault("NO_PERMISSION", on="init")
-    eventually(lambda: "cannot check for drift" in daemon.text())
+    eventually(lambda: "cannot read the GPUs" in daemon.text())
     seen = gauge(bench, "last_look_timestamp_seconds")
     eventually(lambda: gauge(bench, "last_look_timestamp_seconds") > seen)
     assert not [line for line in daemon.heard if "failed" in line]
@@ -103,10 +105,10 @@ def test_looks_that_keep_failing_show_whatever_the_state(bench, state):
     bench.seed({}, 1)
     daemon.says(state)
     bench.fault("UNKNOWN", on="init", times=ALWAYS)
-    daemon.says("the GPUs cannot be read")
+    daemon.says("cannot read the GPUs")
     eventually(lambda: gauge(bench, "failed_looks") > 1)
     bench.set(faults=[])
-    eventually(lambda: "cannot be read" not in [line for line in daemon.heard if line.startswith("STATUS")][-1])
+    eventually(lambda: "cannot read" not in [line for line in daemon.heard if line.startswith("STATUS")][-1])
 
 
 def test_gauges_count_the_gpus_that_are_lost_absent_ignored_or_empty(node):
@@ -168,6 +170,13 @@ def test_a_metrics_file_that_cannot_be_renewed_goes(bench, monkeypatch):
     assert not bench.has("/migd.prom")
 
 
+def test_a_full_disk_has_room_for_the_metrics_in_the_place_of_the_old_ones(bench, monkeypatch):
+    bench.ok("apply")
+    refuse_files(monkeypatch, "write", lambda path: path.name == "migd.prom" and path.exists(), errno.ENOSPC)
+    bench.ok("apply", "-c", "all-1g")
+    assert gauge(bench, "layout_in_place") == 0
+
+
 def test_a_driver_and_a_library_that_match_again_are_tried_again(bench):
     bench.fault("LIB_RM_VERSION_MISMATCH", on="init", times=ALWAYS)
     daemon = bench.daemon().ready()
@@ -217,12 +226,28 @@ def test_status_concludes_nothing_from_a_record_that_it_may_not_read(bench, monk
     assert "not running" not in status.said
 
 
-def test_a_daemon_that_began_on_a_full_run_folder_is_known_once_there_is_room(bench, monkeypatch):
+def test_the_records_that_a_full_run_folder_refused_are_written_once_there_is_room(bench, monkeypatch):
     bench.write("/full", "")
     refuse_files(monkeypatch, "write", lambda path: "/run/migd/" in str(path) and bench.has("/full"), errno.ENOSPC)
-    bench.daemon().ready()
+    daemon = bench.daemon().ready()
+    daemon.says("in place")
     bench.host.path("/full").unlink()
-    eventually(lambda: bench.status()["daemon"])
+    eventually(lambda: all(bench.has(f"/run/migd/{name}.json") for name in ("daemon", "gpus", "status", "applied")))
+    bench.seed({}, 0)
+    assert bench.status()["state"] == "drifted"
+
+
+def test_a_refused_record_does_not_overwrite_a_newer_one(node, monkeypatch):
+    host = node().host
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "refused", {})
+        refuse_files(patch, "write", lambda path: True, errno.ENOSPC)
+        store.save(host, Counters(failures=1))
+        kept = store.refused
+    store.save(host, Counters(failures=2))
+    monkeypatch.setattr(store, "refused", kept)
+    store.write_refused(host)
+    assert store.load(host, Counters).failures == 2
 
 
 def test_a_commands_change_goes_to_systemds_journal(node, monkeypatch):

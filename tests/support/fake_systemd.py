@@ -5,6 +5,7 @@ import fnmatch
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,7 @@ _DEFAULTS = {
     "Type": "simple",
     "FragmentPath": "",
     "NRestarts": 0,
+    "Result": "success",
     "StopWhenUnneeded": False,
     "Transient": False,
     "UnitFileState": "enabled",
@@ -97,14 +99,17 @@ class Manager:
         elif member == "StartUnit" and state["units"][name].get("load") == "masked":
             raise CallRefused(f"Unit {name} is masked.")
         elif member == "StopUnit":
-            self._stop(state, name)
+            self._stop(state, name, alone=mode == "ignore-dependencies")
+        elif member == "ResetFailedUnit":
+            unit = state["units"][name]
+            unit.update(state="inactive" if unit["state"] == "failed" else unit["state"], NRestarts=0)
         elif member == "StartUnit":
             self._start(state, name, alone=mode == "ignore-requirements")
         elif member == "RestartUnit" or (member == "TryRestartUnit" and state["units"][name]["state"] == "active"):
             for stopped in self._stop(state, name) or [name]:
                 self._start(state, stopped, alone=False)
 
-    def _stop(self, state: NodeState, name: str) -> list[str]:
+    def _stop(self, state: NodeState, name: str, alone: bool = False) -> list[str]:
         """Gives the units that went down."""
         units = state["units"]
         unit = units[name]
@@ -118,7 +123,7 @@ class Manager:
             self._end(state, pid)
         stopped = [name]
         for other, settings in units.items():
-            depends = any(name in settings.get(relation, ()) for relation in _STOPS_WITH)
+            depends = any(name in settings.get(relation, ()) for relation in (("BindsTo",) if alone else _STOPS_WITH))
             if depends or (settings.get("StopWhenUnneeded") and not _is_needed(units, other)):
                 stopped += self._stop(state, other)
         return stopped
@@ -130,7 +135,7 @@ class Manager:
             for other in set(unit.get(relation, ())) - seen:
                 self._start(state, other, alone, seen | {name})
         if unit["state"] != "active":
-            unit["state"] = "failed" if unit.get("fault") == "start" else "active"
+            enter(unit, "failed" if unit.get("fault") == "start" else "active")
             state["log"].append(f"start {name}")
 
     def _end(self, state: NodeState, pid: int) -> None:
@@ -144,6 +149,11 @@ class Manager:
                 card["jobs"] = [job for job in card["jobs"] if not job["process"].startswith(f"{pid}:")]
 
 
+def enter(unit: NodeState, state: str) -> None:
+    event = "ActiveEnter" if state == "active" else "InactiveEnter"
+    unit.update({"state": state, f"{event}TimestampMonotonic": int(time.monotonic() * 1e6)})
+
+
 def cgroup_of(name: str) -> str:
     return f"/system.slice/{name}"
 
@@ -151,7 +161,18 @@ def cgroup_of(name: str) -> str:
 def _row(name: str, unit: NodeState | None) -> list[object]:
     load, active = (unit.get("load", "loaded"), unit["state"]) if unit else ("not-found", "inactive")
     job = unit.get("job", "") if unit else ""
-    return [name, "", load, active, "", "", name, 0, job, "/"]  # its name serves as its object path
+    return [
+        name,
+        "",
+        load,
+        active,
+        (unit or {}).get("substate", ""),
+        "",
+        name,
+        0,
+        job,
+        "/",
+    ]  # its name serves as its object path
 
 
 def _property(units: NodeState, name: str, key: str) -> object:
@@ -162,6 +183,8 @@ def _property(units: NodeState, name: str, key: str) -> object:
         return cgroup_of(name)
     if key == "MainPID":
         return next(iter(unit.get("pids", ())), 0)
+    if key.endswith("TimestampMonotonic"):
+        return unit.get(key, 0)
     if key == "ExecStart":
         return [["", unit.get(key, "").split()]]
     return unit.get(key, _DEFAULTS.get(key, []))

@@ -15,7 +15,7 @@ from migd.sim.host import SimulatedHost
 from migd.system import process
 from migd.system.host import Host
 from tests.support.commands import Daemon, Run, run_in_this_process
-from tests.support.fake_systemd import Manager, cgroup_of
+from tests.support.fake_systemd import Manager, cgroup_of, enter
 from tests.support.waiting import eventually
 
 OWN_PROCESS = {"run", "daemon", "pool"}  # commands that become another program, or never end
@@ -153,6 +153,8 @@ class Bench:
         """Make instances behind migd's back. A value is a profile, or (profile, [(compute enum, start), ...])."""
         with self.sim.edit() as state:
             for card in (state["cards"][index] for index in gpus or range(len(state["cards"]))):
+                for instance in card["instances"]:
+                    self.sim.hide_capability(card, instance["id"], None)
                 card.update(mode=True, pending=True, instances=[])
                 for start, what in placements.items():
                     name, computes = (what, None) if isinstance(what, str) else what
@@ -260,6 +262,16 @@ class Bench:
             stored["units"][name] = {"state": state, "pids": [each.pid for each in processes], **settings}
         for each in processes:
             self.write(f"/proc/{each.pid}/cgroup", f"0::{cgroup_of(name)}\n")
+
+    def alter_unit(self, name, state=None, **properties):
+        """What befalls a unit with no word from migd."""
+        with self.host.systemd.edit() as stored:
+            stored["units"][name].update(properties)
+            if state:
+                enter(stored["units"][name], state)
+
+    def conditions(self):
+        return [(each["kind"], each["text"]) for each in self.status()["conditions"]]
 
     def set_systemd(self, **fields):
         with self.host.systemd.edit() as stored:

@@ -10,7 +10,7 @@ from migd.consumers.kubernetes.offers import OfferedGpu
 from migd.core.errors import Impossible, Trouble
 from migd.core.model import Gpu
 from migd.core.planner import Plan
-from migd.core.verdict import State, Verdict
+from migd.core.verdict import LayoutState, State, judge
 from migd.daemon.cluster import node_status
 from tests.support.kube_standin import SWITCH, pod, protobuf
 
@@ -101,20 +101,20 @@ def test_the_plugins_flag_outranks_its_environment():
 @pytest.mark.parametrize(
     ("verdict", "drained", "state"),
     [
-        (Verdict(State.IN_PLACE), False, "success"),
-        (Verdict(State.IN_PLACE), True, "pending"),
-        (Verdict(State.WAITING), True, "pending"),
-        (Verdict(State.REBOOT_NEEDED), True, "rebooting"),
-        (Verdict(State.FAILED, "no answer", trouble=Trouble.CLUSTER_AWAY), False, "pending"),
-        (Verdict(State.FAILED, "a hook failed: kubelet does not answer"), False, "failed"),
-        (Verdict(State.FAILED, "the NVIDIA driver is not loaded", trouble=Trouble.NO_DRIVER), False, "failed"),
-        (Verdict(State.FALLBACK, "one\n" * 1000, in_place=True), False, "failed"),
-        (Verdict(State.DRIFTED), False, "failed"),
-        (Verdict(State.MANUAL), False, "failed"),
+        (LayoutState(State.IN_PLACE), False, "success"),
+        (LayoutState(State.IN_PLACE), True, "pending"),
+        (LayoutState(State.WAITING), True, "pending"),
+        (LayoutState(State.REBOOT_NEEDED), True, "rebooting"),
+        (LayoutState(State.FAILED, "no answer", trouble=Trouble.CLUSTER_AWAY), False, "pending"),
+        (LayoutState(State.FAILED, "a hook failed: kubelet does not answer"), False, "failed"),
+        (LayoutState(State.FAILED, "the NVIDIA driver is not loaded", trouble=Trouble.NO_DRIVER), False, "failed"),
+        (LayoutState(State.FALLBACK, "one\n" * 1000, in_place=True), False, "failed"),
+        (LayoutState(State.DRIFTED), False, "failed"),
+        (LayoutState(State.MANUAL), False, "failed"),
     ],
 )
 def test_a_verdict_in_nvidias_words(verdict, drained, state):
-    found = node_status("mine", verdict, drained, awaits_driver=False)
+    found = node_status("mine", judge(verdict), drained, awaits_driver=False)
     assert (found.state, found.condition["status"]) == (state, str(state == "success"))
     assert found.reason.isalpha() and len(found.message) <= 1000 and "\n" not in found.message
 

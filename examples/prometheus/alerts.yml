@@ -8,11 +8,11 @@ groups:
         annotations:
           summary: "The GPUs of {{ $labels.instance }} are not as selected; `migd status` says why."
       - alert: MigNodeNotWell
-        expr: migd_status_info{state="failed"} == 1 and ignoring (label, state) migd_layout_in_place == 1
+        expr: migd_condition{kind!="layout"} == 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has its layout, but a card, a unit or a hook has failed; see `migd status`."
+          summary: "{{ $labels.instance }} has the fault {{ $labels.kind }}; see `migd status`."
       - alert: MigChangeWaitsLong
         expr: migd_waiting == 1
         for: 6h
@@ -36,6 +36,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has no GPU that a program can use; see `migd status`."
+      - alert: MigGpuWithoutSlices
+        expr: migd_gpus_without_slices > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A GPU of {{ $labels.instance }} has MIG on and no slices, so CUDA finds no device there."
       - alert: MigGpuLost
         expr: migd_gpus_lost > 0
         for: 5m
@@ -54,3 +60,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "migd has stopped on {{ $labels.instance }}, or cannot write its metrics, so they are stale."
+      - alert: MigMetricsGone
+        expr: last_over_time(migd_heartbeat_timestamp_seconds[7d]) unless migd_heartbeat_timestamp_seconds
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} no longer has migd's metrics, as when its disk is full."

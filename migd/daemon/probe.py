@@ -39,7 +39,7 @@ class Prober:
             return self._stop()
         if reason is PassReason.DRIVER_GONE or (reason is PassReason.UNDRAIN and _driver_has_gone(self._host)):
             return self._driver_gone()
-        if reason is PassReason.LOOK:
+        if reason is PassReason.LOOK or (reason is PassReason.DRIFT and not self._goal.kind.is_daemons):
             return self._look()
         outcome = self._still_not_ready() if reason is PassReason.UNDRAIN else None
         if outcome or not self._goal.kind.is_daemons:

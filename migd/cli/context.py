@@ -27,14 +27,14 @@ class Context:
 
     def await_rest(self, kind: GoalKind) -> None:
         """Only before a change. `migd export >FILE` is itself the writer of one of these files."""
-        self.inputs = read_inputs(self.host, Request(kind))
+        self.inputs = read_inputs(self.host, Request(kind), only_looks=getattr(self.options, "dry_run", False))
 
     @cached_property
     def settings(self) -> Settings:
         settings = self.inputs.command_settings
         for warning in settings.warnings:
             log.warning(warning)
-        refuse(settings.problems)
+        refuse(settings.lasting_problems)  # whether an emptied file is in the way depends on the goal
         return settings
 
     def machine(self, kind: GoalKind = GoalKind.MANUAL) -> Machine:
@@ -92,6 +92,7 @@ class Context:
             if len(known) == 1 and (options.config_file or shells.origins.get("config_file") == ENVIRONMENT):
                 return labels.find(next(iter(known)), known)
             settings = self.inputs.daemon_settings
+            refuse([*settings.emptied.values()])
         label = settings.selected_config
         if label and options.config_file:
             log.info(f"taking the label {quote(label)} from {settings.origins['selected_config']}")

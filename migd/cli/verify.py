@@ -1,18 +1,20 @@
 """The commands that answer yes or no: assert and check."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from migd.cli import output
 from migd.cli.context import Context
 from migd.core import catalogue, labels
 from migd.core.entries import Entry, Labels
-from migd.core.errors import BadInput, Impossible, MigdError, refuse
+from migd.core.errors import BadInput, Impossible, MigdError, Trouble, refuse
 from migd.core.model import Gpu, devices, faults, summarise
 from migd.core.planner import Change, grouped, plan_node
-from migd.formats import conf, config
+from migd.core.settings import DROP_INS, HOOKS_FILE, Settings
+from migd.formats import conf, config, hooks
 from migd.site import inputs
-from migd.system import log, sysfs
+from migd.system import files, log, sysfs
 
 
 def assert_applied(context: Context) -> None:
@@ -98,11 +100,40 @@ def _check_unmatched(label: str, entries: Sequence[Entry], gpus: Sequence[Gpu]) 
     return may_select
 
 
-def _selected_by(context: Context, confs: Sequence[tuple[str, bytes]], given: Labels) -> list[labels.Layout]:
-    """The label that a conf selects, from the configs that come with it, or else from this node's own."""
+def _settings_of(context: Context, confs: Sequence[tuple[str, bytes]]) -> Settings:
+    """The first is the conf itself, unless it lies in a folder of drop-ins."""
     (name, data), *drop_ins = confs
+    if Path(name).absolute().parent.name == Path(DROP_INS).name:
+        data, drop_ins = b"", [*confs]
     settings = conf.parse(data, name, drop_ins=drop_ins)
-    refuse(settings.problems)
+    refuse([*settings.problems, *_problems_of_the_hooks(context, settings)])
+    return settings
+
+
+def _problems_of_the_hooks(context: Context, settings: Settings) -> list[str]:
+    """Only the default file may be missing. One that this user may not read is there, at least."""
+    if settings.hooks_file in ("", HOOKS_FILE):
+        return []
+    path = inputs.hooks_path(context.host, settings)
+    try:
+        hooks.parse(str(path), files.read(path))
+    except BadInput as error:
+        if error.trouble is not Trouble.DENIED:
+            return [f"{settings.origins['hooks_file']}: the hooks file cannot be used: {error}"]
+    return []
+
+
+def _require_some_model_fits(layout: labels.Layout) -> None:
+    """Any name of the form all-PROFILE is a built-in label, so a slip in its size shows only beside a GPU."""
+    if not any(fit(layout, catalogue.imagine(model))["fits"] for model in catalogue.models()):
+        raise Impossible(
+            f"no GPU that migd knows can have {layout.label}; `migd list` shows the labels of this node, "
+            "and --gpus here checks against its own GPUs"
+        )
+
+
+def _selected_by(context: Context, settings: Settings, given: Labels) -> list[labels.Layout]:
+    """The label that a conf selects, from the configs that come with it, or else from this node's own."""
     if not settings.selected_config or (settings.configmap and not given):
         return []
     own = context.inputs.daemon_settings  # a drop-in may leave it to another file to say where the layouts are
@@ -115,8 +146,9 @@ def check(context: Context) -> int:
     given = inputs.read_named(options.files)
     confs = [file for file in given if conf.is_conf(*file)]
     known = config.parse([file for file in given if file not in confs])
-    if confs and not options.selected_config:
-        layouts = _selected_by(context, confs, known)
+    settings = _settings_of(context, confs) if confs else None
+    if settings and not options.selected_config:
+        layouts = _selected_by(context, settings, known)
     elif options.selected_config or len(known) == 1:
         layouts = [labels.find(options.selected_config or next(iter(known)), known)._replace(warnings=())]
     else:
@@ -127,6 +159,9 @@ def check(context: Context) -> int:
         raise BadInput(f"{', '.join(options.files)}: there is no label; 'mig-configs' is missing or empty")
     offline = options.gpus is not None
     gpus = context.gpus() if offline or context.host.simulated else ()
+    for layout in layouts:
+        if layout.entries is None and not gpus:
+            _require_some_model_fits(layout)
     results = [fit(layout, gpus) for layout in layouts] if gpus else []
     status = 0 if all(result["fits"] for result in results) else Impossible.exit_code
     if options.json:

@@ -37,6 +37,8 @@ SCHEDULER_UNITS = ("slurmd.service", *KUBELET_UNITS, "docker.service", "containe
 _DCGM = "nvidia-dcgm dcgm cuda-dcgm nvidia-dcgm-exporter dcgm-exporter"
 _NVSM = "nvsm nvsm-core nvsm-mqtt nvsm-api-gateway nvsm-notifier"
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+_UNIT = r"\w[\w:.\\-]{0,120}(@[\w:\\-][\w:.\\-]{0,120})?"
+_PATTERN = r"[\w:.\\@*?!\[\]-]{1,255}"  # the characters that systemctl passes on unescaped
 _UNIT_KINDS = (".service", ".socket", ".timer", ".path", ".target")
 
 
@@ -52,11 +54,17 @@ def _deadline(text: str) -> float:
     return seconds(text)
 
 
+def is_pattern(unit: str) -> bool:
+    """Whether a name from `unit_names` stands for all the units that it matches."""
+    return any(mark in unit for mark in "*?[")
+
+
 def unit_names(text: str) -> tuple[str, ...]:
+    """As in systemctl, a pattern gets no suffix, so that `vllm.*` can mean a service with its socket."""
     units = text.replace(",", " ").split()
-    if not all(re.fullmatch(r"\w[\w:.\\-]{0,120}(@[\w:\\-][\w:.\\-]{0,120})?", unit, re.ASCII) for unit in units):
-        raise ValueError("must be unit names with spaces between")
-    return tuple(unit if unit.endswith(_UNIT_KINDS) else f"{unit}.service" for unit in units)
+    if not all(re.fullmatch(_PATTERN if is_pattern(unit) else _UNIT, unit, re.ASCII) for unit in units):
+        raise ValueError("must be unit names or patterns with spaces between")
+    return tuple(unit if is_pattern(unit) or unit.endswith(_UNIT_KINDS) else f"{unit}.service" for unit in units)
 
 
 def _drift_action(text: str) -> str:
@@ -149,7 +157,15 @@ class Settings:
     problems: tuple[str, ...] = ()
     trouble: Trouble = Trouble.OTHER  # why the file cannot be read, if that is the problem
     warnings: tuple[str, ...] = ()
+    emptied: Mapping[str, str] = field(default_factory=dict)  # by file, those problems that a reload or a switch ends
+    kept: frozenset[str] = frozenset()  # the settings that have their stored value because of a problem
+    unknown: frozenset[str] = frozenset()  # those that cannot be read and have no stored value
     blank: bool = True  # the file is missing or holds nothing, not even a comment
+
+    @property
+    def lasting_problems(self) -> list[str]:
+        """Those that only an edit ends."""
+        return [problem for problem in self.problems if problem not in self.emptied.values()]
 
     @property
     def probe_interval(self) -> float:
@@ -179,3 +195,19 @@ PARSERS: dict[str, Callable[[str], object]] = {
     name: setting.metadata["parse"] for name, setting in Settings.__dataclass_fields__.items() if setting.metadata
 }
 KEYS = {f"MIGD_{name.upper()}": name for name in PARSERS}
+ALIASES = {
+    "MIG_PARTED_SELECTED_CONFIG": "selected_config",
+    "MIG_PARTED_CONFIG_FILE": "config_file",
+    "MIG_PARTED_HOOKS_FILE": "hooks_file",
+    "MIG_PARTED_MODE_CHANGE_ONLY": "mode_only",
+}
+NAMES = ALIASES | KEYS  # the setting that each key stands for, in rising rank
+UNIT_LISTS = tuple(name for name, parse in PARSERS.items() if parse is unit_names)
+LISTS = ("ignore_gpus", *UNIT_LISTS)
+
+
+def parse_value(name: str, text: str) -> object:
+    """No text means the default, except that an empty list of units means none."""
+    if not text.replace("\t", " ").isprintable():
+        raise ValueError("must be printable text in UTF-8")
+    return PARSERS[name](text) if text or name in UNIT_LISTS else getattr(Settings, name)

@@ -3,31 +3,17 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 from migd.core.errors import MOST_PROBLEMS_SHOWN, nearest, quote
-from migd.core.settings import ENVIRONMENT, KEYS, MIG_MANAGER_FILES, PARSERS, Settings, unit_names
+from migd.core.ranking import Line, Source, combine
+from migd.core.settings import ALIASES, ENVIRONMENT, LISTS, MIG_MANAGER_FILES, NAMES, Settings, parse_value
 from migd.formats.text import LINE_END, decode, decode_as_saved, encode, plain_spaces
 
-_LINE = re.compile(r"\s*(?:export\s+)?([A-Za-z_][A-Za-z0-9_-]*)\s*=(.*)", re.IGNORECASE)
+_LINE = re.compile(r"\s*(?:export\s+)?(?P<key>[A-Za-z_][A-Za-z0-9_-]*)\s*(?P<plus>\+?)=(?P<rest>.*)", re.IGNORECASE)
 _VALUE = re.compile(r"""((?:'[^']*'|"(?:[^"\\]|\\.)*")+)\s*(#.*)?""")
 
-_ALIASES = {
-    "MIG_PARTED_SELECTED_CONFIG": "selected_config",
-    "MIG_PARTED_CONFIG_FILE": "config_file",
-    "MIG_PARTED_HOOKS_FILE": "hooks_file",
-    "MIG_PARTED_MODE_CHANGE_ONLY": "mode_only",
-}
-NAMES = _ALIASES | KEYS  # the setting that each key stands for, in rising rank
 _FLAGS = "DEBUG SKIP_RESET VALID_CONFIG OUTPUT_FORMAT CONFIG_LABEL OUTPUT_FILE CHECKPOINT_FILE"
 _VARIABLES = (*NAMES, *(f"MIG_PARTED_{flag}" for flag in _FLAGS.split()))
-
-
-class _Given(NamedTuple):
-    key: str
-    value: str
-    origin: str
-    file: str = ""
 
 
 def relevant(environment: Mapping[str, str]) -> dict[str, str]:
@@ -42,93 +28,117 @@ def is_conf(file: str, data: bytes) -> bool:
         return True
     if any("mig-configs" in line for line in lines):
         return False
-    return file.endswith(".conf") or bool(re.search(r"(?i)\bMIG(D|_PARTED)_\w{1,40} {0,9}=", text))
+    return file.endswith(".conf") or bool(re.search(r"(?i)\bMIG(D|_PARTED)_\w{1,40} {0,9}\+?=", text))
 
 
 def parse(
     data: bytes, file: str, *environments: Mapping[str, str], drop_ins: Sequence[tuple[str, bytes]] = ()
 ) -> Settings:
-    """Each drop-in, and then each environment, outranks the file and those before it.
+    """Each drop-in, and then each environment, outranks the file and those before it."""
+    sources = [read_file(file, data), *(read_file(name, more, is_drop_in=True) for name, more in drop_ins)]
+    return combine([*sources, *map(read_environment, environments)])
 
-    What is wrong in a line goes to `problems`, so that the other lines can still serve a fallback.
-    """
+
+def read_environment(environment: Mapping[str, str]) -> Source:
+    lines, problems, mistaken = [], [], set()
+    warnings = [
+        f"{key} in the environment is not a setting{nearest(key, _VARIABLES)}"
+        for key in relevant(environment)
+        if key not in _VARIABLES
+    ]
+    for key, name in NAMES.items():
+        value = environment.get(key, "").strip()
+        if key in ALIASES and value in MIG_MANAGER_FILES:
+            warnings.append(f"ignoring {key}={value}: it names a stock file of nvidia-mig-manager")
+        elif fault := _fault_of_value(key, value):
+            problems.append(f"{ENVIRONMENT}: {fault}")
+            mistaken.add(name)
+        elif value:
+            lines.append(Line(key, value, ENVIRONMENT))
+    return Source("", tuple(lines), tuple(problems), tuple(warnings), mistaken=frozenset(mistaken))
+
+
+def read_file(file: str, data: bytes, is_drop_in: bool = False) -> Source:
+    """What is wrong in a line goes to `problems`, and the other lines still count."""
     text = plain_spaces(decode(file, data))
-    given: list[_Given] = []
+    lines: list[Line] = []
+    first_at: dict[str, str] = {}
     problems: list[str] = []
-    for name, lines in [(file, text), *((name, plain_spaces(decode(name, more))) for name, more in drop_ins)]:
-        in_file, mistakes = _read_lines(lines, name)
-        given += [in_file[key] for key in NAMES if key in in_file]
-        problems += mistakes
-    warnings = []
-    for environment in environments:
-        for key in relevant(environment):
-            if key not in _VARIABLES:
-                warnings.append(f"{key} in the environment is not a setting{nearest(key, _VARIABLES)}")
-        for key in NAMES:
-            value = environment.get(key, "").strip()
-            if key in _ALIASES and value in MIG_MANAGER_FILES:
-                warnings.append(f"ignoring {key}={value}: it names a stock file of nvidia-mig-manager")
-            elif value:
-                given.append(_Given(key, value, ENVIRONMENT))
-
-    values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    overridden = []
-    files: dict[str, str] = {}
-    for key, value, origin, source in given:
-        name = NAMES[key]
-        if not value and PARSERS[name] is not unit_names:
-            # An empty value means the default, except that an empty list of units means none.
-            if files.get(name) != source:
-                values.pop(name, None)
-                origins.pop(name, None)
-            files[name] = source
+    strays: list[str] = []
+    mistaken: set[str] = set()
+    badly_added: set[str] = set()
+    for number, row in enumerate(text.split("\n"), 1):
+        if not row.strip() or row.lstrip().startswith("#"):
             continue
-        try:
-            values[name] = _parse_value(name, value)
-        except ValueError as error:
-            problems.append(f"{origin}: {key} {error}, not {quote(value)}")
+        origin, match = f"{file}:{number}", _LINE.fullmatch(row)
+        if not match or (key := match["key"].upper()) not in NAMES:
+            if len(strays) <= MOST_PROBLEMS_SHOWN:  # each guess takes time, and the file may be anything
+                strays.append(row)
+                problems.append(f"{origin}: {_fault_of_stray(row)}")
             continue
-        if origin == ENVIRONMENT and origins.get(name, ENVIRONMENT) != ENVIRONMENT:
-            overridden.append(f"{key} in the environment overrides {origins[name]}")
-        origins[name], files[name] = origin, source
-    return Settings(
-        **values,
-        origins=origins,
-        files={name: source for name, source in files.items() if source},
-        overridden=tuple(overridden),
-        problems=tuple(problems),
-        warnings=tuple(warnings),
-        blank=not text.strip(),
+        value = _split_value(match["rest"])[0]
+        line = Line(key, value or "", origin, file, adds=bool(match["plus"]))
+        if value is None:
+            fault = f"the quotes around the value of {key} do not pair up"
+        else:
+            fault = _fault_of_line(line, first_at.get(key, ""), is_drop_in)
+        first_at.setdefault(key, origin)
+        if fault:
+            problems.append(f"{origin}: {fault}")
+            (badly_added if line.adds and line.name in LISTS else mistaken).add(line.name)
+        else:
+            lines.append(line)
+    mistaken |= {name for row in strays for name in _meant_by(row)} - {line.name for line in lines}
+    return Source(
+        file,
+        _ranked(lines),
+        tuple(problems[: MOST_PROBLEMS_SHOWN + 1]),
+        mistaken=frozenset(mistaken),
+        badly_added=frozenset(badly_added),
+        is_garbled=bool(strays),
+        is_blank=not text.strip(),
     )
 
 
-def _parse_value(name: str, value: str) -> object:
-    if not value.replace("\t", " ").isprintable():
-        raise ValueError("must be printable text in UTF-8")
-    return PARSERS[name](value)
+def _ranked(lines: Sequence[Line]) -> tuple[Line, ...]:
+    """migd's own key outranks mig-parted's in the same file, unless it is empty."""
+    given = {line.name for line in lines if line.key in ALIASES and line.value}
+    counting = [line for line in lines if line.value or line.name not in given]
+    return tuple(sorted(counting, key=lambda line: line.key not in ALIASES))
 
 
-def _read_lines(text: str, file: str) -> tuple[dict[str, _Given], list[str]]:
-    given: dict[str, _Given] = {}
-    problems: list[str] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if len(problems) > MOST_PROBLEMS_SHOWN:
-            break
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        origin, match = f"{file}:{number}", _LINE.fullmatch(line)
-        if not match:
-            problems.append(f"{origin}: expected KEY=value, not {quote(line.strip())}")
-        elif (key := match[1].upper()) not in NAMES:
-            problems.append(f"{origin}: unknown setting {quote(match[1])}{nearest(key, NAMES)}")
-        elif key in given:
-            problems.append(f"{origin}: {key} is given twice; first at {given[key].origin}")
-        elif (value := _split_value(match[2])[0]) is None:
-            problems.append(f"{origin}: the quotes around the value of {key} do not pair up")
-        else:
-            given[key] = _Given(key, value, origin, file)
-    return given, problems
+def _fault_of_line(line: Line, first_at: str, is_drop_in: bool) -> str:
+    if line.adds and line.name not in LISTS:
+        return f"{line.key} is not a list, so += cannot add to it; write {line.key}="
+    if first_at and not line.adds:
+        advice = "; += adds to a list" if line.name in LISTS else ""
+        return f"{line.key} is given twice; first at {first_at}{advice}"
+    if is_drop_in and line.name == "selected_config" and not line.value:
+        # A template whose variable is unset writes this, and the next boot would then make no slices.
+        return f"{line.key} is empty, which a drop-in may not have; give a label, or remove the line"
+    return _fault_of_value(line.key, line.value)
+
+
+def _fault_of_value(key: str, value: str) -> str:
+    try:
+        parse_value(NAMES[key], value)
+    except ValueError as error:
+        return f"{key} {error}, not {quote(value)}"
+    return ""
+
+
+def _fault_of_stray(row: str) -> str:
+    if match := _LINE.fullmatch(row):
+        return f"unknown setting {quote(match['key'])}{nearest(match['key'], NAMES)}"
+    return f"expected KEY=value, not {quote(row.strip())}"
+
+
+def _meant_by(row: str) -> list[str]:
+    """The setting that a line with no known key was probably for. The prefix is left out, since all have it."""
+    from difflib import get_close_matches
+
+    word = re.search(r"(?:export\s+)?(?:migd_)?([\w-]+)", row[:200].lower())
+    return get_close_matches(word[1], set(NAMES.values()), n=1, cutoff=0.75) if word else []
 
 
 def _split_value(raw: str) -> tuple[str | None, str]:
@@ -151,7 +161,9 @@ def assign(data: bytes, file: str, name: str, value: str) -> bytes:
     wanted = f"{own_key}={shlex.quote(value)}"
     readable = [*map(plain_spaces, lines)]  # as `parse` sees them
     assignments = {
-        match[1].upper(): (row, match[2]) for row, line in enumerate(readable) if (match := _LINE.fullmatch(line))
+        match["key"].upper(): (row, match["rest"])
+        for row, line in enumerate(readable)
+        if (match := _LINE.fullmatch(line))
     }
     keys = [key for key in NAMES if NAMES[key] == name and key in assignments]
     if keys:

@@ -13,7 +13,7 @@ from migd.core.frozen import frozen
 from migd.core.model import Gpu
 from migd.core.planner import Selected, Target
 from migd.core.saved import Saved
-from migd.core.settings import CONF, ENVIRONMENT, Settings
+from migd.core.settings import CONF, ENVIRONMENT, PARSERS, Settings
 from migd.formats.hooks import Hooks
 from migd.gpu import cards
 from migd.site.inputs import Inputs, Selection, conf_paths, config_paths, expand, hooks_path
@@ -189,10 +189,11 @@ def settings_for(inputs: Inputs, kind: GoalKind) -> Settings:
     return inputs.switch_settings if kind.saves_label else inputs.command_settings
 
 
-def read_inputs(host: Host, request: Request) -> Inputs:
-    """The site's files, once they are at rest."""
+def read_inputs(host: Host, request: Request, only_looks: bool = False) -> Inputs:
+    """The site's files, once they are at rest. Settings that have no mistake become the last good ones."""
     unread = Inputs(host, daemons=os.environ if request.kind.is_daemons else None)
-    return unread.at_rest(lambda inputs: settings_for(inputs, request.kind), request.stamps)
+    inputs = unread.at_rest(lambda inputs: settings_for(inputs, request.kind), request.stamps)
+    return inputs if only_looks else inputs.store_settings(accepting=request.reload)
 
 
 def resolve(inputs: Inputs, request: Request) -> Goal:
@@ -200,6 +201,8 @@ def resolve(inputs: Inputs, request: Request) -> Goal:
     host, settings, last = inputs.host, settings_for(inputs, request.kind), load_last_good(inputs.host)
     goal = Goal(request, GoalKind.RECOVERY, request.label or inputs.selection.label, inputs, settings)
     goal = replace(goal, last_placements=last.devices, wishes=last.wishes)
+    if request.owner:  # it is a run's, and no preview
+        inputs.store_mistakes()
     try:
         hooks_file = request.hooks_file or str(hooks_path(host, settings))
         goal = replace(goal, hooks=inputs.hooks(settings, request.hooks_file), hooks_file=hooks_file)
@@ -209,7 +212,7 @@ def resolve(inputs: Inputs, request: Request) -> Goal:
     if request.kind.is_daemons:
         return _for_the_daemon(host, settings, goal)
     try:
-        refuse([*settings.problems, *inputs.unfinished])
+        refuse([*(settings.lasting_problems if request.kind.saves_label else settings.problems), *inputs.unfinished])
         wanted = _for_a_switch(goal) if request.kind.saves_label else _by_hand(goal)
         return replace(wanted, rolling=_rolls(host, settings, wanted))
     except MigdError as error:
@@ -257,7 +260,7 @@ def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
         label=last.label,
         layout=None,
         exact=goal.last_placements,
-        mode_only=last.mode_only,
+        mode_only=last.mode_only or goal.settings.mode_only,
         problem=problem,
     )
 
@@ -267,6 +270,7 @@ def _for_a_switch(recovery: Goal) -> Goal:
     request, inputs = recovery.request, recovery.inputs
     host, daemons = inputs.host, inputs.daemon_settings
     require_conf_decides(inputs, request.label)
+    _warn_of_emptied_files(inputs)
     if request.propose:
         proposal = request.propose(inputs)
     else:
@@ -276,6 +280,17 @@ def _for_a_switch(recovery: Goal) -> Goal:
         require_no_newer_choice(host, daemons, layout.label, request.began, request.selected_then)
     goal = replace(recovery, kind=GoalKind.SWITCH, label=layout.label, layout=layout, mode_only=daemons.mode_only)
     return replace(goal, exact=proposal.exact, required=proposal.required, own_labels=proposal.own_labels)
+
+
+def _warn_of_emptied_files(inputs: Inputs) -> None:
+    heeded, written = inputs.daemon_settings, inputs.written_settings
+    if not heeded.emptied:
+        return
+    names = [name for name in PARSERS if name != "selected_config" and getattr(heeded, name) != getattr(written, name)]
+    keys = ", ".join(f"MIGD_{name.upper()}" for name in names)
+    loss = f"this switch still heeds {keys} as stored, but the daemon and later commands will not"
+    for file in heeded.emptied:
+        log.warning(f"{file} is empty or missing, and had settings; {loss if keys else 'this switch accepts that'}")
 
 
 def hook_variables(goal: Goal) -> dict[str, str]:
@@ -297,8 +312,8 @@ def hook_variables(goal: Goal) -> dict[str, str]:
 
 def require_conf_decides(inputs: Inputs, label: str) -> None:
     """A label that is saved in the conf must be the one that the daemon then finds and keeps."""
-    host, daemons = inputs.host, inputs.daemon_settings
-    refuse(daemons.problems)
+    refuse(inputs.daemon_settings.lasting_problems)
+    host, daemons = inputs.host, inputs.written_settings if inputs.daemon_settings.emptied else inputs.daemon_settings
     if daemons.origins.get("selected_config") == ENVIRONMENT:
         raise BadInput(
             f"the daemon's environment selects {quote(daemons.selected_config)} and overrides {CONF}; "
@@ -306,7 +321,7 @@ def require_conf_decides(inputs: Inputs, label: str) -> None:
         )
     file = daemons.files.get("selected_config", str(host.path(CONF)))
     if file != str(host.path(CONF)) and daemons.selected_config.lower() != label.strip().lower():
-        selected = quote(daemons.selected_config) if daemons.selected_config else "nothing"
+        selected = quote(daemons.selected_config)
         raise BadInput(f"{file} selects {selected} and outranks {CONF}; change the label there, or remove that line")
     if (selecting := stored_cluster.node_label(host, daemons)).value:
         # A label's value cannot hold `+`, and built-in labels take either.

@@ -2,32 +2,42 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 from migd.core.entries import Labels
 from migd.core.errors import BadInput, MigdError, Trouble, refuse
 from migd.core.frozen import frozen
 from migd.core.labels import Layout, find
-from migd.core.settings import CONF, CONFIG_FILE, CONFIG_FOLDER, DROP_INS, ENVIRONMENT, HOOKS_FILE, OWN_LABELS, Settings
+from migd.core.settings import (
+    CONF,
+    CONFIG_FILE,
+    CONFIG_FOLDER,
+    DROP_INS,
+    ENVIRONMENT,
+    HOOKS_FILE,
+    NAMES,
+    OWN_LABELS,
+    PARSERS,
+    Settings,
+)
 from migd.formats import conf, config
 from migd.formats import hooks as hooks_format
-from migd.formats.conf import NAMES
 from migd.formats.hooks import Hooks
-from migd.site.saving import SaveWait
+from migd.site.saving import SaveWait, note_rest
 from migd.site.saving import Stamps as Stamps
+from migd.site.settings import Confs, Environment, is_privileged
 from migd.state import cluster as stored_cluster
 from migd.state import store
 from migd.state.node import DaemonInfo, load_last_good, running_daemon
+from migd.state.settings import Mistakes
 from migd.system import files, log, process, procfs, trust, unitenv
 from migd.system.host import Host
 from migd.system.systemd import DAEMON, Systemd
 
-Environment = Mapping[str, str]
 NUMBERED_LABEL = re.compile(r"(.+)-(?:set|undo)([0-9]{1,9})")  # as `set` and `undo` call their labels
 
 # A command checks its request before it waits for the lock, and mostly finds the same bytes once it has that.
@@ -69,7 +79,13 @@ class Inputs:
         self._daemons, self._if_no_daemon = daemons, if_no_daemon or {}
         self._files: dict[Path, bytes] = {}
         self.stamps: Stamps = ()  # of the files, if they were read at rest
-        self.unfinished: tuple[str, ...] = ()  # a problem for each that never came to rest
+        self._still_open: Stamps = ()
+
+    @property
+    def unfinished(self) -> list[str]:
+        """Of the files that never came to rest, only an empty one is certain not to be finished."""
+        empty = [stamp.path for stamp in self._still_open if stamp and not stamp.size]
+        return [f"{path} is empty, and still open for writing" for path in empty]
 
     def read(self, path: Path) -> bytes:
         if path not in self._files:
@@ -80,10 +96,15 @@ class Inputs:
         """For another reading of the files. A daemon may have come or gone too."""
         return Inputs(self.host, self._daemons, self._if_no_daemon)
 
+    def _with_same_files(self) -> "Inputs":
+        inputs = self.afresh()
+        inputs._files, inputs.stamps, inputs._still_open = self._files, self.stamps, self._still_open
+        return inputs
+
     def at_rest(self, settings_of: Callable[["Inputs"], Settings], known: Stamps | None = None) -> "Inputs":
         """A reading of which no part was being saved. `known` has the stamps that an earlier one went by."""
 
-        save_wait = SaveWait(known)
+        save_wait = SaveWait(self.host, known)
         while True:
             inputs, of_confs = self.afresh(), tuple(map(files.stamp, conf_paths(self.host)))
             unchanged = [stamp.path for stamp in self.stamps if stamp and stamp == files.stamp(stamp.path)]
@@ -95,7 +116,7 @@ class Inputs:
                     inputs.read(stamp.path)
             is_whole = inputs.stamps[: len(of_confs)] == of_confs and inputs.stamps == file_stamps(self.host, settings)
             if save_wait.is_over(inputs.stamps, is_whole):
-                inputs.unfinished = save_wait.unfinished
+                inputs._still_open = save_wait.still_open
                 return inputs
 
     @cached_property
@@ -139,7 +160,12 @@ class Inputs:
     @cached_property
     def daemon_settings(self) -> Settings:
         """As the daemon sees them, whose environment is not this shell's."""
-        return self.settings(self._daemon_environment)
+        return self._confs.daemons(self._daemon_environment)
+
+    @cached_property
+    def written_settings(self) -> Settings:
+        """The daemon's with no stored value, as they will be once a switch has accepted the emptied files."""
+        return self._confs.as_written(self._daemon_environment)
 
     @cached_property
     def command_settings(self) -> Settings:
@@ -153,13 +179,26 @@ class Inputs:
         return self.settings(shell, self._daemon_environment)
 
     def settings(self, *environments: Environment) -> Settings:
-        path = self.host.path(CONF)
-        try:
-            drop_ins = [(str(drop_in), self.read(drop_in)) for drop_in in conf_paths(self.host)[1:]]
-            chosen = conf.parse(self._conf(), str(path), *environments, drop_ins=drop_ins)
-        except BadInput as error:
-            return replace(conf.parse(b"", str(path), *environments), problems=(str(error),), trouble=error.trouble)
-        return _with_node_label(self.host, _without_untrusted_paths(self.host, chosen))
+        return self._confs.settings(*environments)
+
+    @cached_property
+    def _confs(self) -> Confs:
+        return Confs(self.host, conf_paths(self.host), self.read)
+
+    def store_settings(self, accepting: bool = False) -> "Inputs":
+        """For a run, once the files are at rest. If `accepting`, emptied confs are meant. Gives the inputs then."""
+        if not is_privileged(self.host):
+            return self
+        note_rest(self.host, self.stamps, self._still_open)
+        if not self.unfinished and (accepting or not self._emptied_with_none_stored()):
+            self._confs.store(self._daemon_environment, accepting)
+        return self._with_same_files() if accepting else self
+
+    def store_mistakes(self) -> None:
+        if is_privileged(self.host):
+            problem = self.selection.problem
+            in_selection = str(problem).split("\n") if problem else []
+            store.save(self.host, Mistakes([*self.daemon_settings.problems], in_selection))
 
     def _conf(self) -> bytes:
         path = self.host.path(CONF)
@@ -185,7 +224,7 @@ class Inputs:
         if not file and settings.hooks_file in ("", HOOKS_FILE) and not os.path.lexists(path):
             return {}
         if self.host.runs_hooks:
-            if not file and "hooks_file" in settings.files and settings.hooks_file:
+            if not file and settings.hooks_file and "hooks_file" in settings.files.keys() - settings.kept:
                 trust.require(settings.files["hooks_file"], "which names a hooks file")
             trust.require(path, "a hooks file")
         return hooks_format.parse(str(path), self.read(path))
@@ -195,9 +234,7 @@ class Inputs:
         """Never raises."""
         host, settings = self.host, self.daemon_settings
         label, trouble, layout = settings.selected_config, settings.trouble, None
-        problems = [*settings.problems, *self.unfinished]
-        if not label and not problems and load_last_good(host).selected:
-            problems += self._emptied_confs()  # commenting a selection out is what removes it
+        problems = [*settings.problems, *self.unfinished] or self._emptied_with_none_stored()
         try:
             self.require_daemon_sees(conf_paths(host))
             if label:
@@ -208,8 +245,12 @@ class Inputs:
                 self.require_daemon_sees([hooks_path(host, settings)])
                 self.hooks(settings)
         except BadInput as error:
-            problems += str(error).split("\n")
-            trouble = error.trouble if trouble is Trouble.OTHER else trouble
+            is_unseen = error.trouble is Trouble.DENIED and not is_privileged(host)
+            if is_unseen:  # which is no mistake, and must not hide one
+                problems += store.load(host, Mistakes).in_selection
+            if not (is_unseen and problems):
+                problems += str(error).split("\n")
+                trouble = error.trouble if trouble is Trouble.OTHER else trouble
             if stored_cluster.followed_configmap(settings) and not self._configmap_files(settings):
                 why = store.load(host, stored_cluster.WatchTrouble).configmap
                 problems.append(why or f"migd has no layouts from the ConfigMap {settings.configmap}")
@@ -219,12 +260,12 @@ class Inputs:
             return Selection(settings, layout, error.caused_by(trouble))
         return Selection(settings, layout, notes=self._notes_on(layout) if layout else ())
 
-    def _emptied_confs(self) -> list[str]:
-        """A link to /dev/null masks a drop-in on purpose."""
-        main, *drop_ins = conf_paths(self.host)
-        blank = [path for path, data in self._files.items() if path in drop_ins and not data.strip()]
-        emptied = [f"{path} is empty" for path in blank if os.path.isfile(path)]
-        return [f"{main} is empty or missing", *emptied] if self.daemon_settings.blank else emptied
+    def _emptied_with_none_stored(self) -> list[str]:
+        """An earlier release stored no settings, but its last good layout shows that some file made a selection."""
+        blank = self._confs.blank
+        if not blank or self._confs.stored is not None or self.daemon_settings.selected_config:
+            return []
+        return [f"{file} is empty or missing" for file in blank] if load_last_good(self.host).selected else []
 
     def _notes_on(self, layout: Layout) -> tuple[str, ...]:
         copy = NUMBERED_LABEL.fullmatch(layout.label)
@@ -263,11 +304,13 @@ class Inputs:
         """Gives the inputs as they are then. The conf is read anew, so that an edit made during the run is kept."""
         after, path = self.at_rest(lambda inputs: inputs.daemon_settings, self.stamps or None), self.host.path(CONF)
         refuse(after.unfinished)
-        if after.daemon_settings.blank and not self.daemon_settings.blank:
-            raise MigdError(f"{path} has been emptied, and one line must not take the place of its settings")
-        is_selected_elsewhere = after.daemon_settings.files.get("selected_config", str(path)) != str(path)
-        if is_selected_elsewhere and after.daemon_settings.selected_config.lower() != label.lower():
-            raise MigdError(f"{after.place_of('selected_config')} selects another label, and outranks {path}")
+        heeded, written = after.daemon_settings, after.written_settings
+        if emptied := [file for file in heeded.emptied if file not in self.daemon_settings.emptied]:
+            raise MigdError(f"{emptied[0]} has been emptied meanwhile, and its settings must not be lost unseen")
+        selecting_file = written.files.get("selected_config", str(path))
+        is_selected_elsewhere = selecting_file != str(path)
+        if is_selected_elsewhere and written.selected_config.lower() != label.lower():
+            raise MigdError(f"{written.origins['selected_config']} selects another label, and outranks {path}")
         if own_labels:
             after._write(self.host.path(OWN_LABELS), own_labels)
         old = after._conf()
@@ -276,8 +319,11 @@ class Inputs:
             new = conf.assign(new, str(path), "mode_only", "yes")
         if new != old and not is_selected_elsewhere:
             after._write(path, new)
-        saved = self.afresh()
-        saved._files = after._files
+        saved = after._with_same_files().store_settings(accepting=True)
+        if heeded.emptied:  # the run goes by the stored values to its end
+            values = {name: getattr(heeded, name) for name in PARSERS if name != "selected_config"}
+            saved.daemon_settings = replace(saved.daemon_settings, **values, kept=heeded.kept)
+        saved.store_mistakes()
         return saved
 
     def _write(self, path: Path, data: bytes) -> None:
@@ -290,28 +336,6 @@ class Inputs:
 
 def _without(environment: Environment, *names: str) -> dict[str, str]:
     return {key: value for key, value in environment.items() if NAMES.get(key) not in names}
-
-
-def _without_untrusted_paths(host: Host, chosen: Settings) -> Settings:
-    """Whoever may write the conf may choose a layout, but not what root loads or writes."""
-    for name in ("driver_root", "kubeconfig", "metrics_file"):
-        if host.runs_hooks and name in chosen.files and getattr(chosen, name):
-            try:
-                trust.require(chosen.files[name], f"for the setting MIGD_{name.upper()}")
-            except BadInput as error:
-                unset: dict[str, Any] = {name: ""}
-                chosen = replace(chosen, **unset, warnings=(*chosen.warnings, str(error)))
-    return chosen
-
-
-def _with_node_label(host: Host, chosen: Settings) -> Settings:
-    """The environment outranks the node's label, and the label outranks the conf."""
-    label = stored_cluster.node_label(host, chosen)
-    if not label.value or chosen.origins.get("selected_config") == ENVIRONMENT:
-        return chosen
-    sources = {name: file for name, file in chosen.files.items() if name != "selected_config"}
-    origins = {**chosen.origins, "selected_config": f"{stored_cluster.LABEL_SOURCE} {label.key}"}
-    return replace(chosen, selected_config=label.value, origins=origins, files=sources)
 
 
 def require_writable(host: Host, name: str = CONF) -> None:

@@ -165,6 +165,10 @@ def test_a_drop_in_that_others_may_write_chooses_nothing_for_root_to_write(bench
         ("MIDG_ROLLING=yes\n", 2, "source:1: unknown setting"),
         ("MIGD_CDI=no\nMIGD_DRIFT_INTERVAL=often\n", 2, "source:2: MIGD_DRIFT_INTERVAL must be"),
         ("# Select it with MIGD_SELECTED_CONFIG=a\nmig-configs: {a: [{devices: all, mig-enabled: no}]}", 0, "a: fits"),
+        ("MIGD_STOP_UNITS+=vllm@*\n", 0, "settings are valid"),
+        ("MIGD_SELECTED_CONFIG=\n", 0, "settings are valid"),
+        ("MIGD_HOOKS_FILE=/etc/migd/hooks.yaml\n", 0, "settings are valid"),
+        ("MIGD_HOOKS_FILE=/etc/hoks.yaml\n", 2, "source:1: the hooks file cannot be used: cannot read"),
     ],
 )
 def test_check_knows_a_conf_by_what_is_in_it(bench, text, code, said):
@@ -172,6 +176,23 @@ def test_check_knows_a_conf_by_what_is_in_it(bench, text, code, said):
     result = bench.migd("check", bench.write("/staged/source", text))
     assert result.code == code
     assert said in result.said
+
+
+@pytest.mark.parametrize(("label", "code"), [("all-1g.10gb", 0), ("all-balanced", 0), ("all-3g.10gb", 2)])
+def test_check_refuses_a_built_in_label_that_no_gpu_can_have(bench, monkeypatch, label, code):
+    monkeypatch.setattr(bench.host, "simulated", False)  # or it would check against the simulated GPUs
+    result = bench.migd("check", bench.select(label))
+    assert result.code == code
+    assert (f"no GPU that migd knows can have {label}" in result.said) == bool(code)
+
+
+def test_check_finds_the_mistakes_of_a_conf_though_a_label_is_given(bench):
+    assert bench.migd("check", bench.select("all-1g", "MIGD_CDI=perhaps"), "-c", "all-2g").code == 2
+
+
+def test_check_knows_a_drop_in_by_its_folder(bench):
+    file = drop_in(bench, "site.conf", "MIGD_SELECTED_CONFIG=")
+    assert f"{file}:1: MIGD_SELECTED_CONFIG is empty" in bench.migd("check", file).said
 
 
 def test_check_takes_a_conf_with_its_drop_ins_and_layouts(bench):

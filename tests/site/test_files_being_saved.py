@@ -1,11 +1,14 @@
 """A file that is being saved says nothing, to the daemon and to a command alike."""
 
 import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from migd.run.goal import GoalKind, Request, read_inputs
 from migd.site import saving
-from migd.site.inputs import Inputs
+from migd.site.inputs import Inputs, file_stamps
 from migd.system import files
 from tests.support.harness import BALANCED, SEVEN, THIRDS, config, entry
 from tests.support.waiting import eventually
@@ -133,6 +136,57 @@ def test_a_file_that_stays_open_is_taken_at_the_deadline(bench, monkeypatch):
     open_for_writing(bench, bench.select("all-1g"))
     bench.boot()
     assert bench.layout() == [SEVEN] * 2
+
+
+class PausedError(Exception):
+    pass
+
+
+def is_awaited(bench, monkeypatch, days=0):
+    """Whether a run would wait for the files as they are, with a clock that is so many days ahead of theirs."""
+
+    def pause(_):
+        raise PausedError
+
+    inputs = Inputs(bench.host)
+    request = Request(GoalKind.SELECTED, stamps=file_stamps(bench.host, inputs.daemon_settings))
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "time", SimpleNamespace(time=lambda: time.time() + days * 86400, monotonic=lambda: 1.0))
+        patch.setattr(saving, "process", SimpleNamespace(pause=pause))
+        try:
+            read_inputs(bench.host, request)
+        except PausedError:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("days", [1, -1])
+def test_an_open_file_is_waited_for_whatever_its_time_and_only_once(bench, monkeypatch, days):
+    path = bench.host.path(CONF)
+    open_for_writing(bench, path)
+    assert is_awaited(bench, monkeypatch, days)
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "OPEN_FILE_TIMEOUT", 0)
+        assert not is_awaited(bench, monkeypatch, days)
+    assert not is_awaited(bench, monkeypatch, days)
+    path.write_text("MIGD_CDI=no\n")
+    assert is_awaited(bench, monkeypatch, days)
+
+
+def test_an_emptied_file_is_waited_for_whatever_its_time_but_not_by_every_run_or_boot(bench, monkeypatch):
+    bench.write("/etc/migd/hooks.yaml", "")
+    assert is_awaited(bench, monkeypatch, days=1)
+    bench.ok("apply")
+    assert not is_awaited(bench, monkeypatch, days=1)
+    bench.sim.reboot()
+    assert not is_awaited(bench, monkeypatch, days=1)
+
+
+def test_a_drop_in_that_is_masked_is_not_waited_for(bench, monkeypatch):
+    path = bench.write(DROP_IN, "")
+    path.unlink()
+    path.symlink_to("/dev/null")
+    assert not is_awaited(bench, monkeypatch)
 
 
 def test_a_file_that_stays_open_and_empty_is_never_taken(bench, monkeypatch):

@@ -18,7 +18,8 @@ POLL = 0.1
 
 def note_rest(host: Host, stamps: Stamps, still_open: Stamps) -> None:
     """So that a file which stays open or empty is waited for once, and not by every run."""
-    store.save(host, Rested(*([_spell(stamp) for stamp in some if stamp] for some in (stamps, still_open))))
+    empty = [_spell(stamp) for stamp in stamps if stamp and not stamp.size]
+    store.save(host, Rested(empty, [_spell(stamp) for stamp in still_open if stamp]))
 
 
 def _spell(stamp: files.Stamp) -> str:
@@ -61,7 +62,7 @@ class SaveWait:
             return False
         age = time.monotonic() - (self._changed or self._began)
         # Its time counts only if a run has seen it as it is, or at a boot, which must not wait for an old empty file.
-        seen = self._rested.stamps
+        seen = self._rested.empty
         if (seen is None and not self._changed) or _spell(stamp) in (seen or ()):
             age = max(age, time.time() - stamp.changed_ns / 1e9)
         return age < EMPTY_QUIET

@@ -17,11 +17,11 @@ class LastGoodSettings(Record):
 
 @frozen
 class Rested(Record):
-    """The files as a run last took them."""
+    """The stamps of the files that looked unfinished, and that a run has taken as they were."""
 
     PATHS = (f"{RUNTIME}/rested.json",)
-    stamps: list[str] | None = None  # None until the first run of a boot
-    still_open: list[str] = field(default_factory=list)  # those of them that it had waited for in vain
+    empty: list[str] | None = None  # None until the first run of a boot
+    still_open: list[str] = field(default_factory=list)
 
 
 @frozen

@@ -186,10 +186,11 @@ class Inputs:
         return Confs(self.host, conf_paths(self.host), self.read)
 
     def store_settings(self, accepting: bool = False) -> "Inputs":
-        """For a run, once the files are at rest. If `accepting`, emptied confs are meant. Gives the inputs then."""
+        """For whoever acts on them. If `accepting`, emptied confs are meant. Gives the inputs as they are then."""
         if not is_privileged(self.host):
             return self
-        note_rest(self.host, self.stamps, self._still_open)
+        if self.stamps:
+            note_rest(self.host, self.stamps, self._still_open)
         if not self.unfinished and (accepting or not self._emptied_with_none_stored()):
             self._confs.store(self._daemon_environment, accepting)
         return self._with_same_files() if accepting else self

@@ -132,6 +132,13 @@ def test_a_reload_ends_the_mistake_of_an_emptied_file_and_no_other(bench):
     assert found.ignore_gpus == ()
 
 
+def test_a_reload_does_not_accept_an_empty_file_that_is_still_open(bench, monkeypatch):
+    monkeypatch.setattr(saving, "OPEN_FILE_TIMEOUT", 0)
+    with open(bench.host.path(DROP_IN), "w"):
+        start_a_run(bench, reload=True)
+    assert settings(bench).ignore_gpus == IGNORED
+
+
 def test_the_fallback_heeds_a_new_line_that_leaves_the_slices_to_another_program(bench):
     bench.ok("apply")
     bench.sim.reboot()
@@ -156,6 +163,13 @@ def test_a_switch_warns_of_an_emptied_file_heeds_it_and_ends_the_mistake(bench, 
     assert bench.layout() == [{}, None]
     assert settings(bench).problems == ()
     assert settings(bench).selected_config == "all-1g"
+
+
+def test_a_switch_that_has_nothing_to_change_ends_the_mistake_too(bench):
+    bench.ok("apply")
+    bench.write(DROP_IN, "")
+    assert bench.ok("switch", "all-balanced", "--json").json["changed"] is False
+    assert settings(bench).problems == ()
 
 
 def test_a_switch_does_not_accept_a_drop_in_that_is_emptied_while_it_runs(bench):

@@ -174,8 +174,7 @@ def guest(node):
     """A virtual machine, early in its boot, where only a reboot changes the mode."""
     made = node(passthrough=True)
     made.select("all-1g", "MIGD_ALLOW_REBOOT=yes")
-    made.unit("migd.service")
-    made.set_systemd(system="starting")
+    made.booting()
     return made
 
 
@@ -189,8 +188,7 @@ def test_a_reboot_is_asked_for_once(guest):
 def test_the_reboots_end_though_another_mode_is_wanted_at_each_boot(node):
     guest = node("4xa100-40gb", passthrough=True)
     guest.labels(**{f"only-{gpu}": [entry([gpu], SEVEN)] for gpu in range(4)})
-    guest.unit("migd.service")
-    guest.set_systemd(system="starting")
+    guest.booting()
     for gpu in range(3):
         guest.select(f"only-{gpu}", "MIGD_ALLOW_REBOOT=yes")
         daemon = guest.daemon()
@@ -207,8 +205,7 @@ def test_there_is_no_reboot_while_a_job_runs_on_a_gpu_that_is_not_selected(node)
     guest = node("2xa100-40gb", passthrough=True)
     guest.labels(first=[entry([0], SEVEN)])
     guest.select("first", "MIGD_ALLOW_REBOOT=yes")
-    guest.unit("migd.service")
-    guest.set_systemd(system="starting")
+    guest.booting()
     guest.job(1)
     daemon = guest.daemon()
     eventually(lambda: "rebooting" in daemon.text())

@@ -81,8 +81,7 @@ def test_a_killed_runs_gpu_unit_and_drain_are_all_seen_to(node, conf):
 
 def test_a_reboot_that_was_tried_is_not_tried_again(node):
     bench = upgraded(node, "rebooted", passthrough=True)
-    bench.unit("migd.service")
-    bench.set_systemd(system="starting")
+    bench.booting()
     daemon = bench.daemon(MIGD_ALLOW_REBOOT="yes").ready()
     assert (bench.unit_log(), "a reboot has been tried" in daemon.text()) == ([], True)
 

@@ -277,6 +277,13 @@ class Bench:
         with self.host.systemd.edit() as stored:
             stored.update(fields)
 
+    def booting(self):
+        """systemd is early in a boot, which has started migd."""
+        self.unit("migd.service")
+        self.unit("system-migdstart.slice", ActiveEnterTimestampMonotonic=1)
+        self.unit("sysinit.target", ActiveEnterTimestampMonotonic=2)
+        self.set_systemd(system="starting")
+
     def unit_log(self):
         """What has happened to units since this was last asked."""
         with self.host.systemd.edit() as stored:

@@ -64,7 +64,8 @@ class Layout(NamedTuple):
             index: replace(target, label=self.label, names=target.names or (), pool=bool(target.pool))
             for index, target in selected.targets.items()
         }
-        return replace(selected, targets=targets, warnings=[*self.warnings, *left_out, *selected.warnings])
+        warnings = [*self.warnings, *left_out, *selected.warnings, *self._slices_left_out(gpus, targets)]
+        return replace(selected, targets=targets, warnings=warnings)
 
     def moved_by_closing_up(self, gpus: Sequence[Gpu]) -> list[int]:
         """The GPUs of which it would say something else, were the absent cards no longer counted."""
@@ -72,6 +73,12 @@ class Layout(NamedTuple):
             return []
         now, then = self.select(gpus).targets, self.select([replace(gpu, absent_before=0) for gpu in gpus]).targets
         return [gpu.index for gpu in gpus if _said(now.get(gpu.index)) != _said(then.get(gpu.index))]
+
+    def _slices_left_out(self, gpus: Sequence[Gpu], targets: Mapping[int, Target]) -> list[str]:
+        """They stay for now, so nothing else would show that a boot loses them."""
+        sliced = [gpu.index for gpu in gpus if gpu.instances and not gpu.ignored and gpu.index not in targets]
+        text = f"label {quote(self.label)} leaves out {name_gpus(sliced)}, whose slices it will not bring back at boot"
+        return [text] if sliced else []
 
     def _may_mean(self, address: str, gpus: Sequence[Gpu]) -> bool:
         """A card of another driver has no index and no UUID, so any that is missing here may be meant for it."""

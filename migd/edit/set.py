@@ -25,12 +25,16 @@ from migd.edit import own_labels
 from migd.edit.own_labels import GpuEntry, by_index, compose
 from migd.run.goal import Proposal
 from migd.site.inputs import Inputs
+from migd.state import history as stored_history
+from migd.state.journal import Journal
 from migd.system import log
 
 MOST_PROFILES = 64  # far beyond any GPU, so that a list which merely does not fit is told why
 
 _OFF = ("off", "disabled", "disable")
 _ON = ("on", "enabled", "enable", "no instances", "on, no instances")
+_POOL = "pool"
+_MODES = (*_OFF, *_ON, _POOL)
 # The spaces that lie inside one profile with its count or its pin, and not between two.
 _INNER_SPACE = re.compile(r"(?<=[*:@=]) | (?=[*:@=])|(?<=\bmig) |(?<=[0-9 ]x) | (?=x[0-9 ])")
 _BETWEEN = re.compile(r" |\+(?!me|gfx)")
@@ -45,6 +49,7 @@ class SetRequest(NamedTuple):
     devices: tuple[Device, ...] | None  # None: every GPU that has MIG
     profiles: tuple[WantedSlice, ...] | None  # None: MIG off
     notes: tuple[str, ...] = ()  # how words were taken that could be meant otherwise
+    pool: bool = False
 
 
 def parse_set_request(gpus: str, profiles: str) -> SetRequest:
@@ -55,8 +60,8 @@ def parse_set_request(gpus: str, profiles: str) -> SetRequest:
     if devices == ():
         raise BadInput("name the GPUs to change, as in `migd set 1 3g.40gb,3g.40gb`")
     mode = plain(profiles).removeprefix("mig ")
-    if mode in (*_OFF, *_ON):
-        return SetRequest(devices, () if mode in _ON else None)
+    if mode in _MODES:
+        return SetRequest(devices, None if mode in _OFF else (), pool=mode == _POOL)
     return SetRequest(devices, *_parse_profiles(bare_gres(profiles)))
 
 
@@ -111,7 +116,7 @@ def _parse_pinned(word: str) -> WantedSlice | None:
 
 
 def _advice(word: str) -> str:
-    if word in (*_OFF, *_ON):
+    if word in _MODES:
         return f"; '{word}' stands alone, and the GPUs before it are one word, as in `migd set 0,1 {word}`"
     if word.startswith("all-"):
         return f"; it looks like a label, which `migd switch {word[:80]}` selects"
@@ -124,7 +129,7 @@ def propose_set(gpus: Sequence[Gpu], request: SetRequest, inputs: Inputs) -> Pro
     selection = inputs.selection
     if selection.problem:
         raise selection.problem  # what the other GPUs are to be is not known
-    if selection.mode_only and request.profiles:
+    if selection.mode_only and (request.profiles or request.pool):
         raise BadInput("with MIGD_MODE_ONLY another program makes the instances, so `migd set` takes only on or off")
     meant = _meant(gpus, request)
     targets = selection.layout.select(gpus).targets if selection.layout else {}
@@ -134,17 +139,41 @@ def propose_set(gpus: Sequence[Gpu], request: SetRequest, inputs: Inputs) -> Pro
     for gpu, device in meant:
         names = (targets[gpu.index].names or ()) if gpu.index in targets else ()
         kept = _kept_names(gpu, request.profiles or (), names)
-        changed[gpu.index] = GpuEntry(device, own_labels.entry_body(_counts(gpu, request), kept))
+        changed[gpu.index] = GpuEntry(device, own_labels.entry_body(_counts(gpu, request), kept, request.pool))
         warnings += [
             f"{gpu}: this drops the name {quote(named.name)}, since no {named.profile} is left for it"
             for named in names
             if named.name not in kept
         ]
-    proposal = compose(inputs, selection.layout, gpus, changed, "set")
+    others = {} if selection.layout else _as_they_are(inputs, [gpu for gpu in gpus if gpu.index not in changed])
+    proposal = compose(inputs, selection.layout, gpus, others | changed, "set")
     _require_none_lost(proposal.layout, gpus)
     for warning in warnings:  # only now, since a wish that is refused drops nothing
         log.warning(warning)
     return proposal._replace(required=frozenset(changed))
+
+
+def _as_they_are(inputs: Inputs, gpus: Sequence[Gpu]) -> dict[int, GpuEntry]:
+    """For a first selection, without which no boot would bring their slices back. Pins keep the slices' UUIDs."""
+    names, half_done = stored_history.names_now(inputs.host), Journal(inputs.host).gpus
+    found = {}
+    for gpu in gpus:
+        if gpu.mode is None or gpu.ignored or gpu.fault or gpu.uuid in half_done:
+            continue
+        if not gpu.mode or inputs.selection.mode_only:
+            body = own_labels.entry_body({} if gpu.mode else None)
+        else:
+            body = own_labels.pinned_body(
+                gpu.instances, stored_history.names_on(gpu, names, gpu.instances), gpu.is_pool
+            )
+        # No label can say either of these, so selecting the GPU would change it.
+        if gpu.mode != gpu.pending:
+            log.warning(f"{gpu} is left out of the new label, since a change of its MIG mode is pending")
+        elif not all(instance.computes for instance in gpu.instances) and not inputs.selection.mode_only:
+            log.warning(f"{gpu} is left out of the new label, since it has a GPU instance with no compute instance")
+        else:
+            found[gpu.index] = GpuEntry(by_index(gpu), body)
+    return found
 
 
 def _require_none_lost(layout: Layout, gpus: Sequence[Gpu]) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import BALANCED, BALANCED_AT, SEVEN, entry
+from tests.support.harness import BALANCED, BALANCED_AT, SEVEN, config, entry
 from tests.support.sweeps import sampled
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -101,11 +101,68 @@ def test_a_colon_stays_a_pin_and_says_how_to_ask_for_a_count(bench):
     assert "is a pin" not in bench.ok("set", "0", "1g.5gb@4").said
 
 
-def test_with_no_selection_only_those_gpus_are_selected(node):
+def test_with_no_selection_the_other_gpus_are_taken_as_they_are(node):
+    bench = node("4xa100-40gb,t4")
+    bench.seed({1: "1g.5gb", 4: ("3g.20gb", [(1, 0), (0, 2)])}, 0)
+    bench.apply(entry([3], {"2g.10gb": 1}) | {"names": {"chat": "2g.10gb"}, "pool": True})
+    before = bench.layout(), bench.placements(0), bench.lines("/run/migd/names/chat.env")
+    result = bench.ok("set", "1", "7g.40gb", "--json")
+    assert (result.json["label"], result.json["changed_gpus"]) == ("custom-set1", [1])
+    assert "warning" not in result.err
+    before[0][1] = {"7g.40gb": 1}
+    bench.boot()
+    assert (bench.layout(), bench.placements(0), bench.lines("/run/migd/names/chat.env")) == before
+    assert [gpu["after"]["pool"] for gpu in bench.ok("plan", "--json").json["gpus"]] == [False, False, False, True]
+
+
+def test_with_no_selection_a_gpu_that_no_label_could_keep_is_left_out_and_alone(node):
+    bench = node("5xa100-40gb")
+    bench.seed({0: ("2g.10gb", []), 4: "3g.20gb"}, 1)
+    bench.set(2, pending=True)
+    bench.set(3, lost=True)
+    bench.write("/etc/migd.conf", "MIGD_IGNORE_GPUS=4\n")
+    said = bench.ok("set", "0", "7g").err
+    assert {gpu for _, gpu in bench.changes()} == {0}
+    assert said.count("is left out of the new label") == 2
+    assert "devices: [0]\n" in bench.host.path(OWN).read_text()
+    assert bench.host.path(OWN).read_text().count("- devices") == 1
+
+
+def test_with_no_selection_a_half_done_gpu_is_not_taken_as_it_is(node):
     bench = node("2xa100-40gb")
     bench.seed(BALANCED_AT, 0)
-    bench.ok("set", "1", "7g.40gb")
-    assert (bench.layout(), bench.status()["label"]) == ([BALANCED, {"7g.40gb": 1}], "custom-set1")
+    bench.kill_at(2, "apply", "-f", "-", stdin=config(other=[entry([0], {"7g.40gb": 1})]))
+    assert bench.ok("set", "1", "off", "--dry-run", "--json").json["untouched"] == [0]
+
+
+def test_with_no_selection_and_mode_only_it_takes_only_the_others_modes(node):
+    bench = node("2xa100-40gb")
+    bench.seed(BALANCED_AT, 0)
+    bench.write("/etc/migd.conf", "MIGD_MODE_ONLY=yes\n")
+    bench.ok("set", "1", "on")
+    assert "devices: [0, 1]" in bench.host.path(OWN).read_text()
+    assert bench.layout() == [BALANCED, {}]
+
+
+def test_it_makes_a_gpu_a_pool_and_fixed_again(bench):
+    def pools():
+        return [gpu["before"]["pool"] for gpu in bench.ok("plan", "--json").json["gpus"]]
+
+    bench.ok("set", "2", "pool")
+    assert (bench.layout(), pools()) == ([BALANCED, BALANCED, {}], [False, False, True])
+    assert bench.ok("set", "2", "Pool", "--json").json["label"] == "all-balanced-set1"
+    bench.ok("set", "2", "on")
+    assert pools() == [False] * 3
+
+
+def test_a_label_that_leaves_out_a_gpu_with_slices_gets_a_warning(bench):
+    bench.labels(one=[entry([1], SEVEN)])
+    warning = "warning: label 'one' leaves out GPUs 0, 2, whose slices it will not bring back at boot"
+    assert warning in bench.ok("plan", "-c", "one").err
+    assert warning in bench.ok("switch", "one").err
+    bench.ok("set", "0", "off")
+    bench.select("one", "MIGD_IGNORE_GPUS=2")
+    assert bench.ok("plan", "--json").json["warnings"] == []
 
 
 @pytest.mark.parametrize(
@@ -123,6 +180,7 @@ def test_with_no_selection_only_those_gpus_are_selected(node):
         ("1", "0x1g.5gb", "asks for no slice"),
         ("1", "1g.5gb 5", "a count or a profile's id"),
         ("1", "2 off", "stands alone"),
+        ("1", "19,pool", "stands alone"),
         ("1", "10gb", "it is a size"),
         ("1", "1g.5gb:7", "write 7x1g.5gb"),
         ("2-3", "off", "no GPU 3"),
@@ -169,6 +227,7 @@ def test_one_that_fails_after_its_first_gpu_says_that_it_is_not_saved(bench):
 def test_with_mode_only_it_takes_only_on_or_off(bench):
     bench.select("all-balanced", "MIGD_MODE_ONLY=yes")
     assert (bench.migd("set", "0", "7g").code, bench.changes()) == (2, [])
+    assert (bench.migd("set", "0", "pool").code, bench.changes()) == (2, [])
     bench.ok("set", "0", "off")
     assert bench.layout() == [None, BALANCED, BALANCED]
 

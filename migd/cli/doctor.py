@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from migd.cli import output
+from migd.cli import doctor_units, output
 from migd.cli.context import Context
 from migd.cli.listing import profile_facts
 from migd.consumers import unitgraph
@@ -18,7 +18,6 @@ from migd.core.blockers import Impact, Inspection
 from migd.core.errors import BadInput, ClusterOutage, DriverError, MigdError, RebootNeeded
 from migd.core.labels import DISPLAY_MODE
 from migd.core.model import Fault, Gpu, devices, name_gpus
-from migd.core.settings import SCHEDULER_UNITS
 from migd.core.slices import slice_unit
 from migd.gpu import cards, holders, inventory
 from migd.gpu.holders import DRM
@@ -60,7 +59,9 @@ def doctor(context: Context) -> int:
         "names": _names,
         "pool": pool.diagnose,
         "cdi": _cdi,
-        "unit": _unit,
+        "unit": doctor_units.own_unit,
+        "order": doctor_units.unordered,
+        "rival": doctor_units.rival_units,
         "scheduler": _schedulers,
     }
     with Machine(host, inputs.daemon_settings) as machine:
@@ -182,7 +183,7 @@ def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 def _holders(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host, named = machine.host, stored_names.uuids(machine.host)
     names = [*machine.settings.stop_units, *machine.settings.reset_stop_units, *map(slice_unit, named)]
-    listed = unitgraph.going_down(host, machine.systemd, names) if machine.systemd else ()
+    listed = unitgraph.going_down(host, machine.systemd, machine.systemd.expand(names)) if machine.systemd else ()
     using = Impact(tuple(gpus), (), (), tuple(holders.find(host, gpus)))
     staying = blockers.staying(using, Inspection(displaced=named, stops=listed))
     found = [holder for holder in staying if not blockers.is_persistenced(holder)]
@@ -284,35 +285,6 @@ def _config(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[F
             )
         else:
             yield Finding("config", Level.OK, f"{selection.label} fits, and is in place")
-
-
-def _unit(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    bus = machine.systemd
-    if not bus:
-        yield Finding("unit", Level.OK, "there is no systemd here, so there are no units to manage")
-        return
-    unit = bus.units(["migd.service"])[0]
-    if unit.load != "loaded":
-        yield Finding("unit", Level.FAIL, f"migd.service is {unit.load}", "install the package, or unmask the unit")
-        return
-    if unit.running and bus.get(unit, "UnitFileState") == "enabled":
-        yield Finding("unit", Level.OK, "migd.service is enabled and running")
-    else:
-        text = f"migd.service is {bus.get(unit, 'UnitFileState')} and {unit.state}"
-        yield Finding("unit", Level.FAIL, text, "systemctl enable --now migd")
-    if cycle := unitgraph.ordering_cycle(bus, unit):
-        text = f"at the next boot systemd will drop a unit to break this cycle: {' after '.join(cycle)}"
-        yield Finding("unit", Level.FAIL, text, f"remove the After= that closes it; see `systemctl cat {cycle[1]}`")
-    before, after = bus.get(unit, "Before"), bus.get(unit, "After")
-    consumers = [unit.name for unit in bus.units([*SCHEDULER_UNITS, "nvidia-dcgm.service"]) if unit.load == "loaded"]
-    for name in consumers:
-        if name not in before or name in after:
-            remedy = "remove what changes the order; see `systemctl cat migd` and `systemd-analyze verify migd.service`"
-            yield Finding("unit", Level.FAIL, f"{name} is not ordered after migd alone", remedy)
-    if all(name in before and name not in after for name in consumers):
-        yield Finding(
-            "unit", Level.OK, f"it starts before {', '.join(consumers) or 'the known consumers; none is installed'}"
-        )
 
 
 def _mig_manager(machine: Machine) -> Finding:

@@ -7,7 +7,7 @@ from migd.cli import output
 from migd.cli.context import Context
 from migd.core.errors import printable
 from migd.core.settings import CONF
-from migd.edit import takeover
+from migd.edit import rivals, takeover
 from migd.formats.text import decode
 
 
@@ -24,13 +24,16 @@ def take_over(context: Context) -> None:
     _show(f"{verb} {'these lines' if found.mode_only else 'this line'} to {host.path(CONF)}:", lines)
     if changes := takeover.unit_changes(host):
         _show("These units are tied to the old service. Change them before you mask it:", changes)
+    if others := rivals.find(host, found.mode_only):
+        advice = [line for rival in others for line in (rival.text, f"  {rival.remedy}")]
+        _show("These units change MIG too, and would undo what you select. Turn them off after the import:", advice)
 
     if not write:
         output.say("migd import --write", "Next: ")
     if found.from_mig_manager:
         why = "A unit that depends on the old service starts it even while it is disabled, so mask it too:"
         _show(f"{'Next' if write else 'Then'}: turn the old service off. {why}", takeover.last_commands(host))
-    else:
+    elif not others:
         what = "turn off whatever made this layout at boot, such as a script of nvidia-smi commands; migd makes it now"
         output.say(what, "Next: " if write else "Then: ")
 

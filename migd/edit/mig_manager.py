@@ -1,34 +1,21 @@
-"""What systemd's files say about nvidia-mig-manager. They are read from disk, so that this needs no bus."""
+"""What systemd's files say about nvidia-mig-manager."""
 
 import os
-import re
-import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from migd.core.errors import BadInput
 from migd.core.settings import MIG_MANAGER_FOLDER
-from migd.formats.text import decode
-from migd.system import files, log
+from migd.edit import unit_files
+from migd.edit.unit_files import LINK_FOLDERS, UnitLine, in_force
+from migd.system import log
 from migd.system.host import Host
-from migd.system.systemd import MIG_MANAGER, UNIT_FOLDERS
+from migd.system.systemd import MIG_MANAGER
 
-_FOLDERS = (*UNIT_FOLDERS[:-1], "/usr/local/lib/systemd/system", "/run/systemd/system", UNIT_FOLDERS[-1])
 _UNIT_KINDS = (".service", ".socket", ".target", ".timer", ".path", ".mount", ".slice")
 _RELATIONS = ("Requires", "Requisite", "BindsTo", "PartOf", "Wants", "Upholds", "After", "Before")
 _INSTALLED_AS = ("RequiredBy", "WantedBy", "UpheldBy")
-_LINK_FOLDERS = (".requires", ".wants", ".upholds")
-
-
-class UnitLine(NamedTuple):
-    """One assignment in a unit file or a drop-in."""
-
-    unit: str
-    path: Path
-    number: int
-    key: str
-    value: str
 
 
 class Link(NamedTuple):
@@ -40,12 +27,12 @@ class Link(NamedTuple):
 
 def unit_file(host: Host) -> Path | None:
     """The one that systemd would load, were the service not masked."""
-    found = [path for folder in _FOLDERS if (path := host.path(f"{folder}/{MIG_MANAGER}")).is_file()]
+    found = [path for folder in unit_files.FOLDERS if (path := host.path(f"{folder}/{MIG_MANAGER}")).is_file()]
     return found[-1] if found else None
 
 
 def drop_ins(host: Host) -> list[Path]:
-    return _in_force(host, f"{MIG_MANAGER}.d/*.conf")
+    return in_force(host, f"{MIG_MANAGER}.d/*.conf")
 
 
 def installed(host: Host) -> bool:
@@ -54,24 +41,15 @@ def installed(host: Host) -> bool:
 
 def environment(host: Host) -> dict[str, str]:
     """The variables that the unit and its drop-ins set, in systemd's order."""
-    found: dict[str, str] = {}
-    from_files: dict[str, str] = {}
-    for path in filter(None, [unit_file(host), *drop_ins(host)]):
-        for line in _lines(path):
-            if line.key == "Environment":
-                found = found | _variables(path, line.value) if line.value else {}
-            elif line.key == "EnvironmentFile" and not line.value:
-                from_files = {}
-            elif line.key == "EnvironmentFile" and (named := host.path(line.value.removeprefix("-"))).exists():
-                from_files |= _variables(named, decode(str(named), files.read(named)))
-    return found | from_files
+    paths = filter(None, [unit_file(host), *drop_ins(host)])
+    return unit_files.environment(host, [line for path in paths for line in unit_files.lines(path)])
 
 
 def lines_naming_it(host: Host) -> list[UnitLine]:
     """Where another unit depends on the service, or is ordered against it."""
-    units = [path for path in _in_force(host, "*") if path.suffix in _UNIT_KINDS]
+    units = [path for path in in_force(host, "*") if path.suffix in _UNIT_KINDS]
     by_real_path = {os.path.realpath(path): path for path in sorted(units, key=lambda file: not file.is_symlink())}
-    lines = _readable_lines([*sorted(by_real_path.values()), *_in_force(host, "*.d/*.conf")])
+    lines = _readable_lines([*sorted(by_real_path.values()), *in_force(host, "*.d/*.conf")])
     relations = (*_RELATIONS, *_INSTALLED_AS)
     return [
         line
@@ -87,45 +65,13 @@ def lines_added_to_it(host: Host) -> list[UnitLine]:
 
 
 def links_to_it(host: Host) -> list[Link]:
-    paths = [path for suffix in _LINK_FOLDERS for path in _in_force(host, f"*{suffix}/*") if path.name == MIG_MANAGER]
+    paths = [path for suffix in LINK_FOLDERS for path in in_force(host, f"*{suffix}/*") if path.name == MIG_MANAGER]
     return [Link(path.parent.stem, path) for path in paths]
-
-
-def _in_force(host: Host, pattern: str) -> list[Path]:
-    """Of files with the same name, systemd takes only the one in the folder of the highest rank."""
-    found: dict[Path, Path] = {}
-    for folder in map(host.path, _FOLDERS):
-        found |= {path.relative_to(folder): path for path in folder.glob(pattern)}
-    return [found[name] for name in sorted(found)]
 
 
 def _readable_lines(paths: Iterable[Path]) -> Iterator[UnitLine]:
     for path in filter(Path.is_file, paths):  # a masked unit is a link to /dev/null
         try:
-            yield from _lines(path)
+            yield from unit_files.lines(path)
         except BadInput as error:
             log.warning(f"{error}; see for yourself whether it names {MIG_MANAGER}")
-
-
-def _lines(path: Path) -> Iterator[UnitLine]:
-    """A line that ends in a backslash goes on in the next one that is not a comment."""
-    unit = path.parent.stem if path.suffix == ".conf" else path.name
-    text, first = "", 0
-    for number, line in enumerate([*decode(str(path), files.read(path)).split("\n"), ""], 1):
-        if line.lstrip().startswith(("#", ";")):
-            continue
-        first = first or number
-        if line.endswith("\\"):
-            text += line[:-1] + " "
-            continue
-        key, equals, value = (text + line).partition("=")
-        if equals:
-            yield UnitLine(unit, path, first, key.strip(), value.strip())
-        text, first = "", 0
-
-
-def _variables(path: Path, text: str) -> dict[str, str]:
-    try:
-        return dict(word.partition("=")[::2] for word in shlex.split(re.sub(r"(?m)^[ \t]*[#;].*", "", text)))
-    except ValueError as error:
-        raise BadInput(f"{path}: cannot read its variables: {error}") from None

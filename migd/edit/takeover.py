@@ -14,6 +14,7 @@ from migd.core.model import Gpu
 from migd.core.planner import plan_node
 from migd.core.settings import MIG_MANAGER_FILES, MIG_MANAGER_FOLDER
 from migd.edit import mig_manager
+from migd.edit.unit_files import UnitLine
 from migd.formats import config, export
 from migd.formats import hooks as hooks_format
 from migd.formats.hooks import Hook, Hooks
@@ -222,7 +223,7 @@ def unit_changes(host: Host) -> list[str]:
     return changes
 
 
-def _how_to_edit(host: Host, line: mig_manager.UnitLine) -> str:
+def _how_to_edit(host: Host, line: UnitLine) -> str:
     """A drop-in can add a dependency but not take one away, and an upgrade would undo an edit of a package's file."""
     if line.path.is_relative_to(host.path("/etc")):
         return ""

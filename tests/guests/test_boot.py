@@ -1,5 +1,6 @@
 """The boot, on real systemd."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -141,6 +142,52 @@ def test_there_is_no_reboot_if_the_state_folder_is_in_memory(machines):
     node.select("all-1g.5gb", "MIGD_ALLOW_REBOOT=yes")
     node.reboot()
     assert "would not outlast it" in node.log()
+
+
+def test_only_a_start_by_the_boot_itself_may_reboot(machines):
+    node = machines("a100-40gb", passthrough=True)
+    node.unit("first-boot", "Type=oneshot\nExecStart=/bin/sh -e /root/first-boot", enable=False)
+    node.sh("systemctl enable first-boot")
+    select = "printf 'MIGD_SELECTED_CONFIG=all-1g.5gb\\nMIGD_ALLOW_REBOOT=yes\\n' >/etc/migd.conf"
+    # These scripts do not wait inside systemctl, so that nothing but systemd's times can tell who started migd.
+    wait = "until journalctl -b -u migd | grep -q rebooting; do sleep 0.2; done"
+    held_back = (
+        "[Service]\nExecStartPre=/bin/sh -c 'until grep -qs [m]igd /proc/$(pidof -s systemctl)/cmdline; do :; done'"
+    )
+    cases = [
+        ("systemctl disable migd", f"{select}; systemctl enable --now --no-block migd; {wait}"),
+        ("", f"systemctl start migd; systemctl stop migd; {select}; systemctl start --no-block migd; {wait}"),
+        ("mv /root/held-back.conf /etc/systemd/system/migd.service.d", f"{select}; systemctl start migd"),
+    ]
+    node.write("/root/held-back.conf", held_back)
+    for before, script in cases:
+        node.sh(f"systemctl stop migd; echo '# nothing' >/etc/migd.conf; {before}")
+        node.write("/root/first-boot", script)
+        node.reboot()
+        assert "not rebooting: migd was not started by the boot alone" in node.log(), script
+        assert node.show("first-boot", "Result") == "success"
+
+
+def test_doctor_names_the_services_that_could_spoil_the_next_boot(node):
+    node.holder("serve")
+    node.holder("without-docker", unit="After=docker.service")
+    node.holder("nvidia-persistenced")
+    node.idler("pve-guests")
+    node.holder("behind-proxmox", unit="After=pve-guests.service")
+    node.holder("by-hand", enable=False)
+    node.sh("systemctl start by-hand")
+    node.write("/etc/rc.local", "#!/bin/sh\nexit 0\nnvidia-smi mig -cgi 9,9 -C\n", 0o755)
+    node.sh("systemctl daemon-reload")
+
+    def named(check):
+        findings = json.loads(node.ask("migd doctor --json"))["findings"]
+        return [each["text"].split()[0] for each in findings if (each["check"], each["level"]) == (check, "warn")]
+
+    assert named("order") == ["serve.service", "without-docker.service"]
+    assert named("rival") == ["rc-local.service"]
+    node.write("/etc/systemd/system/serve.service.d/override.conf", "[Unit]\nAfter=migd.service\n")
+    node.sh("systemctl daemon-reload")
+    assert named("order") == ["without-docker.service"]
 
 
 def test_a_config_that_the_sandbox_hides_is_not_called_well(node):

@@ -9,7 +9,9 @@ LONGEST_WORD = 4096  # a script that doubles a variable again and again must not
 MOST_NESTING = 4  # of `$(...)`
 
 _SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
-_PIECE = re.compile(rf"""'[^']*'|"(?:\\.|[^"\\])*"|{_SUBSTITUTION}|\$\{{[^}}\n]*\}}|\\.|[^\s;&|()<>'"\\]""", re.DOTALL)
+_PIECE = re.compile(
+    rf"""'[^']*'|"(?:\\.|[^"\\])*"|{_SUBSTITUTION}|\$\{{[^{{}}\n]*\}}|\\.|[^\s;&|()<>'"\\]""", re.DOTALL
+)
 _TOKEN = re.compile(
     r"""(?P<skip>[ \t]+|\\\n|\#[^\n]*)"""
     r"""|(?P<heredoc><<-?[ \t]*['"\\]?(?P<until>[A-Za-z_]\w*)['"]?)"""

@@ -149,7 +149,7 @@ def test_only_a_start_by_the_boot_itself_may_reboot(machines):
     node.unit("first-boot", "Type=oneshot\nExecStart=/bin/sh -e /root/first-boot", enable=False)
     node.sh("systemctl enable first-boot")
     select = "printf 'MIGD_SELECTED_CONFIG=all-1g.5gb\\nMIGD_ALLOW_REBOOT=yes\\n' >/etc/migd.conf"
-    # These scripts do not wait inside systemctl, so that nothing but systemd's times can tell who started migd.
+    # The first two scripts do not wait inside systemctl, so that nothing but systemd's times can tell who started migd.
     wait = "until journalctl -b -u migd | grep -q rebooting; do sleep 0.2; done"
     held_back = (
         "[Service]\nExecStartPre=/bin/sh -c 'until grep -qs [m]igd /proc/$(pidof -s systemctl)/cmdline; do :; done'"
@@ -163,6 +163,7 @@ def test_only_a_start_by_the_boot_itself_may_reboot(machines):
     for before, script in cases:
         node.sh(f"systemctl stop migd; echo '# nothing' >/etc/migd.conf; {before}")
         node.write("/root/first-boot", script)
+        node.set_cards([card | {"pending": False} for card in node.sim()["cards"]])
         node.reboot()
         assert "not rebooting: migd was not started by the boot alone" in node.log(), script
         assert node.show("first-boot", "Result") == "success"

@@ -129,7 +129,7 @@ def propose_set(gpus: Sequence[Gpu], request: SetRequest, inputs: Inputs) -> Pro
     selection = inputs.selection
     if selection.problem:
         raise selection.problem  # what the other GPUs are to be is not known
-    if selection.mode_only and (request.profiles or request.pool):
+    if selection.mode_only and request.profiles:
         raise BadInput("with MIGD_MODE_ONLY another program makes the instances, so `migd set` takes only on or off")
     meant = _meant(gpus, request)
     targets = selection.layout.select(gpus).targets if selection.layout else {}

@@ -7,6 +7,7 @@ import pytest
 
 from migd.edit import rivals
 from migd.sim.host import SimulatedHost
+from migd.system import files
 from tests.support.harness import BALANCED_AT
 
 ETC, LIB = "/etc/systemd/system", "/usr/lib/systemd/system"
@@ -165,7 +166,8 @@ def test_with_mode_only_a_unit_may_make_the_slices(host):
 def test_a_script_that_cannot_be_read_in_time_costs_a_warning(host, monkeypatch, capfd):
     enable(host, "carve.service", "ExecStart=/opt/carve")
     monkeypatch.setattr(rivals, "TIMEOUT", 0.01)
-    monkeypatch.setattr("migd.system.files.content", lambda *_: time.sleep(20))
+    content = files.content
+    monkeypatch.setattr(files, "content", lambda *args: time.sleep(5) or content(*args))
     assert remedies(host) == {}
     assert "see for yourself" in capfd.readouterr().err
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Shows the daemon partition a simulated node, follow an edit of its conf, and open a pool.
+# Shows the daemon partition a simulated node, follow an edit of its conf, go back from a trial, and open a pool.
 # Needs no GPU and no root.
 set -eu
 migd=${MIGD:-migd}
@@ -31,6 +31,20 @@ run plan -c all-1g.5gb
 
 say "The conf is edited to select it, and the daemon follows."
 echo MIGD_SELECTED_CONFIG=all-1g.5gb >"$conf"
+run status --wait 30
+
+say "all-2g.10gb gets a trial. It is in place, and is saved only if all is well after five minutes."
+"$migd" --simulate 2xa100-40gb switch all-2g.10gb --trial 5m &
+trial=$!
+for _ in $(seq 100); do
+    if run status 2>/dev/null | grep -q "on trial"; then break; fi
+    sleep 0.2
+done
+run status || true
+
+say "On a real node, a service that dies fails the trial. Here it is interrupted, and goes back all the same."
+kill $trial
+wait $trial || true
 run status --wait 30
 
 say "Now the GPUs become a pool, which is empty space."

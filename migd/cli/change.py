@@ -17,9 +17,10 @@ from migd.gpu.machine import Machine
 from migd.run import history
 from migd.run.goal import GoalKind, Proposer, Request
 from migd.run.outcome import Ending, Outcome
-from migd.run.wait import run_when_free
+from migd.run.wait import await_trial, run_when_free
 from migd.site import inputs
 from migd.slices import cdi
+from migd.state.journal import Journal
 from migd.state.node import manual_layout, running_daemon
 from migd.system import files, log, process, systemd
 
@@ -76,6 +77,8 @@ def restore(context: Context) -> int:
 
 def switch(context: Context) -> int:
     context.await_rest(GoalKind.SWITCH)
+    if context.options.rolling and context.options.trial is not None:
+        raise BadInput("--trial cannot go with --rolling, since a roll saves its label before it has ended")
     request = Request(GoalKind.SWITCH, label=context.options.label, rolling=bool(context.options.rolling))
     return _switch(context, request)
 
@@ -101,6 +104,7 @@ def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Pr
     host = context.host
     if not context.options.dry_run:
         host.require_root("change GPUs")
+        await_trial(host, context.options.wait or 0)  # or this reading would be of a layout that may go back
     with context.machine(GoalKind.SWITCH) as machine:
         request = Request(GoalKind.SWITCH, propose=proposer(machine.observe()))
         if context.options.dry_run:
@@ -112,7 +116,7 @@ def _switch_to_proposal(context: Context, proposer: Callable[[Sequence[Gpu]], Pr
 
 def _switch(context: Context, request: Request) -> int:
     host = context.host
-    request = replace(request, began=time.monotonic())
+    request = replace(request, began=time.monotonic(), trial=getattr(context.options, "trial", None))
     with context.machine(GoalKind.SWITCH) as machine:
         _warn_of_what_the_daemon_overrules(context, machine)
         own_labels = context.goal(request).own_labels
@@ -124,15 +128,18 @@ def _switch(context: Context, request: Request) -> int:
         outcome = _run(context, machine, request)
 
     goal = outcome.goal
-    if outcome.exit_code == RebootNeeded.exit_code:
+    if outcome.exit_code == RebootNeeded.exit_code and goal.saved:
         log.info(f"{goal.label} is saved in {host.path(CONF)}; the next boot finishes the change")
     elif outcome.blocked and goal.saved:
         who = "the daemon" if running_daemon(host) else "no daemon runs, so only the next boot or switch"
         log.info(f"{goal.label} is saved in {host.path(CONF)}; {who} changes the GPUs that are left")
     elif outcome.exit_code and outcome.reached and goal.is_selection:
         log.info(f"{goal.label} is saved in {host.path(CONF)} all the same")
-    elif outcome.changed and not goal.is_selection:
-        log.info(f"{goal.label} is not saved; run this again to finish the change")
+    elif goal.is_whole and Journal(host).unsaved:
+        who = "the daemon" if running_daemon(host) else "no daemon runs, so only `systemctl start migd` or a boot"
+        log.warning(f"{goal.label} is not saved, and the node is not back yet; {who} finishes that")
+    elif goal.is_whole and outcome.touched:
+        log.info(f"{goal.label} is not saved, and the node is as it was")
     file = goal.selection.settings.files.get("selected_config", "")
     by = "" if file in ("", str(host.path(CONF))) else f" by {file}"
     return _report(context, outcome, f"{goal.label} is in place, and selected for every boot{by}")

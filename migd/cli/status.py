@@ -16,6 +16,7 @@ from migd.gpu import holders
 from migd.site.inputs import config_paths
 from migd.slices import availability
 from migd.state import pool
+from migd.state.journal import trial_in_progress
 from migd.status.report import Status, assess
 from migd.system import process
 from migd.system.host import Host
@@ -39,6 +40,7 @@ def status(context: Context) -> int:
     ]
     largest = availability.largest_in_the_pool(context.host)
     if options.json:
+        trial = trial_in_progress(context.host)
         data = {
             "label": found.label,
             "source": found.source,
@@ -50,6 +52,7 @@ def status(context: Context) -> int:
                 {"kind": each.kind.value, "text": each.text, "remedy": each.remedy, "since": each.since}
                 for each in verdict.conditions
             ],
+            "trial": trial and {"label": trial.label, "until": trial.until},
             "ready": verdict.ready,
             "live": found.live,
             "notes": found.notes,

@@ -45,6 +45,10 @@ class SiteHooks(Consumer):
     def end(self, summary: ChangeSummary) -> None:
         self._run(HookPoint.APPLY_EXIT, _after(summary))
 
+    def verify(self, summary: ChangeSummary) -> None:
+        """At the end of a trial."""
+        self._run(HookPoint.VERIFY, _after(summary))
+
     def undrain(self, summary: ChangeSummary) -> None:
         self._run(HookPoint.UNDRAIN, _after(summary))
 

@@ -35,7 +35,8 @@ class Units(Consumer):
         self.stopped: list[str] = []
         self.started: list[str] = []  # or restarted
         self._stop_deadline: float | None = None
-        self._newly_down: list[str] = []
+        self.refused: list[str] = []  # for the first time
+        self._were_up: list[str] = []
 
     def inspect(self, impact: Impact, found: Inspection) -> Inspection:
         """It comes last, since the other consumers may ask for units too."""
@@ -107,11 +108,26 @@ class Units(Consumer):
         if failed := self._awaited().at(Stage.FAILED):
             self.journal.owe_units(failed)
 
+    def up_before(self) -> list[str]:
+        """Of the units that this run is about to start or restart."""
+        systemd, failed = self._machine.systemd, stored_units.load(self._machine.host).at(Stage.FAILED)
+        running = (
+            [unit.name for unit in systemd.units(self.journal.restart) if unit.state == "active"] if systemd else []
+        )
+        return [name for name in dict.fromkeys([*self._were_up, *running]) if name not in failed]
+
+    def owe_again(self, names: Sequence[str]) -> None:
+        """Those that were up before a trial. That they have failed in it says nothing of the layout that comes back."""
+        if names:
+            self.journal.owe_units(names)
+            with stored_units.editing(self._machine.host) as record:
+                record.units = {name: unit for name, unit in record.units.items() if name not in names}
+
     def let_go(self) -> None:
         """On a reload, of the units that were down before it and could not be started even now."""
         if stored_units.load(self._machine.host).at(Stage.REFUSED, Stage.FAILED):
             with stored_units.editing(self._machine.host) as record:
-                for name in set(record.at(Stage.REFUSED, Stage.FAILED)) - {*self._newly_down, *self.started}:
+                for name in set(record.at(Stage.REFUSED, Stage.FAILED)) - {*self.refused, *self.started}:
                     del record.units[name]
                 for name in set(record.at(Stage.FAILED)) & set(self.started):
                     record.units[name] = AwaitedUnit(Stage.STARTED, started=record.units[name].started)
@@ -161,6 +177,7 @@ class Units(Consumer):
         self.journal.targets = unitgraph.main_targets(systemd)
         self.journal.owe_units(names)
         self.stopped += names
+        self._were_up += [unit.name for unit in systemd.units(names) if unit.state == "active"]
         self._machine.report(f"stopping {', '.join(names)}")
 
         # Triggers go first, or a client of a socket would bring its service back.
@@ -211,9 +228,9 @@ class Units(Consumer):
         if owed or self.started:
             self._note_starts(owed, refused, targets, began)
         journal.start, journal.restart = [], list(put_off)
-        self._newly_down = [name for name in refused if name not in awaited.at(Stage.REFUSED)]
+        self.refused = [name for name in refused if name not in awaited.at(Stage.REFUSED)]
         lines = [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
-        lines += [f"cannot start {name}: {refused[name]}; migd goes on trying" for name in self._newly_down]
+        lines += [f"cannot start {name}: {refused[name]}; migd goes on trying" for name in self.refused]
         if lines:
             raise (MigdError if put_off else UnitsDown)("\n".join(lines))
 

@@ -51,6 +51,13 @@ class Busy(MigdError):
         self.holders = tuple(holders)
 
 
+class OnTrial(Busy):
+    """Another command's layout is on trial, and nothing else may change the node meanwhile."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__([], text)
+
+
 class RebootNeeded(MigdError):
     exit_code = 4
 

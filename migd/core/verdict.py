@@ -69,6 +69,7 @@ class LayoutState:
     holders: tuple[SeenHolder, ...] = ()  # who is in the way
     trouble: Trouble = Trouble.OTHER
     since: float | None = None
+    remedy: str = ""  # if there is a better one than the state's
 
     @property
     def is_watched(self) -> bool:
@@ -89,6 +90,8 @@ class LayoutFacts:
     daemon_runs: bool = False
     same_driver: bool = False  # the driver has stayed loaded since a layout was last in place
 
+    trial: str = ""  # what is on trial in the selection's place, and until when
+    unfinished: bool = False  # a switch that is not saved has GPUs to put back, which do not count as differing
     fallback: str = ""  # the label that this run applied in place of the selection
     misfit: str = ""  # why it did, unless that was a mistake in a file
     differing: tuple[int, ...] | None = None  # the GPUs that are not as wanted; None if they were not read
@@ -157,18 +160,22 @@ def judge(layout: LayoutState, faults: Sequence[Condition] = (), step: str = "")
     own: LayoutState | None
     if step:
         state, own = State.APPLYING, LayoutState(State.APPLYING, step)
-    elif imposed and layout.state is not State.FALLBACK:
+    elif imposed and layout.state not in (State.FALLBACK, State.APPLYING):
         # That the daemon has yet to act is no news beside the reason why it cannot.
         state, own = imposed, None if layout.state is State.PENDING else layout
     else:
         state, own = State.FAILED if faults and layout.state.well else layout.state, layout
     if own and not own.state.well:
-        faults = [Condition(ConditionKind.LAYOUT, own.reason, _REMEDIES[own.state], own.since, own.trouble), *faults]
+        remedy = own.remedy or _REMEDIES[own.state]
+        faults = [Condition(ConditionKind.LAYOUT, own.reason, remedy, own.since, own.trouble), *faults]
     return Verdict(state, layout, tuple(faults))
 
 
 def layout_state(facts: LayoutFacts) -> LayoutState:
+    if facts.trial:
+        return LayoutState(State.APPLYING, facts.trial, in_place=True)
     found, recorded = _layout_state(facts), facts.recorded
+    found = replace(found, in_place=False) if facts.unfinished else found
     return replace(found, since=recorded.since) if recorded and recorded.state is found.state else found
 
 

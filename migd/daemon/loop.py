@@ -226,6 +226,7 @@ class Daemon:
             self._on_message(child, message)
         if child.ended:
             self._child = None
+            self._settings = Inputs(self._host, os.environ).daemon_settings  # a reload may have ended a mistake
             if isinstance(self._ending, Finished):
                 result = self._ending.result
             else:
@@ -291,7 +292,7 @@ class Daemon:
         if not holds and not result.rebooting:
             self._release_boot()
         # What has been asked since this pass began still stands.
-        if result.verdict and self._asked is self._asked_of_the_pass:
+        if result.verdict and self._asked is self._asked_of_the_pass and result.retry is not Retry.AFTER_THE_TRIAL:
             is_done = result.reached or (result.retry is Retry.NEVER and result.reason is not PassReason.DRIVER_GONE)
             self._store_asked(Asked() if is_done else replace(self._asked, reload=False))
         self._schedule.plan_retry(result, holds)

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from migd.core.errors import BadInput, DriverError, NotReady, RebootNeeded, Trouble, UnitsDown, VersionMismatch
+from migd.core.errors import BadInput, DriverError, NotReady, OnTrial, RebootNeeded, Trouble, UnitsDown, VersionMismatch
 from migd.core.frozen import frozen
 from migd.core.verdict import State, Verdict
 from migd.run.goal import Request
@@ -34,11 +34,14 @@ class Retry(Enum):
     WHEN_LIBRARY_COMES = "when the library comes"
     WHEN_LIBRARY_MATCHES = "when the library matches"
     WHEN_FREE = "when free"  # a GPU is busy
+    AFTER_THE_TRIAL = "after the trial"  # the pass has done nothing, and is to be made again
     UNDRAIN = "undrain"  # only a scheduler is not ready yet
     BACK_OFF = "back off"
 
 
 def retry_after(host: Host, outcome: Outcome) -> Retry:
+    if any(isinstance(error, OnTrial) for error in outcome.errors):
+        return Retry.AFTER_THE_TRIAL
     codes = {error.code for error in outcome.errors if isinstance(error, DriverError)}
     if (
         outcome.gpu_outage

@@ -6,7 +6,7 @@ from migd.state import drain as stored_drain
 from migd.state import store
 from migd.state.drain import Drained, Unready
 from migd.state.faults import FailedSteps, Unread
-from migd.state.journal import JournalRecord
+from migd.state.journal import JournalRecord, trial_in_progress
 from migd.state.node import Progress, StoredLayout, is_mode_pending
 from migd.state.units import AwaitedUnits
 from migd.system import files, process
@@ -41,8 +41,9 @@ class OtherRuns:
         before, self._fault_stamps = self._fault_stamps, self._stamps_of_faults()
         return self._fault_stamps != before
 
-    def _stamps_of_faults(self) -> list[files.Stamp | None]:
-        return [files.stamp(self._host.path(kind.PATHS[0])) for kind in (AwaitedUnits, FailedSteps, Unread, Unready)]
+    def _stamps_of_faults(self) -> object:
+        stamps = [files.stamp(self._host.path(kind.PATHS[0])) for kind in (AwaitedUnits, FailedSteps, Unread, Unready)]
+        return stamps, trial_in_progress(self._host)
 
     def left_a_drain(self) -> bool:
         """True once for each drain that its last waiter has left open, since a scheduler was not ready."""
@@ -63,4 +64,5 @@ class OtherRuns:
 
     def _unfinished_runs(self) -> set[str]:
         running, journal = store.load(self._host, Progress), store.load(self._host, JournalRecord)
-        return {running.process, journal.process, *stored_drain.waiters(self._host)} - {""}
+        switch = journal.unsaved.process if journal.unsaved else ""
+        return {running.process, journal.process, switch, *stored_drain.waiters(self._host)} - {""}

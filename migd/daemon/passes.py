@@ -5,9 +5,9 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from migd.consumers import units, unitwatch
-from migd.core.errors import Interrupted, MigdError, NotReady
+from migd.core.errors import Interrupted, MigdError, NotReady, OnTrial
 from migd.daemon.gate import close_gate, open_gate
-from migd.daemon.messages import Message, PassReason, PassRequest, PassResult, Settled, StepTaken, retry_after
+from migd.daemon.messages import Message, PassReason, PassRequest, PassResult, Retry, Settled, StepTaken, retry_after
 from migd.daemon.probe import Prober
 from migd.gpu import holders
 from migd.gpu.machine import Machine
@@ -18,7 +18,7 @@ from migd.run.steps import Report, carry_out
 from migd.state import drain as stored_drain
 from migd.state import needs, store
 from migd.state.faults import Crash
-from migd.state.journal import Journal
+from migd.state.journal import Journal, require_no_trial
 from migd.state.node import Counters, GateClosed
 from migd.status.assess import facts_of_the_node
 from migd.status.conditions import recorded_verdict
@@ -66,6 +66,8 @@ def _see_to_the_selection(
 
     report = _keep(machine, goal, reason, pass_request.despite_drift, settled)
     result = _result(machine, report, reason)
+    if result.retry is Retry.AFTER_THE_TRIAL:
+        return result  # with no meaning, so that an edit is still new to the next pass
     if reason is not PassReason.LOOK and not report.outcome.holders:
         needs.withdraw(host, goal.request.owner)
     if reason is not PassReason.STOP:
@@ -84,13 +86,17 @@ def _keep(
     machine: Machine, goal: Goal, reason: PassReason, despite_drift: bool, settled: Callable[[Report], bool]
 ) -> Report:
     try:
+        if reason is not PassReason.STOP:
+            require_no_trial(machine.host)
         outcome = None if reason is PassReason.APPLY else Prober(machine, goal).take(reason, despite_drift)
         return Report(outcome) if outcome else carry_out(machine, goal.request, settled)
     except Interrupted:
         raise
+    except OnTrial as error:
+        return Report(Outcome(goal, (error,)))
     except MigdError as error:  # the lock could not be had
         outcome = Outcome(goal, (error,))
-        standing.record_outcome(machine.host, outcome)
+        standing.record_outcome(machine, outcome)
         return Report(outcome)
 
 
@@ -99,9 +105,12 @@ def _finish_owed_work(machine: Machine, goal: Goal, owes_undrain: bool) -> PassR
     if unitwatch.are_owed(host):
         try:
             with machine.locked(looking=True):
+                require_no_trial(host)
                 units.Units(machine, Journal(host)).start_owed()
         except Interrupted:
             raise
+        except OnTrial:
+            pass
         except MigdError as error:
             log.warning(str(error))
     errors = drain.leave(machine, Outcome(goal)) if owes_undrain and stored_drain.not_ready(host) else ()
@@ -119,7 +128,8 @@ def _open_gate_if_ready(machine: Machine, result: PassResult) -> None:
 def _result(machine: Machine, report: Report, reason: PassReason) -> PassResult:
     """The verdict comes from the records, as that of `migd status` does, so that the two agree."""
     host, outcome = machine.host, report.outcome
-    if reason not in (PassReason.LOOK, PassReason.OWED):
+    retry = retry_after(host, outcome)
+    if reason not in (PassReason.LOOK, PassReason.OWED) and retry is not Retry.AFTER_THE_TRIAL:
         store.save(host, Crash())
     with suppress(MigdError):
         unitwatch.refresh(host, machine.systemd, machine.settings.unit_timeout)
@@ -131,7 +141,7 @@ def _result(machine: Machine, report: Report, reason: PassReason) -> PassResult:
     return PassResult(
         verdict=verdict,
         reason=reason,
-        retry=retry_after(host, outcome),
+        retry=retry,
         label=selection.label,
         reached=outcome.reached,
         disturbed=outcome.disturbed,

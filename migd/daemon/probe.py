@@ -21,7 +21,7 @@ from migd.slices import leases
 from migd.state import drain as stored_drain
 from migd.state import store
 from migd.state.journal import Journal
-from migd.state.node import Applied, is_same_driver, run_in_progress
+from migd.state.node import Applied, is_same_driver, present_driver_load, run_in_progress
 from migd.status.assess import facts_from_a_reading, facts_of_the_node, plan_of
 from migd.system import log, sysfs
 from migd.system.host import Host
@@ -41,6 +41,12 @@ class Prober:
             return self._driver_gone()
         if reason is PassReason.LOOK or (reason is PassReason.DRIFT and not self._goal.kind.is_daemons):
             return self._look()
+        # Somebody who has asked for the selection since then gets that, with no detour.
+        is_asked = self._goal.kind.is_daemons and (despite_drift or self._goal.request.command == "edit")
+        if not is_asked and self._switch_is_to_go_back():
+            if outcome := self._go_back():
+                return outcome
+            reason = PassReason.CATCH_UP
         outcome = self._still_not_ready() if reason is PassReason.UNDRAIN else None
         if outcome or not self._goal.kind.is_daemons:
             return outcome
@@ -50,6 +56,22 @@ class Prober:
         elif reason in (PassReason.DRIFT, PassReason.CATCH_UP):
             outcome = self._check_for_drift(repair=repairs and reason is PassReason.DRIFT)
         return outcome or (None if repairs or despite_drift else self._spare_drift())
+
+    def _switch_is_to_go_back(self) -> bool:
+        unsaved = Journal(self._host).unsaved
+        if not unsaved or unsaved.fingerprint == self._selection.fingerprint:
+            return False
+        return unsaved.driver == present_driver_load(self._host) and not run_in_progress(self._host)
+
+    def _go_back(self) -> Outcome | None:
+        """To how that switch found the node, which need not be as selected. None once that is done."""
+        host, request = self._host, self._goal.request
+        with suppress(MigdError):  # the run reports it
+            if busy := preview(self._machine, self._goal.back_to(Journal(host).gpus), draining=True).busy:
+                return self._conclude(Outcome(self._goal, (busy,)))
+        outcome = carry_out(self._machine, request, lambda _: not request.booting, only_owed_work=True).outcome
+        self._since = standing.layout_stamp(host)
+        return outcome if outcome.errors else None
 
     def _spare_drift(self) -> Outcome | None:
         """Only an edit that changes this node's layout is a wish to have the GPUs put right."""
@@ -175,7 +197,7 @@ class Prober:
     def _conclude(self, outcome: Outcome) -> Outcome:
         with right_to_record(self._host, self._since) as may_record:
             if may_record:
-                standing.record_outcome(self._host, outcome)
+                standing.record_outcome(self._machine, outcome)
         return outcome
 
     def _record_gpus(self, gpus: Sequence[Gpu]) -> None:

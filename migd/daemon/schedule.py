@@ -9,7 +9,7 @@ from migd.system import sysfs
 from migd.system.host import Host
 
 PROBE = 3.0  # between probes of a busy GPU
-BOOT_PROBE = 1.0  # the same while the boot waits
+BOOT_PROBE = 1.0  # the same while the boot waits, and between looks for the end of a trial
 UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
 OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach
 MISMATCH_PROBE = 30.0  # between tries while the driver and its library differ
@@ -116,6 +116,9 @@ class Schedule:
         self.owes_undrain = result.undrain_owed and result.retry is Retry.BACK_OFF
         if result.retry is Retry.NEVER:
             self._forget_failures()
+        elif result.retry is Retry.AFTER_THE_TRIAL:
+            is_repeatable = result.reason not in (PassReason.EDIT, PassReason.DRIFT)
+            self.unless_sooner(BOOT_PROBE, result.reason if result.reason and is_repeatable else PassReason.CATCH_UP)
         elif holds_boot:
             self.unless_sooner(BOOT_PROBE, PassReason.BUSY)
         elif result.retry is Retry.WHEN_FREE and not result.disturbed:

@@ -13,6 +13,7 @@ from migd.run import history, standing
 from migd.run.goal import GoalKind, Request, read_inputs
 from migd.site.inputs import Selection
 from migd.state import store
+from migd.state.journal import require_no_trial
 from migd.state.node import Cards, load_last_good
 from migd.status.assess import facts_from_a_reading
 from migd.system import sysfs
@@ -27,6 +28,7 @@ class Renumbering(NamedTuple):
 def forget(machine: Machine, named: str, user: str) -> tuple[Gpu, list[Renumbering]]:
     host, device = machine.host, _parse(named)
     with machine.locked(looking=True):
+        require_no_trial(host)
         inputs = read_inputs(host, Request(GoalKind.SWITCH))
         selection = inputs.selection
         if selection.problem:

@@ -9,7 +9,7 @@ from migd.formats.yamltree import Items, Map, Null, Reader, Scalar, YamlNode, sh
 
 
 class HookPoint(Enum):
-    """In the order in which they run. mig-parted lacks drain, inspect, post-apply and undrain."""
+    """In the order in which they run. mig-parted lacks drain, inspect, post-apply, verify and undrain."""
 
     APPLY_START = "apply-start"
     DRAIN = "drain"
@@ -18,6 +18,7 @@ class HookPoint(Enum):
     PRE_APPLY_CONFIG = "pre-apply-config"
     POST_APPLY = "post-apply"
     APPLY_EXIT = "apply-exit"
+    VERIFY = "verify"
     UNDRAIN = "undrain"
 
 

@@ -21,7 +21,8 @@ from migd.site.saving import Stamps
 from migd.site.slurm import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.state import cluster as stored_cluster
 from migd.state import store
-from migd.state.node import Switched, has_begun, load_last_good, manual_layout, open_roll
+from migd.state.history import UndoPoint
+from migd.state.node import Switched, has_begun, is_same_driver, load_last_good, manual_layout, open_roll
 from migd.system import log, sysfs, systemd
 from migd.system.host import Host
 
@@ -66,6 +67,7 @@ class Request:
     waits: bool = False  # the caller tries again if a GPU is busy, so the drain should stay
     debug: bool = False
     rolling: bool = False  # as the flag gave it; the setting may ask for it too
+    trial: float | None = None  # how long a switch is tried before it is saved
     command: str = ""  # for the history: the command, or why the daemon makes this pass
     user: str = ""
 
@@ -118,6 +120,11 @@ class Goal:
             return False
         return self.selection.mode_only or not self.mode_only
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the node goes back unless the label gets saved."""
+        return self.kind.saves_label and not self.saved and not self.is_selection
+
     def select(self, host: Host, gpus: Sequence[Gpu], owed: Saved) -> Selected:
         """A target for each GPU that this goal is about. `owed` has the GPUs that a run left half done."""
         origin = self.request.checkpoint_file or self.label
@@ -146,9 +153,9 @@ class Goal:
         return gpu.in_order([(instance.enum, instance.start) for instance in known])
 
     def back_to(self, owed: Saved) -> "Goal":
-        """The goal that puts half-done GPUs back."""
+        """The goal that puts the journal's GPUs back, each as soon as it is free."""
         goal = replace(self, kind=GoalKind.RECOVERY, label="the journal", layout=None, exact=owed)
-        return replace(goal, mode_only=False, rolling=False)
+        return replace(goal, mode_only=False, rolling=True, required=frozenset())
 
 
 def _placed(labelled: Selected, exact: Selected) -> Selected:
@@ -229,6 +236,8 @@ def _rolls(host: Host, settings: Settings, goal: Goal) -> bool:
     """Whether a command's goal does. A `set` in the middle of a roll must not have to wait for the end of it."""
     if goal.exact is not None:
         return False  # the daemon, which finishes a roll, knows only labels
+    if goal.request.trial is not None:
+        return False
     within_a_roll = bool(goal.required) and bool(open_roll(host, goal.selection.layout))
     return _command_rolls(host, settings, goal.request.rolling or within_a_roll)
 
@@ -244,9 +253,18 @@ def _for_the_daemon(host: Host, settings: Settings, recovery: Goal) -> Goal:
     if not sysfs.driver_identity(host) and not sysfs.gpus(host):
         return recovery
     rolls = _daemon_rolls(host, settings, asked=bool(open_roll(host, selection.layout)))
+    rolls = rolls or (_is_to_be_made_again(host, selection) and not under_slurm(host, settings))
     return replace(
         recovery, kind=GoalKind.SELECTED, layout=selection.layout, mode_only=selection.mode_only, rolling=rolls
     )
+
+
+def _is_to_be_made_again(host: Host, selection: Selection) -> bool:
+    """It has been in place, and a boot or a load of the driver has wiped it. No old layout is left to keep whole."""
+    if is_same_driver(host):
+        return False
+    point = store.load(host, UndoPoint)
+    return point.now_fingerprint == selection.fingerprint and not point.unfinished and load_last_good(host).selected
 
 
 def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
@@ -261,6 +279,7 @@ def fall_back(host: Host, goal: Goal, problem: MigdError) -> Goal | None:
         layout=None,
         exact=goal.last_placements,
         mode_only=last.mode_only or goal.settings.mode_only,
+        rolling=not under_slurm(host, goal.settings),
         problem=problem,
     )
 

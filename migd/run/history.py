@@ -1,8 +1,8 @@
 """Who changed what, for `migd history`, and the undo point, for `migd undo`.
 
 To `undo`, a change is what somebody chose: a command, an edit or a node label. A boot, a repair and a recovery only
-bring back what was chosen, so they leave the undo point as it is. A change that takes several runs is one, be it a
-roll or a switch that failed and was tried again.
+bring back what was chosen, so they leave the undo point as it is. A change that takes several runs, such as a roll,
+is one.
 
 A run drafts both before it touches a GPU. A draft counts once a GPU has changed, or the run was killed.
 """
@@ -23,6 +23,7 @@ from migd.state import cluster as stored_cluster
 from migd.state import history as stored_history
 from migd.state import store
 from migd.state.history import GpuChange, GpuLayout, HistoryLine, UndoDraft, UndoPoint
+from migd.state.journal import trial_in_progress
 from migd.state.node import Applied, has_begun, load_last_good, open_roll, run_in_progress
 from migd.system import systemd
 from migd.system.host import Host
@@ -110,8 +111,12 @@ def keep_line(host: Host, outcome: Outcome) -> None:
 def recorded_changes(host: Host) -> tuple[list[HistoryLine], int]:
     """Oldest first, and how many lines could not be read. A run that was killed counts even if none has followed."""
     found, unreadable = stored_history.read(host)
-    killed = None if run_in_progress(host) else stored_history.draft(host)
+    killed = None if _is_under_way(host) else stored_history.draft(host)
     return [*found, killed] if killed else found, unreadable
+
+
+def _is_under_way(host: Host) -> bool:
+    return bool(run_in_progress(host) or trial_in_progress(host))
 
 
 def _cause(host: Host, goal: Goal) -> tuple[str, str]:
@@ -154,13 +159,17 @@ def stored_undo_point(host: Host, selection: Selection) -> UndoPoint:
 
 def undo_point(host: Host, selection: Selection) -> UndoPoint:
     """For one who may not hold the lock. With no run in progress, a draft is of one that was killed."""
-    killed = None if run_in_progress(host) else _killed_draft(host, selection)
+    killed = None if _is_under_way(host) else _killed_draft(host, selection)
     return killed or stored_undo_point(host, selection)
 
 
 def keep_undo_point(host: Host, outcome: Outcome) -> None:
     """As soon as the GPUs are changed and the label is saved, since the closing hooks may never end."""
     goal, selection = outcome.goal, outcome.goal.selection
+    if goal.is_whole:  # it has gone back, or will, unless it passes its trial
+        if not outcome.on_trial:
+            store.save(host, UndoDraft())
+        return
     last = stored_undo_point(host, selection)
     moved = bool(outcome.changed or outcome.ended(Ending.STRANDED))
     took_effect = goal.is_selection and (outcome.reached or moved or goal.saved)
@@ -198,9 +207,10 @@ def _killed_draft(host: Host, selection: Selection) -> UndoPoint | None:
 
 
 def _drafted(host: Host, label_saved: bool) -> UndoPoint | None:
-    """An undo that stopped part of the way leaves the undo point alone, so that the next undo finishes it."""
+    """A switch to another layout is none unless it was saved. Nor is an undo, so that the next one finishes it."""
     found = store.load(host, UndoDraft)
-    if found == UndoDraft() or (found.unsaved == "undo" and not label_saved):
+    must_be_saved = found.unsaved == "undo" or (bool(found.unsaved) and found.saving != found.now_fingerprint)
+    if found == UndoDraft() or (must_be_saved and not label_saved):
         return None
     return UndoPoint(**vars(found))
 

@@ -80,6 +80,9 @@ class Outcome:
     unpublished: tuple[int, ...] = ()  # the GPUs that the consumers are to hear of
     half_done: frozenset[str] = frozenset()  # the UUIDs of the GPUs that the journal still holds
     stopped: tuple[str, ...] = ()
+    started: tuple[str, ...] = ()  # or restarted
+    refused: tuple[str, ...] = ()  # units that could not be
+    on_trial: bool = False  # the layout is in place, and its label is yet to be saved or given up
     prepared: bool = False  # consumers were disturbed to clear the way
     renamings: tuple[str, ...] = ()  # a sentence for each name that came, went or moved
     seconds: float = 0.0
@@ -154,6 +157,8 @@ class Outcome:
     @property
     def summary(self) -> ChangeSummary:
         reached = {result.index: self.targets[result.index] for result in self.results or () if result.as_wanted}
+        if self.goal.is_whole and not self.on_trial:
+            reached = {}  # a label that is not saved gives no names, even to a GPU that matches it
         nothing_selected = not self.goal.selection.label and not self.goal.selection.problem
         return ChangeSummary(
             gpus=self.gpus,

@@ -42,7 +42,7 @@ def save_selection(goal: Goal) -> Goal:
     try:
         inputs = goal.inputs.save_selection(goal.label, goal.own_labels)
     except MigdError as error:
-        raise MigdError(f"{error}; the layout will not outlast a reboot") from None
+        raise MigdError(str(error)) from None  # the request was good, so this is no bad input
     store.save(host, Switched(goal.label, goal.request.began, time.monotonic()))
     if goal.layout and not goal.layout.entries:
         _accept_built_in(host)
@@ -132,11 +132,10 @@ def record_layout(host: Host, outcome: Outcome) -> None:
         if outcome.reached or outcome.touched:
             record_cards(host, goal.selection, outcome.gpus)
             _record_last_good(host, outcome)
-    elif goal.kind.is_a_choice:
+    elif goal.kind.outranks_selection:
         if changed:
             applied = replace(applied, begun=load)
-        # A switch that failed part of the way was not meant to stand, so it counts as drift.
-        if outcome.reached or (changed and goal.kind.outranks_selection):
+        if outcome.reached or changed:
             is_as_selected = facts_from_a_reading(host, goal.selection, outcome.gpus).differing == ()
             manual = "" if is_as_selected else goal.label
             applied = replace(applied, driver=load, selection=goal.selection.fingerprint, manual=manual)

@@ -1,10 +1,11 @@
 """What a run or a look stores of how the node stands: the layout's state, and each fault in its own record."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from migd.consumers import ordering
 from migd.core.errors import MigdError, NotReady, OutOfReach
 from migd.core.settings import Settings
 from migd.core.verdict import LayoutFacts, LayoutState, State, Verdict, judge, layout_state
@@ -15,12 +16,14 @@ from migd.run.record import end_manual
 from migd.site.inputs import Inputs, Selection
 from migd.state import store
 from migd.state.faults import Crash, FailedSteps, Unread, failures_of
+from migd.state.journal import trial_in_progress
 from migd.state.node import (
     Applied,
     Counters,
     DaemonInfo,
     Roll,
     StoredLayout,
+    is_same_driver,
     load_last_good,
     manual_layout,
     open_roll,
@@ -31,11 +34,14 @@ from migd.status.conditions import crashed_pass, recorded_verdict, unread_after
 from migd.status.metrics import write_metrics
 from migd.system import files, locks, log, process
 from migd.system.host import Host
+from migd.system.systemd import DAEMON
 
 
-def record_run(host: Host, outcome: Outcome) -> None:
+def record_run(machine: Machine, outcome: Outcome) -> None:
     """At the end of a run, under the lock."""
-    goal, selection = outcome.goal, outcome.goal.selection
+    host, goal, selection = machine.host, outcome.goal, outcome.goal.selection
+    if outcome.on_trial:
+        return  # the trial's end tells how it went
     history.keep_line(host, outcome)
     if was_confined(outcome):
         return
@@ -47,11 +53,12 @@ def record_run(host: Host, outcome: Outcome) -> None:
         drain.note_not_ready(host, waiting)
 
     if _speaks_for_the_selection(outcome):
-        record_outcome(host, outcome)
+        record_outcome(machine, outcome)
     elif outcome.reached or outcome.touched:
         # This run was about something else. It bears on the selection only through what it did to the GPUs.
         known = facts_from_a_reading(host, selection, outcome.gpus)
-        record_layout_state(host, selection, replace(known, recorded=None) if outcome.reached else known)
+        stands = outcome.reached and goal.kind.outranks_selection
+        record_layout_state(host, selection, replace(known, recorded=None) if stands else known)
 
 
 def _end_what_an_edit_has_ended(host: Host, selection: Selection) -> None:
@@ -95,11 +102,30 @@ def _speaks_for_the_selection(outcome: Outcome) -> bool:
     return outcome.goal.is_selection and (not outcome.blocked or outcome.goal.saved)
 
 
-def record_outcome(host: Host, outcome: Outcome) -> None:
+def record_outcome(machine: Machine, outcome: Outcome) -> None:
     """Of a run or a probe on the selection's behalf."""
+    host, facts = machine.host, facts_after_a_run(machine.host, outcome)
     if outcome.read_error:
         record_unread(host, outcome.read_error)
-    record_layout_state(host, outcome.goal.selection, facts_after_a_run(host, outcome))
+    early = _started_before_the_layout(machine, outcome)
+    lines = [f"{name} started before the layout was there, since it lacks After={DAEMON}" for name in early]
+    remedy = "; ".join(f"stop {name} for now, and {ordering.remedy(name)}" for name in early)
+    record_layout_state(host, outcome.goal.selection, facts, lines, remedy)
+
+
+def _started_before_the_layout(machine: Machine, outcome: Outcome) -> list[str]:
+    systemd = machine.systemd
+    services = [holder.unit for holder in outcome.holders if holder.unit.endswith(".service")]
+    if not systemd or not services or is_same_driver(machine.host):
+        return []
+    with suppress(MigdError):
+        return [
+            unit.name
+            for unit in systemd.units(services)
+            if ordering.starts_with_the_boot(systemd, unit)
+            and not (ordering.is_after_migd(systemd, unit) or ordering.is_before_migd(systemd, unit))
+        ]
+    return []
 
 
 def record_unread(host: Host, error: MigdError) -> None:
@@ -113,12 +139,15 @@ def record_failed_probe(host: Host) -> int:
     return counters.failed_looks + 1
 
 
-def record_layout_state(host: Host, selection: Selection, facts: LayoutFacts) -> None:
+def record_layout_state(
+    host: Host, selection: Selection, facts: LayoutFacts, more: Sequence[str] = (), remedy: str = ""
+) -> None:
     layout, earlier, now = layout_state(facts), store.load(host, StoredLayout), time.time()
     is_the_same = (earlier.state, earlier.fingerprint) == (layout.state.value, selection.fingerprint)
     record = StoredLayout(
         state=layout.state.value,
-        reason=layout.reason,
+        reason="\n".join([layout.reason, *more]),
+        remedy=remedy or layout.remedy,
         trouble=layout.trouble,
         label=selection.label,
         source=selection.source,
@@ -139,9 +168,9 @@ def layout_stamp(host: Host) -> files.Stamp | None:
 
 @contextmanager
 def right_to_record(host: Host, since: files.Stamp | None) -> Iterator[bool]:
-    """For a look, which holds no lock. It has none if a run is under way, or has had its say since the look began."""
+    """For a look, which holds no lock. It has none if a change is under way, or has had its say since the look began."""
     with locks.run_lock_if_free(host) as is_free:
-        yield is_free and layout_stamp(host) == since
+        yield is_free and layout_stamp(host) == since and not trial_in_progress(host)
 
 
 def present_selection(inputs: Inputs) -> Selection:

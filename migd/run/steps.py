@@ -1,12 +1,14 @@
 """One run, in the steps of docs/how-apply-works.md. The daemon and every command that changes GPUs call `carry_out`."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from migd.core import saved
 from migd.core.errors import (
+    BadInput,
     Busy,
     DevicesLate,
     GpuFault,
@@ -17,20 +19,19 @@ from migd.core.errors import (
     errors_of,
 )
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, faults
-from migd.core.planner import Target
+from migd.core.model import faults
 from migd.gpu import unlisted
 from migd.gpu.machine import Machine
 from migd.run import change, drain, history, pool, record, standing
-from migd.run.consumers import Consumers
 from migd.run.goal import Goal, GoalKind, Request, fall_back, read_inputs, resolve
-from migd.run.outcome import Ending, GpuResult, Outcome
+from migd.run.outcome import Ending, Outcome
+from migd.run.progress import GoalProgress, Run
 from migd.run.reboot import reboot_once
-from migd.run.survey import Survey, Surveyor, batches, declare_need, require_no_job_in_units, still_busy
+from migd.run.survey import Survey, batches, declare_need, require_no_job_in_units, still_busy
 from migd.slices import toolkit
 from migd.state import needs
-from migd.state.journal import Journal
-from migd.state.node import is_same_driver, present_driver_load, running_daemon
+from migd.state.journal import UnsavedSwitch, require_no_trial
+from migd.state.node import present_driver_load, running_daemon
 from migd.system import log, process
 
 
@@ -41,171 +42,126 @@ class Report:
 
 
 def carry_out(
-    machine: Machine, request: Request, settled: Callable[[Report], bool] | None = None, only_owed_work: bool = False
+    machine: Machine,
+    request: Request,
+    settled: Callable[[Report], bool] | None = None,
+    only_owed_work: bool = False,
+    tried: Outcome | None = None,
 ) -> Report:
     """Raises only if it could not begin. Any later error is in the outcome.
 
     `settled` hears the report as soon as consumers may start, and answers whether they are free to. With
-    `only_owed_work` it finishes what an earlier run left, and applies no layout.
+    `only_owed_work` it finishes what an earlier run left, and applies no layout. With `tried` it ends that trial.
     """
-    # 1. Take the lock, and work out the goal.
-    with machine.locked(looking=request.kind.is_daemons):
-        goal = work_out_goal(machine, request)
-        run = Run(machine, replace(goal, kind=GoalKind.RECOVERY, layout=None, exact=None) if only_owed_work else goal)
-        try:
-            begin(run)
-            for part in parts(run):
-                try:
-                    # 2. Read the GPUs, and plan the whole node.
-                    read_gpus(run, part)
-                    plan(run, part)
-                    # 3. Drain, and look for blockers.
-                    join_drain(run, part)
-                    close_leases(run, part.whole)
-                    require_no_blockers(part)
-                    # 4. Clear the way.
-                    clear_the_way(run, part)
-                    # 5. Change one GPU at a time.
-                    change_gpus(run, part)
-                except MigdError as error:
-                    part.errors.append(error)  # it came before the change, so every GPU is left alone
-            # 6. Record the layout.
-            save_selection(run)
-            history.keep_undo_point(machine.host, run.outcome())
-            assign_names(run)
-            note_needs(run)
-            record_layout(run)
-            # 7. Bring everything back.
-            publish(run)
-        finally:
-            give_back(run)  # even after a bug in migd, what it stopped comes back
-        outcome = _excusing_late_devices(end(run))
-        if request.waits and outcome.blocked:
-            drain.stay(machine.host)
-        standing.record_run(machine.host, outcome)
-        if request.booting and reboot_once(machine, outcome):
-            return Report(outcome, rebooting=True)
+    with ExitStack() as going_back:
+        # 1. Take the lock, and work out the goal.
+        with machine.locked(looking=request.kind.is_daemons):
+            goal = work_out_goal(machine, request, tried)
+            if only_owed_work:
+                goal = replace(goal, kind=GoalKind.RECOVERY, layout=None, exact=None)
+            run = Run(machine, goal)
+            try:
+                begin(run)
+                # 2 to 5.
+                if tried:
+                    take_up_trial(run, tried)
+                elif run.begun and goal.kind.has_layout:
+                    change_towards(run, run.own)
+                # 6. Keep the change or go back, and record the layout.
+                save_selection(run)
+                if run.journal.unsaved and not run.on_trial:
+                    going_back.enter_context(process.until_a_second_stop())
+                put_back(run)
+                history.keep_undo_point(machine.host, run.outcome())
+                assign_names(run)
+                note_needs(run)
+                record_layout(run)
+                # 7. Bring everything back.
+                publish(run)
+                begin_trial(run)
+            finally:
+                give_back(run)  # even after a bug in migd, what it stopped comes back
+            outcome = _excusing_late_devices(end(run))
+            if request.waits and outcome.blocked:
+                drain.stay(machine.host)
+            standing.record_run(machine, outcome)
+            if request.booting and reboot_once(machine, outcome):
+                return Report(outcome, rebooting=True)
 
-    # Consumers are ordered after migd. Waiting for one while it waits for the lock, or for READY=1, would deadlock.
-    if settled and not settled(Report(outcome)):
-        return Report(outcome)
-    outcome = outcome.adding(error for error in run.consumers.confirm() if not isinstance(error, Interrupted))
-    outcome = _excusing_late_devices(outcome)
-    if not (request.waits and outcome.blocked):
-        outcome = outcome.adding(drain.leave(machine, outcome))
+        # Consumers are ordered after migd. Waiting for one while it waits for the lock, or READY=1, would deadlock.
+        if settled and not settled(Report(outcome)):
+            return Report(outcome)
+        outcome = outcome.adding(error for error in run.consumers.confirm() if not isinstance(error, Interrupted))
+        outcome = _excusing_late_devices(outcome)
+        if not (run.on_trial or (request.waits and outcome.blocked)):
+            outcome = outcome.adding(drain.leave(machine, outcome))
     if not settled and not standing.was_confined(outcome):
         standing.renew_metrics(machine, outcome.goal.inputs)
     return Report(outcome)
 
 
-class GoalProgress:
-    """One goal's way through steps 2 to 5. A run has one for its own goal, and one for half-done GPUs."""
-
-    whole: Survey  # all that the goal asks
-    free: Survey  # the part of that which may change now
-
-    def __init__(self, goal: Goal, surveyor: Surveyor) -> None:
-        self.goal, self.surveyor = goal, surveyor
-        self.gpus: tuple[Gpu, ...] | None = None
-        self.targets: dict[int, Target] | None = None  # None until there is a plan
-        self.results: dict[int, GpuResult] = {}  # also of GPUs that only shared a reset
-        self.waiting: list[Busy] = []  # in a roll, why the other GPUs cannot change yet
-        self.errors: list[MigdError] = []
-
-    def ended(self, *endings: Ending) -> list[GpuResult]:
-        return [result for result in self.results.values() if result.ending in endings]
-
-
-class Run:
-    """It gathers results and errors as the steps go, and `outcome` freezes them."""
-
-    def __init__(self, machine: Machine, goal: Goal) -> None:
-        self.machine, self.host = machine, machine.host
-        self.journal = Journal(machine.host)
-        self.goal = goal
-        self.consumers = Consumers(machine, goal, self.journal)
-        self.own = self.part_for(goal)
-        self.has_work = goal.kind.has_layout or not self.journal.empty
-        self.begun = False  # the opening hooks have let it go on
-        self.recovery: GoalProgress | None = None
-        self.gpus: tuple[Gpu, ...] | None = None  # as last read
-        self.driver_load = ""
-        self.unpublished: tuple[int, ...] = ()
-        self.prepared = False
-        self.refusals: tuple[MigdError, ...] = ()  # of the opening hooks
-        self.errors: list[MigdError] = []  # of all that comes after the goal's own change
-        self._first, self._began = not is_same_driver(machine.host), time.monotonic()
-
-    def fall_back_to(self, goal: Goal) -> None:
-        """Before anything has been done for the selection. The hooks hear of the new label from here on."""
-        self.goal = self.own.goal = goal
-        self.consumers = Consumers(self.machine, goal, self.journal)
-        self.own.surveyor = Surveyor(self.machine, goal, self.journal, self.consumers)
-
-    def part_for(self, goal: Goal) -> GoalProgress:
-        return GoalProgress(goal, Surveyor(self.machine, goal, self.journal, self.consumers))
-
-    def note(self, part: GoalProgress, results: list[GpuResult]) -> None:
-        part.results |= {result.index: result for result in results}
-        after = {result.index: result.after for result in results}
-        self.gpus = tuple(after.get(gpu.index, gpu) for gpu in self.gpus or ())
-
-    def outcome(self) -> Outcome:
-        own, targets = [result for _, result in sorted(self.own.results.items())], self.own.targets
-        recovered = [result for result in self.recovery.results.values() if result.touched] if self.recovery else []
-        problems = [self.goal.problem] if self.goal.problem and not self.goal.kind.has_layout else []
-        return Outcome(
-            self.goal,
-            opening_errors=self.refusals,
-            closing_errors=tuple(self.errors) if self.begun or self.errors else None,
-            gpus=self.gpus,
-            driver_load=self.driver_load,
-            first=self._first,
-            results=None if targets is None else tuple(result for result in own if result.index in targets),
-            targets=targets or {},
-            side_results=(*(result for result in own if result.index not in (targets or {})), *recovered),
-            unpublished=self.unpublished,
-            half_done=frozenset(self.journal.gpus),
-            stopped=tuple(self.consumers.units.stopped),
-            prepared=self.prepared,
-            renamings=tuple(self.consumers.names.renamings),
-            seconds=time.monotonic() - self._began,
-        ).adding([*self.own.errors, *problems, *self.refusals, *self.errors])
+def change_towards(run: Run, part: GoalProgress) -> None:
+    try:
+        # 2. Read the GPUs, and plan the whole node.
+        read_gpus(run, part)
+        plan(run, part)
+        # 3. Drain, and look for blockers.
+        join_drain(run, part)
+        close_leases(run, part.whole)
+        require_no_blockers(part)
+        # 4. Clear the way.
+        clear_the_way(run, part)
+        # 5. Change one GPU at a time.
+        change_gpus(run, part)
+    except MigdError as error:
+        part.errors.append(error)  # it came before the change, so every GPU is left alone
 
 
-def work_out_goal(machine: Machine, request: Request) -> Goal:
+def work_out_goal(machine: Machine, request: Request, tried: Outcome | None) -> Goal:
     """From the files as they are now, since the last holder of the lock may have changed them."""
-    host, inputs = machine.host, read_inputs(machine.host, request)
+    host = machine.host
+    if not tried:
+        require_no_trial(host)
+    inputs = read_inputs(host, request)
     if request.reload:
         record.record_reload(inputs)
-    history.adopt_drafts(host, inputs.selection)
+    if not tried:
+        history.adopt_drafts(host, inputs.selection)
     goal = resolve(inputs, request)
+    if tried:
+        # Only what was tried may be saved, and it has to go back whatever has become of the files.
+        edited = None if goal.layout == tried.goal.layout else MigdError(f"{goal.label} was edited during its trial")
+        goal = replace(tried.goal, inputs=inputs, problem=goal.problem or edited)
     machine.use(goal.settings)
     return goal
 
 
 def begin(run: Run) -> None:
-    if not run.journal.empty:
+    unsaved, selection = run.journal.unsaved, run.goal.selection
+    if unsaved and (unsaved.label, unsaved.fingerprint) == (selection.label, selection.fingerprint):
+        run.journal.keep_switch()  # the command was killed just after it had saved its label
+    if not run.journal.empty and not (unsaved and unsaved.process == run.goal.request.owner):
         run.machine.report("recovering from a run that did not finish")
+    run.journal.amend_unsaved(until=None)
     if run.has_work:
         run.refusals = errors_of(run.consumers.begin)
         run.begun = not run.refusals
 
 
-def parts(run: Run) -> Iterator[GoalProgress]:
-    """The run's own goal. Then the GPUs that an earlier run left half done, and that this goal has not seen to."""
-    if not run.begun:
-        return
-    if run.goal.kind.has_layout:
-        yield run.own
-    seen_to = {result.before.uuid for result in run.own.ended(Ending.STRANDED, Ending.MODE_PENDING)}
-    owed = {uuid: layout for uuid, layout in run.journal.gpus.items() if uuid not in seen_to}
-    halted = run.outcome().touched and any(map(change.ends_the_run, run.own.errors))
-    # Even with every GPU whole, the closing hooks of the run that died are owed, and they need a reading.
-    if (owed or not run.goal.kind.has_layout) and not (halted or run.machine.driver.hung or process.stopping()):
-        run.recovery = run.part_for(run.goal.back_to(owed))
-        yield run.recovery
-        _end_recovery(run, run.recovery)
+def take_up_trial(run: Run, tried: Outcome) -> None:
+    """In the place of steps 2 to 5, which that run has taken."""
+    part, run.tried = run.own, tried
+    part.targets, part.results = dict(tried.targets), {result.index: result for result in tried.every_result}
+    part.errors += tried.errors
+    if run.goal.problem:
+        part.errors.append(MigdError(str(run.goal.problem)))
+    try:
+        if run.begun and not part.errors:
+            read_gpus(run, part)
+            if not (found := part.surveyor.plan(run.gpus or ()).plan).in_place or found.faulty:
+                raise MigdError(f"the GPUs no longer have {run.goal.label}, which was on trial")
+    except MigdError as error:
+        part.errors.append(MigdError(str(error)))
 
 
 def read_gpus(run: Run, part: GoalProgress) -> None:
@@ -228,11 +184,23 @@ def plan(run: Run, part: GoalProgress) -> None:
         part.whole = part.surveyor.plan(run.gpus or ())
     part.targets = part.whole.selected.targets
     run.note(part, change.unchanged_results(part.whole.plan))
+    if part is run.own:
+        _require_a_way_back(run, part)
     if part.goal.kind.stands_in:
         run.machine.report(f"applying the last good layout, {part.goal.label}")
     if part.goal.kind.is_a_choice:
         for advice in run.consumers.advise(part.whole.plan):
             log.warning(advice)
+
+
+def _require_a_way_back(run: Run, part: GoalProgress) -> None:
+    goal, found = part.goal, part.whole.plan
+    if goal.is_whole and (lost := faults(found.faulty)):  # it could not be saved, so all would have to go back
+        raise Impossible("\n".join([*lost, "list that card in MIGD_IGNORE_GPUS to go on without it"]))
+    if goal.request.trial is not None:
+        run.tries_out = bool(found.changes or run.consumers.names.preview(found)[0])
+    if run.tries_out and goal.is_selection:
+        raise BadInput(f"{goal.label} is selected already, so a trial could not go back; give it a new name")
 
 
 def join_drain(run: Run, part: GoalProgress) -> None:
@@ -277,6 +245,8 @@ def change_gpus(run: Run, part: GoalProgress) -> None:
     free, journal = part.free, run.journal
     part.targets = {**part.whole.selected.targets, **free.selected.targets}
     run.note(part, change.unchanged_results(free.plan))
+    if part.goal.is_whole and (free.plan.changes or run.tries_out):
+        journal.begin_switch(_unsaved_switch(run))
     for result in part.ended(Ending.KEPT):
         journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
     if free.plan.changes:
@@ -287,12 +257,61 @@ def change_gpus(run: Run, part: GoalProgress) -> None:
     part.errors += [*errors, *part.waiting, *map(GpuFault, faults(free.plan.faulty))]
 
 
+def _unsaved_switch(run: Run) -> UnsavedSwitch:
+    goal, request = run.goal, run.goal.request
+    return UnsavedSwitch(
+        label=goal.label,
+        fingerprint=goal.layout.fingerprint if goal.layout else "",
+        who=f"{request.user} (migd {request.command})",
+        process=request.owner,
+        since=time.time(),
+        driver=run.driver_load,
+        names=run.consumers.names.as_they_are(),
+    )
+
+
+def put_back(run: Run) -> None:
+    """The GPUs of a switch that is not saved, and those that an earlier run left half done."""
+    if not run.begun or run.on_trial:
+        return
+    unsaved, is_own = run.journal.unsaved, run.goal.is_whole
+    seen_to = {result.before.uuid for result in run.own.ended(Ending.STRANDED, Ending.MODE_PENDING)}
+    owed = {uuid: layout for uuid, layout in run.journal.gpus.items() if uuid not in seen_to}
+    # A switch goes back after any failure but one that would strand the next GPU too.
+    fatal = [error for error in run.own.errors if isinstance(error, change.Halted) or not (unsaved and is_own)]
+    halted = run.outcome().touched and any(map(change.ends_the_run, fatal))
+    if halted or run.machine.driver.hung or process.stopping():
+        return
+    # Even with every GPU whole, the closing hooks of the run that died are owed, and they need a reading.
+    if owed or (run.gpus is None and (unsaved or not run.goal.kind.has_layout)):
+        if unsaved and is_own:
+            run.machine.report(f"{unsaved.label} is not saved, so the node goes back")
+        run.recovery = run.part_for(run.goal.back_to(owed))
+        change_towards(run, run.recovery)
+        _end_recovery(run, run.recovery)
+        if is_own:
+            _count_as_put_back(run.own, run.recovery)
+
+
+def _count_as_put_back(own: GoalProgress, back: GoalProgress) -> None:
+    for index, there in own.results.items():
+        if there.touched and (result := back.results.get(index)) and result.ending is not Ending.NOT_BEGUN:
+            own.results[index] = replace(
+                there,
+                after=result.after,
+                ending=Ending.PUT_BACK if result.as_wanted else Ending.STRANDED,
+                created=there.created + result.created,
+                destroyed=there.destroyed + result.destroyed,
+            )
+            del back.results[index]
+
+
 def _end_recovery(run: Run, part: GoalProgress) -> None:
     """Forget each card that is ignored, has left the node, or does not fit its record."""
     for error in part.errors:
         # A job on such a GPU, or its loss, is no fault of this run. The journal keeps the GPU for the next.
         if isinstance(error, Busy | Impossible | GpuFault):
-            log.warning(f"a GPU that an earlier run left half done cannot be put back now:\n{error}")
+            log.warning(f"a GPU cannot be put back now:\n{error}")
         else:
             run.errors.append(error)
     present = {gpu.uuid: gpu for gpu in part.gpus or ()}
@@ -317,12 +336,19 @@ def save_selection(run: Run) -> None:
         return
     left_out = any(result.index in goal.required for result in part.ended(Ending.NOT_BEGUN, Ending.PUT_BACK))
     excused = (RebootNeeded, Busy) if goal.rolling and not left_out else (RebootNeeded,)
+    if run.tries_out and any(isinstance(error, RebootNeeded) for error in part.errors):
+        part.errors.append(MigdError(f"{goal.label} has failed its trial, since it needs a reboot"))
+    if run.tries_out and not part.errors:
+        run.on_trial = True
+        return run.journal.save()
     if all(isinstance(error, excused) for error in part.errors):
         try:
+            run.journal.save()  # with the GPUs that are finished, for a kill just after the label is saved
             run.goal = record.save_selection(goal)
-            return
+            return run.journal.keep_switch()
         except MigdError as error:
             part.errors.append(error)
+    run.journal.give_up_switch()
     for result in [] if goal.is_selection else part.ended(Ending.MODE_PENDING):
         # A mode that was pending before this switch belongs to the selection, and stays.
         if result.before.pending != result.after.pending:
@@ -334,9 +360,17 @@ def save_selection(run: Run) -> None:
 def assign_names(run: Run) -> None:
     run.machine.driver.release()
     run.unpublished = tuple(sorted(run.journal.unpublished))
-    if run.gpus is not None:
-        run.errors += errors_of(partial(run.consumers.names.assign, run.outcome().summary, run.own.targets or {}))
-        history.note_renaming(run.host, run.outcome())
+    if run.gpus is None:
+        return
+    names, unsaved = run.consumers.names, None if run.on_trial else run.journal.unsaved
+    errors = errors_of(partial(names.put_back, run.gpus, unsaved.names)) if unsaved else ()
+    if unsaved:
+        run.consumers.units.owe_again(unsaved.units)
+        run.journal.amend_unsaved(units=[])
+    if unsaved and not errors and not run.journal.gpus:
+        run.journal.unsaved = None  # all is back
+    run.errors += errors + errors_of(partial(names.assign, run.outcome().summary, run.own.targets or {}))
+    history.note_renaming(run.host, run.outcome())
 
 
 def note_needs(run: Run) -> None:
@@ -373,6 +407,13 @@ def publish(run: Run) -> None:
     if not errors:
         run.journal.unpublished.clear()
     run.errors += errors
+
+
+def begin_trial(run: Run) -> None:
+    """Before the units are started, so that a kill from here on has them started again on the old layout."""
+    if run.on_trial and run.journal.unsaved:
+        units = list(dict.fromkeys([*run.journal.unsaved.units, *run.consumers.units.up_before()]))
+        run.journal.amend_unsaved(units=units, until=time.time() + (run.goal.request.trial or 0.0))
 
 
 def give_back(run: Run) -> None:

@@ -186,11 +186,23 @@ class Names(Consumer):
         finally:
             # After a boot every name comes anew, which is no change.
             self._note(gpus, renamings(self._named or (self._last_good if summary.first else {}), named, gpus))
-            self._arrived = {
-                name for name, _ in uuids_by_name(named, gpus).items() - stored_names.uuids(self._host).items()
-            }
-            self._named = named
-            stored_names.save(self._host, stored_names.CurrentNames, named, uuids_by_name(named, gpus))
+            self._take(gpus, named)
+
+    def as_they_are(self) -> list[stored_names.StoredName]:
+        return stored_names.as_rows(self._named, {})
+
+    def put_back(self, gpus: Sequence[Gpu], before: Sequence[stored_names.StoredName]) -> None:
+        """As they were before a switch that is not saved."""
+        named = {row.name: row.position for row in before}
+        if named != self._named:
+            self._stop_what_is_still_bound(gpus, named)
+            self._take(gpus, named)
+
+    def _take(self, gpus: Sequence[Gpu], named: NamedSlices) -> None:
+        uuid_of = uuids_by_name(named, gpus)
+        self._arrived |= {name for name, _ in uuid_of.items() - stored_names.uuids(self._host).items()}
+        self._named = named
+        stored_names.save(self._host, stored_names.CurrentNames, named, uuid_of)
 
     def _note(self, gpus: Sequence[Gpu], found: Sequence[Renaming]) -> None:
         self.renamings += [renaming.describe(gpus) for renaming in found]

@@ -1,16 +1,36 @@
 """What a run owes the node. Each item is on disk before the step that makes it owed, so a crash loses none."""
 
+import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from migd.core import saved
+from migd.core.errors import OnTrial
 from migd.core.frozen import frozen
 from migd.core.model import Gpu
 from migd.core.saved import Saved
 from migd.state import store
+from migd.state.names import StoredName
 from migd.state.store import RUNTIME, STATE, Record, RunRecord
 from migd.system import process
 from migd.system.host import Host
+
+
+@frozen
+class UnsavedSwitch:
+    """A switch, set or undo whose label is not saved. Until it is, the journal keeps every GPU that it has changed."""
+
+    label: str
+    fingerprint: str
+    who: str
+    process: str
+    since: float
+    driver: str  # the load of the driver
+    names: list[StoredName]  # as they were before
+    finished: list[str] = field(default_factory=list)  # the UUIDs of the GPUs that are whole, with either layout
+    units: list[str] = field(default_factory=list)  # those that were up before its trial
+    until: float | None = None  # the end of its trial, while the command sits that out
 
 
 @dataclass
@@ -25,6 +45,21 @@ class JournalRecord(Record):
     untold: list[str] = field(default_factory=list)  # indexes of GPUs whose change no post-apply hook has heard of
     process: str = ""  # the run that wrote this
     targets: list[str] = field(default_factory=list)  # systemd's main targets that were up when units were stopped
+    unsaved: UnsavedSwitch | None = None
+
+
+def trial_in_progress(host: Host) -> UnsavedSwitch | None:
+    unsaved = store.load(host, JournalRecord).unsaved
+    return unsaved if unsaved and unsaved.until is not None and process.alive(unsaved.process) else None
+
+
+def describe_trial(trial: UnsavedSwitch) -> str:
+    return f"{trial.label} is on trial until {time.strftime('%H:%M:%S', time.localtime(trial.until))}, by {trial.who}"
+
+
+def require_no_trial(host: Host) -> None:
+    if trial := trial_in_progress(host):
+        raise OnTrial(describe_trial(trial))
 
 
 @frozen
@@ -49,11 +84,35 @@ class Journal:
         self.restart = stored.restart  # units that have not yet seen the new layout
         self.modules = stored.modules  # kernel modules that migd unloaded
         self.unpublished = {int(index) for index in stored.untold if index.isdecimal()}  # GPUs that were touched
+        self.unsaved = stored.unsaved
+        self._keeps_all = False  # this run's own switch is the unsaved one, and has yet to succeed or fail
         self.closed = store.load(host, Closed).uuids  # GPUs whose leases and names are held back for a change
 
     @property
     def empty(self) -> bool:
-        return not (self.gpus or self.start or self.restart or self.modules or self.unpublished or self.closed)
+        owed = (self.gpus, self.start, self.restart, self.modules, self.unpublished, self.closed, self.unsaved)
+        return not any(owed)
+
+    def begin_switch(self, switch: UnsavedSwitch) -> None:
+        """One that follows a switch which is not back yet would go back to before that one."""
+        if self.unsaved:
+            switch = replace(switch, names=self.unsaved.names, units=self.unsaved.units)
+        self.unsaved, self._keeps_all = switch, True
+
+    def amend_unsaved(self, **fields: Any) -> None:
+        if self.unsaved:
+            self.unsaved = replace(self.unsaved, **fields)
+            self.save()
+
+    def keep_switch(self) -> None:
+        """Its label is saved, so there is no going back."""
+        for uuid in self.unsaved.finished if self.unsaved else ():
+            self.gpus.pop(uuid, None)
+        self.unsaved, self._keeps_all = None, False
+
+    def give_up_switch(self) -> None:
+        """From now on, a GPU that is settled is back."""
+        self._keeps_all = False
 
     def owe_gpus(self, gpus: Sequence[Gpu], restart: Iterable[str]) -> None:
         for gpu in gpus:
@@ -86,7 +145,10 @@ class Journal:
 
     def settle(self, uuid: str) -> None:
         """This GPU has a whole layout again. That reaches the disk with the next `save`."""
-        self.gpus.pop(uuid, None)
+        if self.unsaved and self._keeps_all:
+            self.unsaved = replace(self.unsaved, finished=[*self.unsaved.finished, uuid])
+        else:
+            self.gpus.pop(uuid, None)
 
     def save(self) -> None:
         record = JournalRecord(
@@ -97,6 +159,7 @@ class Journal:
             modules=self.modules,
             untold=[str(index) for index in sorted(self.unpublished)],
             process="" if self.empty else process.own_identity(),
+            unsaved=self.unsaved,
         )
         if record != self._stored and store.save(self._host, record):
             self._stored = record

@@ -14,7 +14,7 @@ FOLDER = f"{store.RUNTIME}/names"
 
 
 @frozen
-class _StoredName:
+class StoredName:
     name: str
     gpu: str
     profile: str
@@ -33,7 +33,7 @@ class _StoredName:
 
 @frozen
 class _StoredNames(store.RunRecord):
-    gpus: list[_StoredName] = field(default_factory=list)
+    gpus: list[StoredName] = field(default_factory=list)
 
 
 @frozen
@@ -65,8 +65,11 @@ def by_slice(host: Host) -> dict[tuple[SlicePosition, str], str]:
 
 
 def save(host: Host, kind: type[_StoredNames], named: NamedSlices, uuid_of: Mapping[str, str]) -> None:
-    rows = [_StoredName(name, *position, uuid_of.get(name, "")) for name, position in sorted(named.items())]
-    store.save(host, kind(rows))
+    store.save(host, kind(as_rows(named, uuid_of)))
+
+
+def as_rows(named: NamedSlices, uuid_of: Mapping[str, str]) -> list[StoredName]:
+    return [StoredName(name, *position, uuid_of.get(name, "")) for name, position in sorted(named.items())]
 
 
 def published(host: Host) -> list[str]:

@@ -98,6 +98,7 @@ class StoredLayout(RunRecord):
     holders: list[SeenHolder] = field(default_factory=list)
     time: float = 0.0
     process: str = ""
+    remedy: str = ""
     since: float = 0.0  # when it came into this state
     driver: str = ""  # the load of the driver; empty if an earlier release wrote this
 

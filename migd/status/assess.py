@@ -14,6 +14,7 @@ from migd.gpu import cards
 from migd.site.inputs import Selection
 from migd.state import names as stored_names
 from migd.state import store
+from migd.state.journal import JournalRecord, describe_trial, trial_in_progress
 from migd.state.node import (
     Cards,
     StoredLayout,
@@ -31,7 +32,10 @@ def facts_of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | No
     """What holds whoever asks."""
     driver_not_asked = gpus is None and bool(sysfs.driver_identity(host))
     has_gpus = bool(gpus) or driver_not_asked or bool(sysfs.gpus(host))
+    journal, trial = store.load(host, JournalRecord), trial_in_progress(host)
     return LayoutFacts(
+        trial=describe_trial(trial) if trial else "",
+        unfinished=bool(journal.unsaved and journal.devices),
         selected=bool(selection.label),
         is_unknown=bool(selection.problem) and not selection.layout,
         manual=manual_layout(host, selection.fingerprint),
@@ -77,7 +81,8 @@ def facts_from_a_reading(host: Host, selection: Selection, gpus: Sequence[Gpu] |
     if not plan:
         return facts
     unlike = (*(change.gpu for change in plan.changes), *_misnamed(host, plan))
-    differing = tuple(sorted({gpu.index for gpu in unlike}))
+    going_back = store.load(host, JournalRecord).devices if facts.unfinished else {}
+    differing = tuple(sorted({gpu.index for gpu in unlike if gpu.uuid not in going_back}))
     return replace(facts, differing=differing, faulty=tuple(faults(plan.gpus[index] for index in plan.indexes)))
 
 
@@ -106,8 +111,7 @@ def recorded_layout(host: Host, stored: StoredLayout) -> LayoutState | None:
         return None
     if stored.state == State.FAILED.value and stored.in_place:
         return LayoutState(State.IN_PLACE, in_place=True)  # releases up to 0.3.0 stored other faults in this way
-    layout = LayoutState(
-        State(stored.state), stored.reason, stored.in_place, tuple(stored.holders), stored.trouble, stored.since or None
-    )
+    layout = LayoutState(State(stored.state), stored.reason, stored.in_place, tuple(stored.holders), stored.trouble)
+    layout = replace(layout, since=stored.since or None, remedy=stored.remedy)
     # Who was in the way, or what failed, in another load of the driver says nothing of this one.
     return layout if layout.is_watched or stored.driver in ("", present_driver_load(host)) else None

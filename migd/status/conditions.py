@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from migd.core.errors import MigdError, RebootNeeded
-from migd.core.model import OUT_OF_REACH, Gpu
+from migd.core.model import OUT_OF_REACH, Gpu, name_gpus
 from migd.core.seen import SeenGpu
 from migd.core.verdict import Condition, ConditionKind, LayoutFacts, State, Verdict, judge, layout_state
 from migd.gpu import cards
@@ -39,6 +39,7 @@ def faults(
 ) -> list[Condition]:
     """The caller passes in what it may know better than the records do."""
     steps, unready = store.load(host, FailedSteps), store.load(host, Unready)
+    journal = JournalRecord() if facts.trial or run_in_progress(host) else store.load(host, JournalRecord)
     return [
         *mistakes(selection),
         *rival_manager(facts.selected and systemd.mig_manager_enabled(host)),
@@ -46,8 +47,9 @@ def faults(
         *unreadable_driver(unread if facts.has_gpus else Unread()),
         *lost_gpus(selection, seen),
         *absent_gpus(selection, absent_cards(host, selection.settings, gpus)),
+        *not_put_back(journal, seen, facts.daemon_runs),
         *units_down(units),
-        *units_left_stopped([] if run_in_progress(host) else store.load(host, JournalRecord).start, facts.daemon_runs),
+        *units_left_stopped(journal.start, facts.daemon_runs),
         *failed_steps(steps.opening, State.FAILED),
         *failed_steps([*steps.closing, *unready.failures]),
         *scheduler_not_ready(unready),
@@ -102,6 +104,18 @@ def absent_gpus(selection: Selection, absent: Sequence[Gpu]) -> Iterator[Conditi
     missed = [gpu for gpu in absent if not gpu.ignored]
     for gpu in missed:
         yield Condition(ConditionKind.ABSENT, cards.describe_absence(gpu), ways_out(selection, missed))
+
+
+def not_put_back(journal: JournalRecord, seen: Sequence[SeenGpu], daemon_runs: bool) -> Iterator[Condition]:
+    owed = [gpu.index for gpu in seen if gpu.uuid in journal.devices and not gpu.ignored]
+    which = name_gpus(owed) if owed else "the node"
+    who = "the daemon" if daemon_runs else "`systemctl start migd`"
+    remedy = f"{who} finishes that, once no job is in the way"
+    if switch := journal.unsaved:
+        text = f"the switch to {switch.label} by {switch.who} was not saved, and {which} cannot go back yet"
+        yield Condition(ConditionKind.HALF_DONE, text, remedy, switch.since)
+    elif owed:
+        yield Condition(ConditionKind.HALF_DONE, f"a run left {which} half done", remedy)
 
 
 def units_down(record: AwaitedUnits) -> Iterator[Condition]:

@@ -49,8 +49,7 @@ def write_metrics(
 
 def write_metrics_again(host: Host, daemons: Settings) -> None:
     """For a change that is no part of the verdict. A daemon that has stopped has left its own last word."""
-    may_have_file = daemons.metrics_file or daemons.blank or daemons.problems
-    said = store.load(host, LastWritten) if may_have_file else LastWritten()
+    said = store.load(host, LastWritten) if daemons.metrics_file else LastWritten()
     if said != LastWritten() and running_daemon(host) and (path := _daemons_path(host, daemons)):
         _write(path, _text(host, daemons, said), out_of_reach(host, daemons))
 
@@ -83,11 +82,9 @@ def out_of_reach(host: Host, settings: Settings) -> str:
 
 
 def _daemons_path(host: Host, settings: Settings) -> Path | None:
-    """A conf that is emptied or unreadable does not say where the file is, and the file must tell of that."""
+    """The note of the last one serves to remove a file that the settings no longer name."""
     note = host.path(LAST_PATH)
     last = Path(text) if (text := files.text_if_any(note)) else None
-    if not settings.metrics_file and (settings.blank or settings.problems):
-        return last
     path = host.setting_path(settings, "metrics_file").absolute() if settings.metrics_file else None
     if path != last:
         with suppress(OSError):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from migd.consumers import unitwatch
-from migd.core.errors import BadInput, Impossible, MigdError, Trouble
+from migd.core.errors import Impossible, MigdError, Trouble
 from migd.core.frozen import frozen
 from migd.core.labels import indexes_note
 from migd.core.model import Gpu
@@ -23,7 +23,6 @@ from migd.state import cluster as stored_cluster
 from migd.state import drain, pool, store
 from migd.state import units as stored_units
 from migd.state.faults import Unread
-from migd.state.journal import Journal
 from migd.state.node import (
     Applied,
     DaemonInfo,
@@ -78,7 +77,7 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
             units = unitwatch.current(host, machine.systemd, settings.unit_timeout)
             orphans = [] if progress else services_without_a_name(machine)
 
-    notes = _notes(inputs, gpus, is_running=bool(progress)) + orphans
+    notes = _notes(inputs, gpus) + orphans
     unread = Unread() if gpus is not None else unread_gpus(host)
     if failure and selection.label:
         unread = unread_after(host, failure, 0.0)
@@ -91,24 +90,18 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
         # This user cannot tell what is selected, so the word of the last run is all there is.
         stored = store.load(host, StoredLayout)
         label, source = stored.label, stored.source
-        selection = replace(selection, problem=_stored_mistake(stored))
+        selection = replace(selection, problem=None)
         facts = replace(facts, selected=bool(label), is_unknown=False, recorded=recorded_layout(host, stored))
 
     # After a failure of the driver, what it once said is no guide.
     shown = [] if failure else _with_users(host, gpus, inputs.command_settings)
     layout = layout_state(facts) if gpus is not None or failure else _as_a_user_sees(host, facts, shown, settings)
     found = faults(host, selection, facts, shown, units, unread, gpus)
-    is_changing = progress and not (progress.looking and layout.state.well)
+    is_changing = progress and not facts.trial and not (progress.looking and layout.state.well)
     verdict = judge(layout, found, progress.step if progress and is_changing else "")
     absent = absent_cards(host, settings, gpus)
     notes += [f"{cards.describe_absence(gpu)}; it is ignored" for gpu in absent if gpu.ignored]
     return Status(label, source, verdict, facts.daemon_runs, gpus is not None, notes, shown, absent, privileged)
-
-
-def _stored_mistake(stored: StoredLayout) -> BadInput | None:
-    if stored.fingerprint or not (stored.label or stored.state == State.PENDING.value):
-        return None
-    return BadInput("the last run found a mistake in files that this user may not read; run `migd status` as root")
 
 
 def _as_a_user_sees(host: Host, facts: LayoutFacts, seen: Sequence[SeenGpu], settings: Settings) -> LayoutState:
@@ -132,7 +125,7 @@ def _require_readable(host: Host) -> None:
             continue
 
 
-def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, is_running: bool) -> list[str]:
+def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None) -> list[str]:
     host, selection, settings = inputs.host, inputs.selection, inputs.daemon_settings
     notes = [*settings.overridden, *settings.warnings, *selection.notes, *stored_cluster.watch_trouble(host)]
     if selection.source == ENVIRONMENT and (inputs.daemon or host.system_bus()):
@@ -143,8 +136,6 @@ def _notes(inputs: Inputs, gpus: Sequence[Gpu] | None, is_running: bool) -> list
         notes.append(f"a job of {job.user} has ended, and its slice cannot be destroyed yet: {job.stuck}")
     if drain.is_open(host):
         notes.append("the node is still drained for a change")
-    if Journal(host).gpus and not is_running:
-        notes.append("a run left a GPU half done; the next one that can will finish or undo that")
     with suppress(Impossible):  # the verdict has it
         plan = plan_of(host, selection, gpus)
         notes += plan.warnings if plan else ()

@@ -18,6 +18,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _SYS_PIDFD_OPEN = 434  # on every architecture that NVIDIA supports
 _stop_signals: list[int] = []
 _finishing = False
+_tolerated = 0
 held_locks: list[int] = []  # descriptors that a system tool inherits, so that one which hangs keeps the lock
 
 
@@ -39,8 +40,19 @@ def uninterrupted() -> Iterator[None]:
         _finishing = before
 
 
+@contextmanager
+def until_a_second_stop() -> Iterator[None]:
+    """Work that the first Ctrl-C calls for, and that only another one ends."""
+    global _tolerated
+    before, _tolerated = _tolerated, 1
+    try:
+        yield
+    finally:
+        _tolerated = before
+
+
 def stopping() -> bool:
-    return bool(_stop_signals) and not _finishing
+    return len(_stop_signals) > _tolerated and not _finishing
 
 
 def check_stop() -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from migd.core.errors import printable
+from migd.core.settings import is_pattern
 from migd.system.bus import Bus, CallRefused, variant
 from migd.system.host import Host
 
@@ -17,6 +18,7 @@ DAEMON = "migd.service"
 MIG_MANAGER = "nvidia-mig-manager.service"
 UNIT_FOLDERS = ("/lib/systemd/system", "/usr/lib/systemd/system", "/etc/systemd/system")  # in rising rank
 
+_OWN_UNITS = ("migd.", "migd-")
 _NEWER_RELATIONS = ("PropagatesStopTo", "UpheldBy")  # from systemd 249 on
 _SYSTEMD = "org.freedesktop.systemd1"
 _MANAGER = _SYSTEMD, "/org/freedesktop/systemd1", f"{_SYSTEMD}.Manager"
@@ -61,11 +63,11 @@ class Systemd:
         return _units(self._bus.call(*_MANAGER, "ListUnitsByPatterns", "asas", [], [pattern]))
 
     def expand(self, names: Iterable[str]) -> list[str]:
-        """With the loaded units that a pattern matches in its place, as systemctl has it."""
+        """With the loaded units that a pattern matches in its place, as systemctl has it, but none of migd's own."""
         found: list[str] = []
         for name in names:
-            is_pattern = any(char in name for char in "*?[")
-            found += sorted(unit.name for unit in self.matching(name)) if is_pattern else [name]
+            matches = sorted(unit.name for unit in self.matching(name)) if is_pattern(name) else [name]
+            found += [match for match in matches if match == name or not match.startswith(_OWN_UNITS)]
         return found
 
     def get(self, unit: Unit, name: str, interface: str = "Unit") -> Any:

@@ -106,7 +106,7 @@ def test_the_records_of_an_earlier_release_are_taken_over(node):
 
 def test_a_pattern_in_a_list_stands_for_the_units_that_it_matches(node):
     bench = node()
-    for name in ("vllm@0", "vllm@1", "other"):
+    for name in ("vllm@0", "vllm@1", "other", "migd-pool"):
         bench.unit(f"{name}.service")
-    stopped = bench.ok("switch", "all-1g", "--json", env={"MIGD_STOP_UNITS": "vllm@*"}).json["stopped_units"]
+    stopped = bench.ok("switch", "all-1g", "--json", env={"MIGD_STOP_UNITS": "vllm@* m*"}).json["stopped_units"]
     assert stopped == ["vllm@0.service", "vllm@1.service"]

@@ -11,7 +11,9 @@ from tests.support.harness import Bench
 CASES = {
     "well": ("all-balanced", {}, []),
     "a pool": ("all-pool", {}, []),
-    "no slice": ("all-enabled", {}, ["MigNoUsableGpu"]),
+    "no slice": ("all-enabled", {}, ["MigNoUsableGpu", "MigGpuWithoutSlices"]),
+    "a unit that is down": ("all-balanced", {'migd_condition{kind="unit-down"}': "1+0x20"}, ["MigNodeNotWell"]),
+    "no file": ("all-balanced", {"migd_heartbeat_timestamp_seconds": "0+60x2 stale"}, ["MigMetricsGone"]),
     "a lost card": ("all-balanced", {"migd_gpus_lost": "1+0x20"}, ["MigGpuLost"]),
     "one failed look": ("all-balanced", {"migd_failed_looks": "1+0x20"}, []),
     "a silent driver": ("all-balanced", {"migd_failed_looks": "2+1x20"}, ["MigGpusUnreadable"]),

@@ -98,6 +98,20 @@ def test_a_switch_that_fails_saves_nothing(node, deb, tmp_path):
     assert node.slices() == 8
 
 
+def test_a_trial_leaves_a_node_that_it_harms_as_it_was_and_never_changes_the_selected_label(node, deb, tmp_path):
+    play, everything = fleet({"node": node}, tmp_path, migd_package=str(deb), migd_trial=0), "grep -r '' /etc/migd*"
+    node.write("/etc/migd/hooks.yaml", "{version: v1, hooks: {verify: [{command: /bin/false}]}}")
+    before = node.sh(everything)
+    said, recap = play()
+    assert "has failed its trial" in said
+    assert recap == {"node": (False, True)}
+    assert node.slices() == 8
+
+    (tmp_path / "layouts.yaml").write_text(LAYOUTS + "---\n" + LAYOUTS.replace("thirds", "all-balanced"))
+    assert "a trial cannot change all-balanced" in play()[0]
+    assert node.sh(everything) == before
+
+
 def test_a_drop_in_that_selects_another_label_fails_the_node_even_in_check_mode(node, deb, tmp_path):
     play = fleet({"node": node}, tmp_path, migd_package=str(deb))
     node.write("/etc/migd.conf.d/90-node.conf", "MIGD_SELECTED_CONFIG=all-balanced\n")

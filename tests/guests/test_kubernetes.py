@@ -148,7 +148,8 @@ def test_the_daemon_uncordons_after_a_kill_and_when_late_devices_come(cluster):
     cluster.write(HOLD_PLUGIN, "")
     done = cluster.run("MIGD_UNIT_TIMEOUT=10 migd switch small")
     assert done.returncode == 1 and "kubelet does not list" in done.stderr
-    assert cluster.cordoned() and "kubelet does not list" in cluster.ask("migd status --json")
+    assert cluster.cordoned()
+    cluster.until(lambda: "kubelet does not list" in cluster.ask("migd status --json"))
     cluster.path(HOLD_PLUGIN).unlink()
     cluster.until(lambda: cluster.serves("small") and cluster.run("migd status").returncode == 0)
 

@@ -14,3 +14,6 @@ migd_package_signed: false
 migd_wait: 3600
 # Whether to change each GPU as it becomes free. GPUs that are still busy after migd_wait are left to the daemon.
 migd_rolling: false
+# How long the services must stay up on the new layout, such as 5m. If they do not, the node goes back and fails.
+# Empty makes no trial.
+migd_trial: ""

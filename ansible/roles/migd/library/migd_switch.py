@@ -7,6 +7,8 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
@@ -26,6 +28,9 @@ options:
     description: Change each GPU as it becomes free, and put C(MIGD_ROLLING=yes) in a drop-in in /etc/migd.conf.d.
     type: bool
     default: false
+  trial:
+    description: How long the services must stay up on the new layout, such as C(5m). Otherwise the node goes back.
+    type: str
 """
 
 RETURN = """
@@ -55,15 +60,32 @@ def layouts_files(configured: Path) -> tuple[Path, set[Path]]:
 
 
 def preview(module: AnsibleModule, label: str, layouts: bytes | None, others: set[Path]) -> tuple[bool, str]:
-    """Whether GPUs would change, and the plan. The daemon applies what it sees, so this uses a copy."""
+    """Whether GPUs would change, and the plan."""
+    with staged(layouts, others) as stage:
+        asked = (f"--selected-config={label}", f"--config-file={stage}")
+        migd(module, "check", stage, asked[0], "--gpus=here")
+        return json.loads(migd(module, "plan", *asked, "--json")[1])["changes"], migd(module, "plan", *asked)[1]
+
+
+def outcome_of(module: AnsibleModule, label: str, layouts: bytes | None, others: set[Path]) -> object:
+    """What this label would make of the GPUs, or None if it cannot be used."""
+    with staged(layouts, others) as stage:
+        output = migd(module, "plan", f"--selected-config={label}", f"--config-file={stage}", "--json", check=False)[1]
+    plan = json.loads(output or "{}")
+    if "gpus" not in plan:
+        return None
+    return [(gpu["index"], gpu["changes"] and gpu["after"]["devices"]) for gpu in plan["gpus"]], plan["renamings"]
+
+
+@contextmanager
+def staged(layouts: bytes | None, others: set[Path]) -> Iterator[str]:
+    """The daemon applies what it sees, so a preview uses a copy."""
     with tempfile.TemporaryDirectory() as stage:
         for other in others:
             shutil.copy(other, Path(stage, f"{other.parent.name}-{other.name}"))
         if layouts is not None:
             Path(stage, CONFIG.name).write_bytes(layouts)
-        asked = (f"--selected-config={label}", f"--config-file={stage}")
-        migd(module, "check", stage, asked[0], "--gpus=here")
-        return json.loads(migd(module, "plan", *asked, "--json")[1])["changes"], migd(module, "plan", *asked)[1]
+        yield stage
 
 
 def read(path: Path) -> bytes | None:
@@ -93,9 +115,12 @@ def main() -> None:
         "layouts_base64": {"type": "str"},
         "wait": {"type": "int", "default": 3600},
         "rolling": {"type": "bool", "default": False},
+        "trial": {"type": "str"},
     }
     module = AnsibleModule(options, supports_check_mode=True)
-    label, given, wait, rolling = (module.params[name] for name in options)
+    label, given, wait, rolling, trial = (module.params[name] for name in options)
+    if trial and rolling:
+        module.fail_json(msg="migd_trial cannot go with migd_rolling, since a roll saves its label before it has ended")
     os.umask(0o022)  # every user's `migd status` reads these files, and only root may write them
 
     node = json.loads(migd(module, "status", "--json", check=False)[1])
@@ -109,6 +134,13 @@ def main() -> None:
     drop_in = ROLLING_TEXT if rolling else None
 
     changes, plan = preview(module, label, new, others)
+    if trial and selected:
+        is_edited = new != old and outcome_of(module, selected, new, others) != outcome_of(
+            module, selected, old, others
+        )
+        # The daemon would follow that at once, with no trial, and nothing would be left to go back to.
+        if is_edited or (changes and selected.lower() == label.lower()):
+            module.fail_json(msg=f"a trial cannot change {selected}, which is selected; give the layout a new label")
     edits = [file_diff(path, content) for path, content in ((config, new), (ROLLING, drop_in)) if content != read(path)]
     edited = bool(edits) or selected != label
     result = {"changed": changes or edited, "plan": plan, "rolling": False}
@@ -118,7 +150,7 @@ def main() -> None:
         module.exit_json(**result)
 
     put(module, config, new)
-    flags = (f"--wait={wait}", "--json", *(["--rolling"] if rolling else []))
+    flags = (f"--wait={wait}", "--json", *(["--rolling"] if rolling else []), *([f"--trial={trial}"] if trial else []))
     status, output, errors = migd(module, "switch", *flags, "--", label, check=False)
     answer = json.loads(output or "{}")
     gpus_changed = bool(answer.get("changed"))

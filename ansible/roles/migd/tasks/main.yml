@@ -43,6 +43,7 @@
     layouts_base64: "{{ lookup('ansible.builtin.file', migd_layouts, rstrip=false) | b64encode if migd_layouts else omit }}"
     wait: "{{ migd_wait }}"
     rolling: "{{ migd_rolling }}"
+    trial: "{{ migd_trial | string }}"
   register: migd_result
   when: migd_command.stat.exists
 

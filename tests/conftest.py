@@ -7,7 +7,7 @@ import pytest
 from migd.consumers import units
 from migd.daemon import loop, schedule, signs
 from migd.gpu import driver, holders, nvml, reader, worker
-from migd.run import wait
+from migd.run import trial, wait
 from migd.sim import rules
 from migd.site import saving
 from tests.support.commands import import_everything
@@ -67,4 +67,5 @@ def quick(monkeypatch):
     }.items():
         monkeypatch.setattr(schedule, name, value)
     monkeypatch.setattr(wait, "POLL", 0.1)
+    monkeypatch.setattr(trial, "POLL", 0.05)
     monkeypatch.setattr(signs, "POLL", 3600)  # or a slow test would get a look that a quick one does not

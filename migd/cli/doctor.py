@@ -11,7 +11,7 @@ from typing import Any
 from migd.cli import doctor_units, output
 from migd.cli.context import Context
 from migd.cli.listing import profile_facts
-from migd.consumers import unitgraph
+from migd.consumers import unitgraph, unitwatch
 from migd.consumers.protocol import Finding, Level
 from migd.core import blockers, catalogue
 from migd.core.blockers import Impact, Inspection
@@ -19,6 +19,7 @@ from migd.core.errors import BadInput, ClusterOutage, DriverError, MigdError, Re
 from migd.core.labels import DISPLAY_MODE
 from migd.core.model import Fault, Gpu, devices, name_gpus
 from migd.core.slices import slice_unit
+from migd.core.verdict import ConditionKind
 from migd.gpu import cards, holders, inventory
 from migd.gpu.holders import DRM
 from migd.gpu.machine import Machine
@@ -29,7 +30,9 @@ from migd.site.slurm import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.slices import toolkit
 from migd.slices.names import services_without_a_name
 from migd.state import names as stored_names
-from migd.status.assess import absent_cards, plan_of, ways_out
+from migd.state.faults import Unread
+from migd.status.assess import absent_cards, facts_of_the_node, plan_of, ways_out
+from migd.status.conditions import faults
 from migd.status.metrics import out_of_reach
 from migd.system import locks, sysfs, systemd
 from migd.system.host import search_path
@@ -56,6 +59,7 @@ def doctor(context: Context) -> int:
         "holders": _holders,
         "config": partial(_config, inputs),
         "hooks": partial(_hooks, inputs),
+        "status": partial(_conditions, inputs),
         "names": _names,
         "pool": pool.diagnose,
         "cdi": _cdi,
@@ -157,6 +161,15 @@ def _cards(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Fi
         yield Finding("cards", Level.WARN, text, "correct it; `migd status` shows each GPU's address")
     if ignored := [gpu.address for gpu in (*gpus, *gone) if gpu.ignored]:
         yield Finding("cards", Level.OK, f"ignored, as MIGD_IGNORE_GPUS says: {', '.join(ignored)}")
+
+
+def _conditions(inputs: Inputs, machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Those that no other check finds afresh."""
+    host, selection = machine.host, inputs.selection
+    units = unitwatch.current(host, machine.systemd, machine.settings.unit_timeout)
+    for fault in faults(host, selection, facts_of_the_node(host, selection), (), units, Unread()):
+        if fault.kind not in (ConditionKind.MISTAKE, ConditionKind.RIVAL, ConditionKind.ABSENT):
+            yield Finding("status", Level.FAIL, fault.text, fault.remedy)
 
 
 def _resets(machine: Machine, gpus: Sequence[Gpu]) -> Iterator[Finding]:

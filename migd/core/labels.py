@@ -139,7 +139,7 @@ def indexes_note(layout: Layout | None, gpus: Sequence[Gpu]) -> list[str]:
         return []
     return [
         f"the indexes in {layout.label} go on counting a card that has left, since closing them up would change "
-        f"{name_gpus(moved)}; they close up once a label without indexes is selected with `migd switch`"
+        f"{name_gpus(moved)}; name the GPUs by address, and `migd forget` can then close them up"
     ]
 
 

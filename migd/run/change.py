@@ -86,7 +86,9 @@ class Changer:
                 put_back = []
                 results += done
                 errors += [result.error for result in done if result.error]
-                if machine.driver.hung or any(map(ends_the_run, errors)):
+                # A switch that cannot be saved would only have to take the next GPUs back too.
+                is_doomed = self._goal.is_whole and not all(isinstance(error, RebootNeeded) for error in errors)
+                if is_doomed or machine.driver.hung or any(map(ends_the_run, errors)):
                     break
         return results, errors
 

@@ -168,7 +168,7 @@ def layout_stamp(host: Host) -> files.Stamp | None:
 
 @contextmanager
 def right_to_record(host: Host, since: files.Stamp | None) -> Iterator[bool]:
-    """For a look, which holds no lock. It has none if a change is under way, or has had its say since the look began."""
+    """For a look, which holds no lock. It has none if a change is under way, or has ended since the look began."""
     with locks.run_lock_if_free(host) as is_free:
         yield is_free and layout_stamp(host) == since and not trial_in_progress(host)
 

@@ -52,6 +52,7 @@ def test_what_counts_as_failing(bench, event):
     assert is_down(bench) == counts
     assert bench.migd("status").code == counts
     assert bench.migd("status", "--ready").code == 0
+    assert (f"systemctl status {MODEL}" in bench.migd("doctor").said) == counts
 
 
 def test_a_failure_long_after_the_change_is_not_migds(bench):

@@ -247,13 +247,13 @@ def test_the_daemon_follows_what_the_command_line_does(bench):
     daemon.says("drifted")
 
 
-def test_a_failed_switch_and_an_unloaded_driver_show_in_the_metrics(bench):
+def test_a_failed_apply_and_an_unloaded_driver_show_in_the_metrics(bench):
     bench.select("all-balanced", "MIGD_METRICS_FILE=/migd.prom")
     daemon, file = bench.daemon().ready(), bench.host.path("/migd.prom")
     bench.fault("UNKNOWN", on="create-gi", times=2, gpu=1)
-    assert bench.migd("switch", "all-1g").code == 1
+    assert bench.migd("apply", "-c", "all-1g").code == 1
     assert "migd_layout_in_place 0" in file.read_text()
-    daemon.says("drifted")
+    daemon.says("manual")
     bench.ok("apply")
     assert "migd_layout_in_place 1" in file.read_text()
     bench.sim.load_driver(False)

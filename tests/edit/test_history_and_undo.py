@@ -92,7 +92,7 @@ def test_a_run_that_a_job_stops_just_before_it_can_touch_a_gpu_is_left_out(bench
 
 def test_a_failure_and_a_kill_are_told(bench):
     bench.fault("UNKNOWN", skip=4, times=2)
-    bench.migd("switch", "all-1g")
+    bench.migd("apply", "-c", "all-1g")
     failed = changes(bench)[-1]
     assert (failed["state"], [each["ending"] for each in failed["gpus"]]) == ("failed", ["put back", "changed"])
     bench.kill_at(2, "switch", "all-2g")
@@ -238,8 +238,8 @@ def test_undo_in_the_middle_of_a_roll_spares_the_job(odd):
     assert is_back(odd, "site")
 
 
-def test_undo_after_a_kill(odd):
-    odd.kill_at(25, "switch", "all-1g")
+def test_undo_after_a_killed_apply(odd):
+    odd.kill_at(25, "apply", "-c", "all-1g")
     assert odd.layout()[0] == SEVEN
     odd.ok("undo")
     assert is_back(odd, "site")
@@ -347,7 +347,7 @@ def test_an_undo_that_did_not_finish_is_finished_by_the_next(odd, mishap):
     else:
         odd.fault("UNKNOWN", skip=25, times=2)
         assert odd.migd("undo").code == 1
-    assert odd.placements(0) == ODD != odd.placements(1)
+    assert (odd.placements(0) == ODD) == (mishap == "kill")
     odd.ok("undo")
     assert is_back(odd, "site")
 

@@ -218,10 +218,10 @@ def test_a_dead_card_elsewhere_is_refused_before_anything_changes(bench):
     assert "MIGD_IGNORE_GPUS" in result.said
 
 
-def test_one_that_fails_after_its_first_gpu_says_that_it_is_not_saved(bench):
+def test_one_that_fails_after_its_first_gpu_goes_back_and_says_that_it_is_not_saved(bench):
     bench.fault("UNKNOWN", skip=12, times=2)
     assert "is not saved" in bench.migd("set", "0-1", "7g").said
-    assert (bench.layout()[:2], bench.status()["state"]) == ([{"7g.40gb": 1}, BALANCED], "drifted")
+    assert (bench.layout()[:2], bench.status()["state"]) == ([BALANCED] * 2, "in-place")
 
 
 def test_with_mode_only_it_takes_only_on_or_off(bench):

@@ -47,7 +47,7 @@ def test_ctrl_c_after_a_change_of_mode_does_not_kill_the_process_that_holds_the_
     bench = node("2xa100-40gb")
     gate = bench.gate()
     bench.fault("slow", on="set-mode", seconds=f"trap '' INT; {gate.script}")
-    run = bench.start("switch", "all-balanced")
+    run = bench.start("apply", "-c", "all-balanced")
     gate.reached()
     os.killpg(run.pid, signal.SIGINT)
     gate.open()

@@ -48,7 +48,7 @@ def test_the_metrics_do_not_count_it_as_lost_or_usable(bench):
 
 def test_no_other_layout_touches_it(bench):
     spoil(bench)
-    assert bench.migd("switch", "all-1g.5gb").code == 1
+    assert bench.migd("apply", "-c", "all-1g.5gb").code == 1
     assert {gpu for _, gpu in bench.changes()} == {1}
 
 
@@ -152,13 +152,13 @@ def test_a_mode_that_fails_after_it_was_cleared_is_not_left_pending(bench):
 
 def test_one_that_refuses_root_keeps_no_other_gpu_from_being_cleared(bench):
     bench.set(0, answers=dict.fromkeys([FAILING, "GpuInstanceGetComputeInstanceById"], "NO_PERMISSION"))
-    assert bench.migd("switch", "all-disabled").code == 1
+    assert bench.migd("apply", "-c", "all-disabled").code == 1
     assert bench.layout() == [BALANCED, None]
 
 
 def test_one_that_stays_unreadable_is_said_to_have_been_cleared(bench):
     spoil(bench, "DeviceGetName")
-    assert "MIG is off now" in bench.migd("switch", "all-disabled").said
+    assert "MIG is off now" in bench.migd("apply", "-c", "all-disabled").said
     assert bench.layout() == [None, None]
 
 

@@ -158,6 +158,8 @@ def main(verb, *args):
     elif verb == "set":
         with node.edit() as state:
             state.update(json.loads(args[0]))
+    elif verb == "driver":
+        node.load_driver(args[0] == "load")
     elif verb == "count":
         print(sum(len(each["computes"]) for card in node.read()["cards"] for each in card["instances"]))
     else:

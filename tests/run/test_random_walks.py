@@ -1,4 +1,4 @@
-"""Random edits, rolls, sets, undos, jobs, faults, kills and reboots, with the design's rules checked after each.
+"""Random edits, rolls, sets, trials, undos, jobs, faults, kills and reboots, with the rules checked after each.
 
 `Walk` starts each move with no daemon and no selection, and holds one command to its promises. `Server` keeps both,
 and has names, a bound service, leases and pool jobs. SOAK_MOVES sets the total number of moves.
@@ -308,6 +308,7 @@ class Server:
 
     def open(self, entries):
         self.bench.host.path("/proc/locks").symlink_to("/proc/locks")
+        self.bench.hooks(verify="exit $(cat verdict)")
         self.bench.ok("switch", self.label(entries))
         bind_chat(self.bench)
         self.service_slice = published(self.bench)["chat"]
@@ -499,6 +500,32 @@ class Server:
     def kill_a_switch(self):
         self.killed(self.rng.randrange(60), "switch", self.next_label())
 
+    def trial(self, label=None, passes=None, step=None):
+        """Gives whether the kill, if there was to be one, struck."""
+        bench, label = self.bench, label or self.next_label()
+        passes = self.rng.random() < 0.5 if passes is None else passes
+        was_quiet, selected, before = self.status["state"] == "in-place", self.status["label"], self.fixed_slices()
+        bench.write("/verdict", str(int(not passes)))
+        if step is None:
+            struck, result = False, bench.migd("switch", label, "--trial", "0")
+            assert result.code in (0, 1, 2, 3), result.said
+        else:
+            struck = self.killed(step, "switch", label, "--trial", "0")
+        self.settle()
+        if was_quiet and self.status["label"] == selected:
+            assert self.fixed_slices() == before, "a trial that is not saved leaves every slice and name as it was"
+        elif was_quiet and not passes:
+            assert self.fixed_slices() == before, "only a trial with nothing to change passes without its hook"
+        return struck
+
+    def kill_a_trial(self):
+        self.trial(step=self.rng.randrange(80))
+
+    def fixed_slices(self):
+        names = {uuid: name for name, uuid in published(self.bench).items()}
+        fixed = {uuid: device for uuid, device in self.devices().items() if uuid not in self.held("pool")}
+        return {(device.gpu, device.start, device.kind, names.get(uuid)) for uuid, device in fixed.items()}
+
     def kill_a_request(self, step=None):
         struck = self.killed(self.rng.randrange(20) if step is None else step, "run", "10gb", "--", "true")
         self.bench.migd("run", "1000gb", "--", "true")  # the simulator has no service, so the next request tidies up
@@ -584,6 +611,7 @@ def test_a_server_keeps_its_names_leases_and_pool_through_every_move(node, quick
     server.open([first, second, entry([2], None)])
     moves = {server.ask: 8, server.start_a_job: 2, server.end_some: 3, server.switch: 5, server.edit: 2}
     moves |= {server.set_one: 1, server.undo: 2, server.kill_a_switch: 2, server.kill_a_request: 1}
+    moves |= {server.trial: 3, server.kill_a_trial: 2}
     moves |= {server.kill_the_daemon: 1, server.reload_the_driver: 1, server.reboot: 1}
     for _ in range(MOVES // 2):
         (move,) = rng.choices(list(moves), moves.values())
@@ -592,7 +620,7 @@ def test_a_server_keeps_its_names_leases_and_pool_through_every_move(node, quick
         server.settle()
 
 
-@pytest.mark.parametrize("victim", ["change", "request"])
+@pytest.mark.parametrize("victim", ["change", "request", "trial that passes", "trial that fails"])
 def test_a_kill_at_any_step_costs_no_pool_job_its_slice_and_leaks_none(node, quick, monkeypatch, victim):
     server = Server(node("h100-80gb", quirks=["fresh-uuids"]), random.Random(0), monkeypatch)
     server.open([beside_a_pool("1g")])
@@ -602,6 +630,8 @@ def test_a_kill_at_any_step_costs_no_pool_job_its_slice_and_leaks_none(node, qui
     for step in itertools.count():
         if victim == "request":
             struck = server.kill_a_request(step)
+        elif victim.startswith("trial"):
+            struck = server.trial(new if server.status["label"] == old else old, victim.endswith("passes"), step)
         else:
             struck = server.killed(step, "switch", new if server.status["label"] == old else old)
         server.settle()

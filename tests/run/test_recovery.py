@@ -73,7 +73,7 @@ def test_a_gpu_lost_midway_fails_no_switch_of_the_others_and_is_put_back_if_it_r
     assert (run.wait().code, bench.has("/drained")) == (1, True)
     bench.ok("switch", "healthy")
     assert (bench.layout()[1], bench.status()["ready"], bench.has("/drained")) == (SEVEN, True, False)
-    assert [kind for kind, _ in bench.conditions()] == ["gpu-lost"]
+    assert [kind for kind, _ in bench.conditions()] == ["gpu-lost", "gpu-not-put-back"]
     bench.set(0, lost=False)
     bench.ok("apply")
     assert bench.placements(0) == BALANCED_AT

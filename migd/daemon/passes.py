@@ -106,7 +106,7 @@ def _finish_owed_work(machine: Machine, goal: Goal, owes_undrain: bool) -> PassR
         try:
             with machine.locked(looking=True):
                 require_no_trial(host)
-                units.Units(machine, Journal(host)).start_owed()
+                units.Units(machine, Journal(host, takes_over=False)).start_owed()
         except Interrupted:
             raise
         except OnTrial:

@@ -131,6 +131,10 @@ class Goal:
         selected = saved.select(self.exact or {}, gpus, origin, all_present=self.kind.outranks_selection)
         if self.kind.stands_in:
             selected = replace(selected, targets={n: _any_profile(target) for n, target in selected.targets.items()})
+        if not self.kind.has_layout:  # unlike a checkpoint, the journal knows that a GPU was no pool
+            selected = replace(
+                selected, targets={n: replace(it, pool=bool(it.pool)) for n, it in selected.targets.items()}
+            )
         if self.layout:
             selected = _placed(self.layout.select(gpus, sysfs.foreign(host)), selected)
         selected = selected.refusing_pools(self.settings.why_no_pool if self.layout else "")

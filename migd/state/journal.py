@@ -74,9 +74,11 @@ class Closed(RunRecord):
 class Journal:
     """Opens with whatever an earlier run left unpaid. Only the holder of the run's lock may write it."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, takes_over: bool = True) -> None:
+        """One who only pays a part does not take over, so that the daemon still sees whose run has died."""
         self._host = host
         stored = store.load(host, JournalRecord)
+        self._earlier_owner = "" if takes_over else stored.process
         self._stored: JournalRecord | None = None  # as this run last wrote it
         self.gpus = dict(stored.devices)  # by UUID, as they were before their change began
         self.start = stored.start  # units that migd stopped
@@ -158,7 +160,7 @@ class Journal:
             restart=self.restart,
             modules=self.modules,
             untold=[str(index) for index in sorted(self.unpublished)],
-            process="" if self.empty else process.own_identity(),
+            process="" if self.empty else self._earlier_owner or process.own_identity(),
             unsaved=self.unsaved,
         )
         if record != self._stored and store.save(self._host, record):

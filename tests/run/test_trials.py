@@ -79,6 +79,12 @@ def test_a_verify_hook_that_fails_takes_a_set_back_and_writes_no_file(bench):
     assert not bench.has("/etc/migd/config.d/migd-set.yaml")
 
 
+def test_a_pool_that_it_has_opened_is_closed_again(bench):
+    bench.hooks(verify="false")
+    assert bench.migd("switch", "all-pool", "--trial", "0").code == 1
+    assert is_back(bench)
+
+
 def test_a_unit_that_was_down_beforehand_does_not_count(bench):
     bench.unit(MODEL, fault="start")
     assert bench.migd("switch", "all-2g").code == 1

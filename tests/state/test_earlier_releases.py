@@ -1,6 +1,7 @@
-"""What earlier releases stored still opens. 0.1.0 wrote the files under stored/v1, and 0.2.0 the others."""
+"""What earlier releases stored still opens. 0.1.0 wrote stored/v1, and the other folders name their release."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from migd.core import labels
 from migd.formats import config
 from migd.system import sysfs
 from tests.support.harness import SEVEN, THIRDS, entry
+from tests.support.names import CHAT, SLICE, bind_chat, published
 from tests.support.waiting import eventually
 
 STORED = Path(__file__).with_name("stored") / "v1"
@@ -117,3 +119,40 @@ def test_an_undo_point_brings_back_its_placements_and_names(mid_roll):
     mid_roll.ok("undo")
     assert mid_roll.placements(0) == mid_roll.placements(1) == MINE_AT
     assert mid_roll.has("/run/migd/names/big-0.env")
+
+
+def left_by_0_3_0(bench, name):
+    """With the driver still loaded."""
+    stored, driver = STORED.with_name("v1-0.3.0") / name, f'"{sysfs.driver_identity(bench.host)}"'
+    for path in filter(Path.is_file, stored.rglob("*")):
+        text = re.sub(r'("(?:driver|begun)": )"\d+"', rf"\g<1>{driver}", path.read_text())
+        bench.write(str(path.relative_to(stored)), text)
+
+
+def test_a_pool_a_failed_unit_and_one_that_waits_for_its_name_are_all_known(node):
+    bench = node("3xa100-40gb")
+    chat = entry([0], {"3g": 1}) | {"names": {"chat": "3g"}}
+    bench.labels(lab=[chat, entry([1], {}) | {"pool": True}, entry([2], SEVEN)])
+    for gpu, placements in enumerate([{0: "7g.40gb"}, {}, dict.fromkeys(range(7), "1g.5gb")]):
+        bench.seed(placements, gpu)
+    bench.unit("nvidia-dcgm.service", state="failed")
+    bind_chat(bench, state="inactive")
+    bench.unit(SLICE, state="inactive")
+    left_by_0_3_0(bench, "lab")
+
+    status = bench.migd("status", "--json")
+    assert "warning" not in status.err
+    assert [each["kind"] for each in status.json["conditions"]] == ["unit-down"]
+    assert [len(gpu["slices"]) for gpu in status.json["gpus"] if gpu["pool"]] == [1]
+    bench.ok("undo")
+    assert "chat" in published(bench)
+    assert bench.active(CHAT)
+    assert bench.active("nvidia-dcgm.service")
+
+
+def test_a_card_that_a_switch_wrote_off_is_not_missed_and_an_index_still_counts_it(node):
+    bench = node("3xa100-40gb")
+    bench.unplug(0)
+    left_by_0_3_0(bench, "written-off")
+    bench.boot().says("in place")
+    assert bench.layout() == [THIRDS, None]

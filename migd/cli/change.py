@@ -15,7 +15,7 @@ from migd.core.settings import CONF, ENVIRONMENT, OWN_LABELS
 from migd.formats import checkpoint
 from migd.gpu.machine import Machine
 from migd.run import history
-from migd.run.goal import GoalKind, Proposer, Request
+from migd.run.goal import GoalKind, Proposal, Proposer, Request
 from migd.run.outcome import Ending, Outcome
 from migd.run.wait import await_trial, run_when_free
 from migd.site import inputs
@@ -88,7 +88,12 @@ def set_gpus(context: Context) -> int:
 
     context.await_rest(GoalKind.SWITCH)
     wanted = parse_set_request(context.options.devices, context.options.profiles)
-    return _switch_to_proposal(context, lambda gpus: partial(propose_set, gpus, wanted))
+
+    def propose(gpus: Sequence[Gpu], now: inputs.Inputs) -> Proposal:
+        # With nothing selected the label takes the other GPUs as they are, which may change while this waits.
+        return propose_set(gpus if now.selection.label else context.gpus(), wanted, now)
+
+    return _switch_to_proposal(context, lambda gpus: partial(propose, gpus))
 
 
 def undo(context: Context) -> int:

@@ -28,7 +28,7 @@ def going_down(host: Host, systemd: Systemd, names: Iterable[str], keep_down: bo
     To `keep_down` those that are idle, their triggers go too.
     """
     found: dict[str, Stop] = {}
-    listed = systemd.units(names)
+    listed = systemd.units(systemd.expand(names))
     queue = [(unit, StopCause.LISTED) for unit in listed if unit.running]
     for idle in [unit for unit in listed if keep_down and unit.load == "loaded" and not unit.running]:
         queue += [(unit, StopCause.TRIGGER) for unit in systemd.related(idle, "TriggeredBy") if unit.running]

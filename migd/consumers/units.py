@@ -110,16 +110,22 @@ class Units(Consumer):
 
     def up_before(self) -> list[str]:
         """Of the units that this run is about to start or restart."""
-        systemd, failed = self._machine.systemd, stored_units.load(self._machine.host).at(Stage.FAILED)
-        running = (
-            [unit.name for unit in systemd.units(self.journal.restart) if unit.state == "active"] if systemd else []
-        )
-        return [name for name in dict.fromkeys([*self._were_up, *running]) if name not in failed]
+        return list(dict.fromkeys([*self._were_up, *self._up(self._with_dependents(self.journal.restart))]))
+
+    def _up(self, names: Sequence[str]) -> list[str]:
+        systemd = self._machine.systemd
+        return [unit.name for unit in systemd.units(names) if unitwatch.is_up(systemd, unit)] if systemd else []
+
+    def _with_dependents(self, names: Sequence[str]) -> list[str]:
+        """systemd restarts those along with these."""
+        return [unit.name for unit in self.going_down(names) if unit.cause is not StopCause.TRIGGER]
 
     def owe_again(self, names: Sequence[str]) -> None:
         """Those that were up before a trial. That they have failed in it says nothing of the layout that comes back."""
-        if names:
-            self.journal.owe_units(names)
+        if names and (systemd := self._machine.systemd):
+            # One that runs needs a restart, if anything, which a start that is owed would take the place of.
+            running = [unit.name for unit in systemd.units(names) if unit.state == "active"]
+            self.journal.owe_units([name for name in names if name not in running])
             with stored_units.editing(self._machine.host) as record:
                 record.units = {name: unit for name, unit in record.units.items() if name not in names}
 
@@ -167,7 +173,7 @@ class Units(Consumer):
 
     def going_down(self, names: Sequence[str], keep_down: bool = False) -> tuple[Stop, ...]:
         systemd = self._machine.systemd
-        return unitgraph.going_down(self._machine.host, systemd, systemd.expand(names), keep_down) if systemd else ()
+        return unitgraph.going_down(self._machine.host, systemd, names, keep_down) if systemd else ()
 
     def stop(self, stops: Sequence[Stop]) -> None:
         systemd, timeout = self._machine.systemd, self._machine.settings.unit_timeout
@@ -177,7 +183,7 @@ class Units(Consumer):
         self.journal.targets = unitgraph.main_targets(systemd)
         self.journal.owe_units(names)
         self.stopped += names
-        self._were_up += [unit.name for unit in systemd.units(names) if unit.state == "active"]
+        self._were_up += self._up(names)
         self._machine.report(f"stopping {', '.join(names)}")
 
         # Triggers go first, or a client of a socket would bring its service back.
@@ -215,19 +221,23 @@ class Units(Consumer):
             put_off = self._unsafe_to_restart(systemd, to_restart)
             for unit in (*to_start, *(unit for unit in to_restart if unit.name not in put_off)):
                 try:
+                    along = [] if unit in to_start else self._with_dependents([unit.name])
                     if unit not in to_start:
                         systemd.restart_if_running(unit.name)
                     coming = [other.name for other in to_start if other.name not in refused]
                     for needed in unitgraph.with_requirements(systemd, unit, coming) if unit in to_start else ():
                         systemd.start(needed.name)
-                    self.started.append(unit.name)
+                    self.started = list(dict.fromkeys([*self.started, unit.name, *along]))
                 except CallRefused as error:
                     refused[unit.name] = str(error)
             if self.started:
                 self._machine.report(f"starting {', '.join(self.started)}")
         if owed or self.started:
             self._note_starts(owed, refused, targets, began)
-        journal.start, journal.restart = [], list(put_off)
+        # If /run has no room for that, the journal has the daemon take them over.
+        recorded = stored_units.load(self._machine.host).units if self.started or refused else {}
+        journal.start = [name for name in (*self.started, *refused) if name not in recorded]
+        journal.restart = list(put_off)
         self.refused = [name for name in refused if name not in awaited.at(Stage.REFUSED)]
         lines = [f"{name} is not restarted yet: {why}" for name, why in put_off.items()]
         lines += [f"cannot start {name}: {refused[name]}; migd goes on trying" for name in self.refused]

@@ -42,6 +42,13 @@ def are_watched(host: Host) -> bool:
     return bool(stored_units.load(host).at(Stage.STARTED, Stage.FAILED))
 
 
+def is_up(systemd: Systemd, unit: Unit) -> bool:
+    """A crash loop mostly shows as active."""
+    if unit.state != "active" or not unit.name.endswith(".service") or not systemd.get(unit, "NRestarts", "Service"):
+        return unit.state == "active"
+    return time.monotonic() - _moment(systemd, unit, "ActiveEnter") >= STEADY
+
+
 def _update(record: AwaitedUnits, news: dict[str, AwaitedUnit | None]) -> None:
     record.units = {name: new for name, old in record.units.items() if (new := news.get(name, old))}
 
@@ -69,10 +76,12 @@ def _follow(systemd: Systemd, unit: Unit, awaited: AwaitedUnit, timeout: float) 
     now, has_failed = time.monotonic(), awaited.stage is Stage.FAILED
     restarts = systemd.get(unit, "NRestarts", "Service") if unit.name.endswith(".service") else 0
 
-    def failing(why: str, at: float) -> AwaitedUnit:
+    def failing(why: str, at: float) -> AwaitedUnit | None:
         if has_failed:
             return awaited
         lasted = max(at - awaited.started, 0.0) / max(restarts, 1)
+        if lasted > timeout and (restarts or unit.state == "failed"):
+            return None  # it failed long after the change, and nobody has looked in between
         return replace(awaited, stage=Stage.FAILED, why=why, since=time.time() - (now - at), lasted=lasted)
 
     if unit.job or unit.state in ("activating", "deactivating"):
@@ -82,8 +91,8 @@ def _follow(systemd: Systemd, unit: Unit, awaited: AwaitedUnit, timeout: float) 
         return failing("did not start again in time (MIGD_UNIT_TIMEOUT)", now) if is_late else awaited
     if unit.state == "failed":
         ended = _moment(systemd, unit, "InactiveEnter")
-        is_excused = (ended > awaited.started + timeout and not restarts) or _was_stopped(systemd, unit)
-        return None if is_excused and not has_failed else failing("did not start again, or did not stay up", ended)
+        is_excused = not has_failed and _was_stopped(systemd, unit)
+        return None if is_excused else failing("did not start again, or did not stay up", ended)
     if not unit.running:
         # A clean exit, a stop by hand and `systemctl reset-failed` all leave it so. So does a start that never ran.
         broken = [other.name for other in systemd.related(unit, "Requires", "BindsTo") if other.state == "failed"]
@@ -91,7 +100,9 @@ def _follow(systemd: Systemd, unit: Unit, awaited: AwaitedUnit, timeout: float) 
 
     up_since = _moment(systemd, unit, "ActiveEnter")
     if restarts and up_since != awaited.restarted:
-        awaited = replace(failing("did not stay up, and systemd restarts it", up_since), restarted=up_since)
+        if not (restarted := failing("did not stay up, and systemd restarts it", up_since)):
+            return None
+        awaited = replace(restarted, restarted=up_since)
     if awaited.stage is Stage.FAILED:
         was_reset = not restarts and up_since == awaited.restarted
         if not was_reset and now - up_since < min(max(STEADY, 2 * awaited.lasted), timeout):

@@ -83,7 +83,9 @@ class LayoutFacts:
     """All that is known of the selection and the GPUs. The defaults describe a node that nobody has looked at."""
 
     selected: bool = True
-    is_unknown: bool = False  # a mistake in a file hides what is selected
+    has_mistake: bool = False  # in a file
+    is_doubtful: bool = False  # it is in the settings, so what they select may not be what is meant
+    is_unknown: bool = False  # it hides what is selected, so the GPUs are held against the last good layout
     manual: str = ""  # what was applied by hand, while that stands
     has_gpus: bool = True
     had_gpus: bool = False
@@ -175,7 +177,8 @@ def layout_state(facts: LayoutFacts) -> LayoutState:
     if facts.trial:
         return LayoutState(State.APPLYING, facts.trial, in_place=True)
     found, recorded = _layout_state(facts), facts.recorded
-    found = replace(found, in_place=False) if facts.unfinished else found
+    if facts.unfinished or (facts.is_doubtful and found.state is not State.FALLBACK):
+        found = replace(found, in_place=False)
     return replace(found, since=recorded.since) if recorded and recorded.state is found.state else found
 
 
@@ -188,10 +191,14 @@ def _layout_state(facts: LayoutFacts) -> LayoutState:
         reason = _lines(facts.misfit, f"the last good layout, {facts.fallback}, {result}", *facts.errors)
         return LayoutState(State.FALLBACK, reason, in_place, facts.holders)
     # A scheduler's refusal shows only to a run, so a selection that merely fits does not end a fallback.
-    is_unmet = facts.is_unknown or (facts.selected and not (matches or facts.manual))
+    is_unmet = facts.has_mistake or (facts.selected and not (matches or facts.manual))
     if recorded and recorded.state is State.FALLBACK and is_unmet:
         return recorded
 
+    if facts.is_unknown and facts.differing:
+        return LayoutState(State.DRIFTED, f"{name_gpus(facts.differing)}: no longer as selected")
+    if facts.is_unknown and facts.differing is None and recorded and recorded.state is State.DRIFTED:
+        return recorded
     if facts.is_unknown:
         return LayoutState(State.PENDING, "it is not known what is selected")
     if not facts.selected:

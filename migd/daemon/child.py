@@ -1,6 +1,6 @@
-"""The daemon's child processes: a pass, and the watch of the cluster.
+"""The daemon's child processes: a pass, the closing of the gate, and the watch of the cluster.
 
-The daemon can abandon either, does not keep their memory, and never waits for the driver or the network itself.
+The daemon can abandon each, does not keep their memory, and never waits for the driver or the network itself.
 """
 
 import os
@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from migd.core.settings import Settings
+from migd.daemon.gate import GATE, close_gate
 from migd.daemon.messages import Crashed, Finished, Message, PassRequest
 from migd.state import cluster as stored_cluster
 from migd.state import store
@@ -60,6 +61,25 @@ def _run_pass(host: Host, pass_request: PassRequest, daemon: Channel) -> None:
         send(Crashed(repr(error)))
         raise
     send(Finished(result, tuple(log.warnings_given()), store.refused))
+
+
+class GateCloser:
+    """It is no pass, since the gate must not wait for one that is busy."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._pids: list[int] = []
+
+    def start(self) -> None:
+        try:
+            self._pids.append(process.fork(partial(close_gate, self._host)))
+        except OSError as error:
+            log.error(f"cannot stop {GATE}: {error.strerror}")
+
+    def has_ended(self) -> bool:
+        """True once for each start."""
+        before, self._pids = self._pids, [pid for pid in self._pids if not os.waitpid(pid, os.WNOHANG)[0]]
+        return self._pids != before
 
 
 class ClusterWatch:

@@ -11,8 +11,11 @@ GATE = "migd-ready.service"
 STOP_TIMEOUT = 5.0  # it has no process to end
 
 
-def close_gate(host: Host, systemd: Systemd) -> None:
+def close_gate(host: Host) -> None:
     """The slices have gone with the driver. A service that started now could take a whole GPU, and block the layout."""
+    if not (bus := host.system_bus()):
+        return
+    systemd = Systemd(bus)
     try:
         (gate,) = systemd.units([GATE])
         if gate.state != "active" or gate.job:

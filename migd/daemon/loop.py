@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from migd.consumers import unitwatch
-from migd.core.verdict import State
-from migd.daemon.child import ClusterWatch, RunningPass
+from migd.core.verdict import ConditionKind, State
+from migd.daemon.child import ClusterWatch, GateCloser, RunningPass
 from migd.daemon.messages import (
     Crashed,
     Finished,
@@ -44,6 +44,8 @@ BOOT_TIMEOUT = 5.0  # for a holder at boot, which is mostly some other unit's nv
 STALL = 180.0  # without progress, after which the boot goes on
 LAST_PASS_TIMEOUT = 60.0  # for the last pass, which only ends a drain and writes the metrics
 HEARTBEAT = 60.0
+LOOK_AGAIN = 30.0  # after a look that failed, to tell whether that lasts
+LOOK_AT_LOST_GPUS = 300.0
 STATUS_LENGTH = 750  # of the conditions in the line that systemd shows
 UPGRADE_MARK = "/run/migd/upgraded"  # left by the package, so that its restart of the daemon repairs no drift
 
@@ -76,14 +78,16 @@ class Daemon:
         self._next_watchdog = self._next_heartbeat = self._pass_began = 0.0
         store.refused = {}
         self._driver, self._others, self._signs = sysfs.driver_identity(host), OtherRuns(host), Signs(host)
-        self._driver_changed = bool(store.load(host, Applied).driver) and not is_same_driver(host)
+        self._gate_closer = GateCloser(host)
+        if was_reloaded := bool(store.load(host, Applied).driver) and not is_same_driver(host):
+            self._gate_closer.start()
         self._cluster_watch = ClusterWatch(host)
         self._read_settings()
         self._library = host.container_library(self._settings.driver_root)
 
         self._asked = self._asked_of_the_pass = store.load(host, Asked)
         despite_drift = not _is_unasked_start(host)
-        cause = "" if has_begun(host) else "driver load" if self._driver_changed else "boot"
+        cause = "" if has_begun(host) else "driver load" if was_reloaded else "boot"
         self._store_asked(
             Asked(self._asked.cause or cause, self._asked.despite_drift or despite_drift, self._asked.reload)
         )
@@ -135,9 +139,9 @@ class Daemon:
             self._schedule.after_a_touch(QUIET - age if 0 <= age <= TICK else QUIET)
             self._warned = ()
         if (driver := sysfs.driver_identity(self._host)) != self._driver:
-            self._driver, self._driver_changed = driver, self._ready
+            self._driver = driver
             if self._ready:
-                self._schedule.owed_work_now()  # the gate must not wait until the driver is at rest
+                self._gate_closer.start()
             if driver:
                 self._afresh(DRIVER_QUIET if self._ready else QUIET, "driver load")
             elif self._ready:
@@ -146,6 +150,8 @@ class Daemon:
             self._library = library
             if library:
                 self._afresh(QUIET, "driver load")
+        if self._gate_closer.has_ended():
+            self._schedule.owed_work_now()  # a pass may have put the layout back meanwhile
         if not self._child:
             self._notice_other_runs()
             self._notice_signs()
@@ -162,6 +168,8 @@ class Daemon:
     def _notice_signs(self) -> None:
         if not self._signs.are_due():
             return
+        if self._signs.rival_changed():
+            self._schedule.unless_sooner(0, PassReason.CATCH_UP)
         if self._signs.faults_changed():
             self._schedule.owed_work_now()
         if self._settings.drift_interval != 0 and self._signs.instances_changed(self._settings):
@@ -184,7 +192,7 @@ class Daemon:
         if not self._child:
             if reason:
                 self._start(reason)
-        elif self._child.settled and (reason not in (None, *_SIDE_PASSES, PassReason.DRIFT) or self._driver_changed):
+        elif self._child.settled and reason not in (None, *_SIDE_PASSES, PassReason.DRIFT):
             self._child.settled = False  # it is only waiting to see consumers come up
             self._child.signal(signal.SIGTERM)
 
@@ -207,11 +215,10 @@ class Daemon:
             self._meaning,
             despite_drift=asked.despite_drift,
             owes_undrain=self._schedule.owes_undrain,
-            driver_changed=self._driver_changed,
         )
         self._schedule.begin(reason)
         self._pass_began, self._asked_of_the_pass = time.monotonic(), asked
-        self._ending, self._driver_changed = None, False
+        self._ending = None
         try:
             self._child = RunningPass(self._host, pass_request)
         except OSError as error:
@@ -278,7 +285,7 @@ class Daemon:
 
     def _conclude(self, result: PassResult) -> None:
         if result.meaning not in ("", self._meaning):
-            if self._meaning and not self._asked.cause:
+            if self._meaning and self._asked.cause in ("", "boot") and self._asked is self._asked_of_the_pass:
                 self._asked = self._asked_of_the_pass = replace(self._asked, cause="edit")
             self._meaning = result.meaning
             self._schedule.after_an_edit(self._pass_began)
@@ -307,8 +314,15 @@ class Daemon:
         self._plan_side_passes(result)
 
     def _plan_side_passes(self, result: PassResult) -> None:
-        if result.failed_looks == 1:
-            self._schedule.look_again()
+        kinds = {fault.kind for fault in result.verdict.faults} if result.verdict else set()
+        if self._settings.drift_interval != 0:
+            # No run finds out how these stand if the daemon may make none, or if none concerns the GPU.
+            if result.failed_looks:
+                self._schedule.look_in(LOOK_AGAIN)
+            elif ConditionKind.LOST in kinds:
+                self._schedule.look_in(LOOK_AT_LOST_GPUS)
+            if result.reason is PassReason.APPLY and kinds & {ConditionKind.MISTAKE, ConditionKind.RIVAL}:
+                self._schedule.look_in(0)
         has_units = unitwatch.are_owed(self._host) or unitwatch.are_watched(self._host)
         self._schedule.plan_owed_work(has_units, afresh=result.disturbed)
 

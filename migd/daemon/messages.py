@@ -76,7 +76,6 @@ class PassRequest:
     meaning: str = ""  # what the files said at the last pass
     despite_drift: bool = False  # this is an APPLY, or goes on with one that had to wait or failed
     owes_undrain: bool = False  # a scheduler is to be asked again, though the failed change is not due yet
-    driver_changed: bool = False  # it has been unloaded or loaded since the last pass
 
 
 @frozen

@@ -4,11 +4,11 @@ import os
 
 from migd.state import drain as stored_drain
 from migd.state import store
+from migd.state import units as stored_units
 from migd.state.drain import Drained, Unready
 from migd.state.faults import FailedSteps, Unread
 from migd.state.journal import JournalRecord, trial_in_progress
 from migd.state.node import Progress, StoredLayout, is_mode_pending
-from migd.state.units import AwaitedUnits
 from migd.system import files, process
 from migd.system.host import Host
 
@@ -42,8 +42,10 @@ class OtherRuns:
         return self._fault_stamps != before
 
     def _stamps_of_faults(self) -> object:
-        stamps = [files.stamp(self._host.path(kind.PATHS[0])) for kind in (AwaitedUnits, FailedSteps, Unread, Unready)]
-        return stamps, trial_in_progress(self._host)
+        stamps = [files.stamp(self._host.path(kind.PATHS[0])) for kind in (FailedSteps, Unread, Unready)]
+        # Not that record's stamp, which a crash loop renews at each look.
+        units = {name: (unit.stage, unit.started) for name, unit in stored_units.load(self._host).units.items()}
+        return stamps, units, trial_in_progress(self._host)
 
     def left_a_drain(self) -> bool:
         """True once for each drain that its last waiter has left open, since a scheduler was not ready."""

@@ -1,12 +1,12 @@
 """One pass of the daemon, in its child process. Most begin with a probe, and make a run only if need be."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from migd.consumers import units, unitwatch
 from migd.core.errors import Interrupted, MigdError, NotReady, OnTrial
-from migd.daemon.gate import close_gate, open_gate
+from migd.daemon.gate import open_gate
 from migd.daemon.messages import Message, PassReason, PassRequest, PassResult, Retry, Settled, StepTaken, retry_after
 from migd.daemon.probe import Prober
 from migd.gpu import holders
@@ -25,15 +25,11 @@ from migd.status.conditions import recorded_verdict
 from migd.status.metrics import write_metrics
 from migd.system import log, process
 from migd.system.host import Host
-from migd.system.systemd import Systemd
 
 _OUTRANKED_BY_AN_EDIT = (PassReason.BUSY, PassReason.DRIFT, PassReason.LOOK, PassReason.CATCH_UP, PassReason.UNDRAIN)
 
 
 def run_pass(host: Host, pass_request: PassRequest, send: Callable[[Message], None]) -> PassResult:
-    if pass_request.driver_changed and (bus := host.system_bus()):
-        with closing(Systemd(bus)) as systemd:
-            close_gate(host, systemd)
     try:
         inputs = read_inputs(host, pass_request.request)
         with Machine(host, inputs.daemon_settings, lambda *step: send(StepTaken(*step))) as machine:
@@ -55,7 +51,8 @@ def _see_to_the_selection(
         return PassResult(None)
     if pass_request.meaning not in ("", meaning):
         reason = PassReason.EDIT if reason in _OUTRANKED_BY_AN_EDIT else reason
-        goal = replace(goal, request=replace(goal.request, command=goal.request.command or "edit"))
+        if goal.request.command in ("", "boot"):
+            goal = replace(goal, request=replace(goal.request, command="edit"))
 
     def settled(report: Report) -> bool:
         result = _result(machine, report, reason)
@@ -79,7 +76,7 @@ def _meaning(goal: Goal) -> str:
     """What the site's files say to this node, whatever their comments, order and times."""
     selection = goal.selection
     settings = replace(selection.settings, origins={}, files={}, overridden=(), warnings=())
-    return repr((settings, selection.fingerprint, str(selection.problem), goal.hooks))
+    return repr((settings, selection.fingerprint, str(selection.problem), selection.idle_problem, goal.hooks))
 
 
 def _keep(

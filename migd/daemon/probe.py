@@ -20,8 +20,9 @@ from migd.run.steps import carry_out
 from migd.slices import leases
 from migd.state import drain as stored_drain
 from migd.state import store
+from migd.state.faults import FailedSteps
 from migd.state.journal import Journal
-from migd.state.node import Applied, is_same_driver, present_driver_load, run_in_progress
+from migd.state.node import Applied, StoredLayout, is_same_driver, present_driver_load, run_in_progress
 from migd.status.assess import facts_from_a_reading, facts_of_the_node, plan_of
 from migd.system import log, sysfs
 from migd.system.host import Host
@@ -76,7 +77,8 @@ class Prober:
     def _spare_drift(self) -> Outcome | None:
         """Only an edit that changes this node's layout is a wish to have the GPUs put right."""
         host, request, gpus = self._host, self._goal.request, self._merely_drifted()
-        if gpus and not Journal(host).empty and not run_in_progress(host):
+        is_owed = not Journal(host).empty or store.load(host, FailedSteps) != FailedSteps()
+        if gpus and is_owed and not run_in_progress(host):
             report = carry_out(self._machine, request, lambda _: not request.booting, only_owed_work=True)
             if report.outcome.errors:
                 return report.outcome
@@ -122,7 +124,9 @@ class Prober:
         last = facts_from_a_reading(host, self._selection, None).recorded
         was_in_place = last is not None and last.is_watched and is_same_driver(host)
         owed = (not Journal(host).empty and not run_in_progress(host)) or stored_drain.is_left_to(host, owner)
-        if not was_in_place or owed or stored_drain.not_ready(host):
+        # Releases up to 0.3.0 stored a failed hook in this way, and only a run finds out whether it still fails.
+        had_failed = store.load(host, StoredLayout).state == State.FAILED.value
+        if not was_in_place or owed or had_failed or stored_drain.not_ready(host):
             return None
         return self._look(repair)
 
@@ -143,7 +147,7 @@ class Prober:
             record_gpus(host, gpus)
             known = facts_from_a_reading(host, selection, gpus)
             # After an upgrade from the first release, no run has done these two things yet.
-            if known.differing == ():
+            if known.differing == () and not known.has_mistake:
                 record_cards(host, selection, gpus)
             if not host.path(leases.FOLDER).exists():
                 leases.offer(host, gpus)

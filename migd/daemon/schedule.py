@@ -14,7 +14,6 @@ UNDRAIN_PROBE = 5.0  # between questions to a scheduler that is not ready
 OUTAGE_PROBE = 10.0  # between tries while a cluster is out of reach
 MISMATCH_PROBE = 30.0  # between tries while the driver and its library differ
 OWED_PROBES = (1.0, 2.0, 2.0, 5.0, 5.0, 5.0, *[10.0] * 10, 30.0)  # between looks at units, and tries to start them
-LOOK_AGAIN = 30.0  # after a look that failed, to tell whether that lasts
 UNASKED_LOOKS = 60.0  # between the looks that the kernel's list of instances calls for
 BACKOFF = (5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
 STEEP_BACKOFF = (5.0, 30.0, 300.0, 1800.0, 7200.0, 21600.0)  # after passes that stopped units or touched GPUs
@@ -104,12 +103,14 @@ class Schedule:
             self._owed_tries += 1
         self._owed_at = min(self._owed_at, time.monotonic() + min(pauses, default=math.inf))
 
-    def look_again(self) -> None:
-        self._extra_look_at = min(self._extra_look_at, time.monotonic() + LOOK_AGAIN)
+    def look_in(self, delay: float) -> None:
+        self._extra_look_at = min(self._extra_look_at, time.monotonic() + delay)
 
     def look_unasked(self) -> None:
-        if self._extra_look_at == math.inf:
-            self._extra_look_at = self._last_unasked = max(time.monotonic(), self._last_unasked + UNASKED_LOOKS)
+        now = time.monotonic()
+        if self._last_unasked <= now:  # else one is planned already
+            self._last_unasked = max(now, self._last_unasked + UNASKED_LOOKS)
+        self.look_in(self._last_unasked - now)
 
     def plan_retry(self, result: PassResult, holds_boot: bool) -> None:
         # A scheduler that is all that is left has a retry of its own.

@@ -10,7 +10,8 @@ from migd.gpu import cards
 from migd.gpu.grants import ACCESS
 from migd.slices import availability
 from migd.state import pool, store
-from migd.state.node import Applied, is_same_driver, run_in_progress
+from migd.state.node import Applied, Counters, StoredLayout, is_same_driver, run_in_progress
+from migd.status.assess import is_in_the_way_still
 from migd.system import systemd
 from migd.system.host import Host
 
@@ -22,8 +23,8 @@ Instances = frozenset[tuple[int | None, int | None]]  # the ids of GPU instances
 class Signs:
     def __init__(self, host: Host) -> None:
         self._host, self._next = host, time.monotonic() + POLL
-        self._faults = self._faults_now()
-        self._unexpected: dict[str, Instances] = {}
+        self._rival, self._faults = systemd.mig_manager_enabled(host), self._faults_now()
+        self._unexpected: dict[str, object] = {}
 
     def are_due(self) -> bool:
         if time.monotonic() < self._next:
@@ -31,13 +32,17 @@ class Signs:
         self._next = time.monotonic() + POLL
         return True
 
+    def rival_changed(self) -> bool:
+        before, self._rival = self._rival, systemd.mig_manager_enabled(self._host)
+        return self._rival != before
+
     def faults_changed(self) -> bool:
         """Those that come and go with no run of migd."""
         before, self._faults = self._faults, self._faults_now()
         return self._faults != before
 
     def _faults_now(self) -> object:
-        return systemd.mig_manager_enabled(self._host), cards.absent(self._host, None)
+        return cards.absent(self._host, None), is_in_the_way_still(self._host, store.load(self._host, StoredLayout))
 
     def instances_changed(self, settings: Settings) -> bool:
         """True once for each way in which the kernel's list differs from the slices that migd last saw."""
@@ -46,18 +51,22 @@ class Signs:
             return False
         selected = store.load(host, Applied).targets or {}
         watched = [gpu for gpu in availability.stored_gpus(host) if gpu.uuid in selected and not gpu.ignored]
-        before = self._unexpected
-        self._unexpected = {gpu.uuid: odd for gpu in watched if not gpu.fault and (odd := self._differences(gpu))}
+        before, last_change = self._unexpected, store.load(host, Counters).last_apply
+        self._unexpected = {
+            gpu.uuid: (odd, last_change) for gpu in watched if not gpu.fault and (odd := self._difference(gpu))
+        }
         return not self._unexpected.items() <= before.items()
 
-    def _differences(self, gpu: SeenGpu) -> Instances:
-        known = {(each.gpu_instance, compute) for each in gpu.slices for compute in (None, each.compute_instance)}
+    def _difference(self, gpu: SeenGpu) -> tuple[Instances, Instances] | None:
+        """The instances that have gone, and those that have come."""
+        known = frozenset((it.gpu_instance, compute) for it in gpu.slices for compute in (None, it.compute_instance))
         jobs = self._jobs_on(gpu)
-        listed = frozenset(self._listed(gpu))
+        listed: Instances = frozenset(self._listed(gpu))
+        gone, come = known - listed, listed - known
         # A job is on record from before its slice is made until that is gone.
-        if gpu.pool and len({instance for instance, _ in listed - known}) <= max(jobs, self._jobs_on(gpu)):
-            return frozenset(known - listed)
-        return listed ^ known
+        if gpu.pool and len({instance for instance, _ in come}) <= max(jobs, self._jobs_on(gpu)):
+            come = frozenset()
+        return (gone, come) if gone or come else None
 
     def _jobs_on(self, gpu: SeenGpu) -> int:
         return sum(job.gpu == gpu.uuid for job in pool.jobs(self._host)) if gpu.pool else 0

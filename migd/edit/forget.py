@@ -36,9 +36,10 @@ def forget(machine: Machine, named: str, user: str) -> tuple[Gpu, list[Renumberi
         machine.use(selection.settings)
         gpus = machine.observe() if any(card.driver in ("", "nvidia") for card in sysfs.gpus(host)) else ()
         unlisted.require_reach(gpus)
-        card = _find(device, gpus, cards.departed(host, gpus))
+        card = _find(device, gpus, gone := cards.departed(host, gpus))
         after = cards.recognise(host, gpus, selection.settings.ignore_gpus, without=card.address)
-        _require_same_meaning(selection, gpus, after)
+        later = [gpu for gpu in gone if gpu.index > card.index]  # they would come back to another index
+        _require_same_meaning(selection, gpus, after, later)
 
         known, last = store.load(host, Cards), load_last_good(host)
         uuids = {address: uuid for address, uuid in known.uuids.items() if address != card.address}
@@ -54,7 +55,8 @@ def forget(machine: Machine, named: str, user: str) -> tuple[Gpu, list[Renumberi
         standing.record_layout_state(host, selection, facts_from_a_reading(host, selection, after))
     standing.renew_metrics(machine, inputs)
     moved = [(old, new) for old, new in zip(gpus, after, strict=True) if old.layout_index != new.layout_index]
-    return card, [Renumbering(old.address, old.layout_index, new.layout_index) for old, new in moved]
+    renumbered = [Renumbering(old.address, old.layout_index, new.layout_index) for old, new in moved]
+    return card, sorted([*renumbered, *(Renumbering(gpu.address, gpu.index, gpu.index - 1) for gpu in later)])
 
 
 def _parse(named: str) -> str:
@@ -78,8 +80,17 @@ def _find(device: str, here: Sequence[Gpu], gone: Sequence[Gpu]) -> Gpu:
     raise BadInput(f"this node remembers no card {spell_device(device)}; the cards that have left are: {absent}")
 
 
-def _require_same_meaning(selection: Selection, before: Sequence[Gpu], after: Sequence[Gpu]) -> None:
-    problems = []
+def _require_same_meaning(
+    selection: Selection, before: Sequence[Gpu], after: Sequence[Gpu], gone: Sequence[Gpu]
+) -> None:
+    entries = selection.layout.entries or () if selection.layout else ()
+    lists = [selection.settings.ignore_gpus, *(entry.devices for entry in entries if entry.devices)]
+    problems = [
+        f"without that card, the absent one at {gpu.address} would come back to another layout; "
+        "first forget that one, or name it by address"
+        for gpu in gone
+        if any(is_listed(gpu, listed) != is_listed(replace(gpu, index=gpu.index - 1), listed) for listed in lists)
+    ]
     if changed := [old for old, new in zip(before, after, strict=True) if old.ignored != new.ignored]:
         problems.append(_would_change("MIGD_IGNORE_GPUS", changed))
     if selection.layout:

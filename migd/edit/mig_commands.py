@@ -75,7 +75,8 @@ class CommandSearch:
             if _COMMAND_FLAG.fullmatch(word):
                 yield from self.in_text("".join(words[position + 1 : position + 2]), file, depth)
                 return
-            if not word.startswith(("-", "+")) and word != "pipefail":
+            is_an_option = position > 0 and re.fullmatch("[-+][a-zA-Z]*[oO]", words[position - 1]) and word.isalpha()
+            if not word.startswith(("-", "+")) and not is_an_option:
                 script = self._script(word, file, is_program=True, also_here=True)
                 yield from self._in_script(script, program, depth) if script else ()
                 return

@@ -3,8 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from migd.core import saved
 from migd.core.entries import Device, is_device, parse_devices, spell_device
 from migd.core.errors import BadInput, Impossible, quote, refuse
 from migd.core.labels import DISPLAY_MODE, Layout
@@ -158,8 +160,13 @@ def _as_they_are(inputs: Inputs, gpus: Sequence[Gpu]) -> dict[int, GpuEntry]:
     names, half_done = stored_history.names_now(inputs.host), Journal(inputs.host).gpus
     found = {}
     for gpu in gpus:
-        if gpu.mode is None or gpu.ignored or gpu.fault or gpu.uuid in half_done:
+        if gpu.mode is None or gpu.ignored or gpu.fault:
             continue
+        if gpu.uuid in half_done:  # it is about to go back
+            old = saved.target(half_done[gpu.uuid], gpu)
+            gpu = replace(
+                gpu, mode=old.enabled, pending=old.enabled, instances=old.layout or (), is_pool=bool(old.pool)
+            )
         if not gpu.mode or inputs.selection.mode_only:
             body = own_labels.entry_body({} if gpu.mode else None)
         else:

@@ -223,7 +223,8 @@ def resolve(inputs: Inputs, request: Request) -> Goal:
     if request.kind.is_daemons:
         return _for_the_daemon(host, settings, goal)
     try:
-        refuse([*(settings.lasting_problems if request.kind.saves_label else settings.problems), *inputs.unfinished])
+        accepts_emptied_files = request.kind.saves_label and not request.propose  # `set` and `undo` do not
+        refuse([*(settings.lasting_problems if accepts_emptied_files else settings.problems), *inputs.unfinished])
         wanted = _for_a_switch(goal) if request.kind.saves_label else _by_hand(goal)
         return replace(wanted, rolling=_rolls(host, settings, wanted))
     except MigdError as error:

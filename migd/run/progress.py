@@ -10,8 +10,12 @@ from migd.run.consumers import Consumers
 from migd.run.goal import Goal
 from migd.run.outcome import Ending, GpuResult, Outcome
 from migd.run.survey import Survey, Surveyor
+from migd.state import store
+from migd.state.faults import FailedSteps
 from migd.state.journal import Journal
 from migd.state.node import is_same_driver
+from migd.system import systemd
+from migd.system.host import Host
 
 
 class GoalProgress:
@@ -41,7 +45,7 @@ class Run:
         self.goal = goal
         self.consumers = Consumers(machine, goal, self.journal)
         self.own = self.part_for(goal)
-        self.has_work = goal.kind.has_layout or not self.journal.empty
+        self.has_work = goal.kind.has_layout or not self.journal.empty or _tries_failed_steps(machine.host, goal)
         self.begun = False  # the opening hooks have let it go on
         self.recovery: GoalProgress | None = None
         self.gpus: tuple[Gpu, ...] | None = None  # as last read
@@ -94,3 +98,10 @@ class Run:
             renamings=(*(earlier.renamings if self.goal.saved else ()), *self.consumers.names.renamings),
             seconds=earlier.seconds + time.monotonic() - self._began,
         ).adding([*self.own.errors, *problems, *self.refusals, *self.errors])
+
+
+def _tries_failed_steps(host: Host, goal: Goal) -> bool:
+    """The daemon does, with no layout to apply too, unless it has to keep its hands off."""
+    if not goal.request.kind.is_daemons or goal.selection.problem or goal.selection.idle_problem:
+        return False
+    return store.load(host, FailedSteps) != FailedSteps() and not systemd.mig_manager_enabled(host)

@@ -54,11 +54,15 @@ def record_run(machine: Machine, outcome: Outcome) -> None:
 
     if _speaks_for_the_selection(outcome):
         record_outcome(machine, outcome)
-    elif outcome.reached or outcome.touched:
-        # This run was about something else. It bears on the selection only through what it did to the GPUs.
+    elif outcome.gpus is not None:
+        # This run was about something else. It bears on the selection only through what it did or saw.
         known = facts_from_a_reading(host, selection, outcome.gpus)
-        stands = outcome.reached and goal.kind.outranks_selection
-        record_layout_state(host, selection, replace(known, recorded=None) if stands else known)
+        if outcome.reached and goal.kind.outranks_selection:
+            known = replace(known, recorded=None)
+        # Each new record wakes the daemon, which must not bring a failed change forward for a mere refusal.
+        is_news = not known.recorded or layout_state(known).state is not known.recorded.state
+        if outcome.reached or outcome.touched or is_news:
+            record_layout_state(host, selection, known)
 
 
 def _end_what_an_edit_has_ended(host: Host, selection: Selection) -> None:
@@ -80,7 +84,8 @@ def _record_failed_steps(host: Host, outcome: Outcome) -> None:
         return  # those are not the node's hooks, and the daemon could never try them again
     opening, closing = stored.opening, stored.closing
     # A hook that turns down some other layout has done its job.
-    if _speaks_for_the_selection(outcome) or outcome.closing_errors is not None:
+    has_refused = outcome.opening_errors and _speaks_for_the_selection(outcome)
+    if has_refused or request.reload or outcome.closing_errors is not None:
         opening = failures_of(outcome.opening_errors, opening)
     failed = failures_of(failed_steps(outcome), closing)
     if request.reload or (outcome.closing_errors is not None and outcome.gpus is not None):
@@ -193,8 +198,10 @@ def record_crash(host: Host, settings: Settings, reason: str, last: Verdict | No
     store.save(host, crash)
     _count(host, failed=True)
     (condition,) = crashed_pass(crash)
+    # What the pass has left of the GPUs is unknown, so only a fault that was known still stands.
+    layout = replace(last.layout, in_place=False) if last and last.layout.reason else LayoutState(State.PENDING)
     others = [each for each in last.faults if each.kind is not condition.kind] if last else []
-    verdict = judge(LayoutState(State.PENDING), [condition, *others])
+    verdict = judge(layout, [condition, *others])
     write_metrics(host, settings, lambda: verdict)
     return verdict
 

@@ -130,7 +130,8 @@ def work_out_goal(machine: Machine, request: Request, tried: Outcome | None) -> 
     goal = resolve(inputs, request)
     if tried:
         # Only what was tried may be saved, and it has to go back whatever has become of the files.
-        edited = None if goal.layout == tried.goal.layout else MigdError(f"{goal.label} was edited during its trial")
+        then, now = (each.layout and each.layout.fingerprint for each in (tried.goal, goal))
+        edited = None if now == then else MigdError(f"{goal.label} was edited during its trial")
         goal = replace(tried.goal, inputs=inputs, problem=goal.problem or edited)
     machine.use(goal.settings)
     return goal
@@ -198,7 +199,8 @@ def _require_a_way_back(run: Run, part: GoalProgress) -> None:
     if goal.is_whole and (lost := faults(found.faulty)):  # it could not be saved, so all would have to go back
         raise Impossible("\n".join([*lost, "list that card in MIGD_IGNORE_GPUS to go on without it"]))
     if goal.request.trial is not None:
-        run.tries_out = bool(found.changes or run.consumers.names.preview(found)[0])
+        is_untried = goal.is_whole and run.journal.unsaved  # the GPUs may have it from a trial that is not back yet
+        run.tries_out = bool(found.changes or is_untried or run.consumers.names.preview(found)[0])
     if run.tries_out and goal.is_selection:
         raise BadInput(f"{goal.label} is selected already, so a trial could not go back; give it a new name")
 
@@ -365,10 +367,9 @@ def assign_names(run: Run) -> None:
     names, unsaved = run.consumers.names, None if run.on_trial else run.journal.unsaved
     errors = errors_of(partial(names.put_back, run.gpus, unsaved.names)) if unsaved else ()
     if unsaved:
-        run.consumers.units.owe_again(unsaved.units)
-        run.journal.amend_unsaved(units=[])
-    if unsaved and not errors and not run.journal.gpus:
-        run.journal.unsaved = None  # all is back
+        errors += errors_of(partial(run.consumers.units.owe_again, unsaved.units))
+    if unsaved and not errors:
+        run.journal.unsaved = replace(unsaved, units=[]) if run.journal.gpus else None
     run.errors += errors + errors_of(partial(names.assign, run.outcome().summary, run.own.targets or {}))
     history.note_renaming(run.host, run.outcome())
 
@@ -411,9 +412,12 @@ def publish(run: Run) -> None:
 
 def begin_trial(run: Run) -> None:
     """Before the units are started, so that a kill from here on has them started again on the old layout."""
-    if run.on_trial and run.journal.unsaved:
-        units = list(dict.fromkeys([*run.journal.unsaved.units, *run.consumers.units.up_before()]))
-        run.journal.amend_unsaved(units=units, until=time.time() + (run.goal.request.trial or 0.0))
+    if run.on_trial and (unsaved := run.journal.unsaved):
+        run.journal.amend_unsaved(until=time.time() + (run.goal.request.trial or 0.0))
+        try:
+            run.journal.amend_unsaved(units=list(dict.fromkeys([*unsaved.units, *run.consumers.units.up_before()])))
+        except MigdError as error:
+            run.errors.append(error)
 
 
 def give_back(run: Run) -> None:

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from migd.core.entries import Labels
-from migd.core.errors import BadInput, MigdError, Trouble, refuse
+from migd.core.errors import BadInput, MigdError, Trouble, errors_of, refuse
 from migd.core.frozen import frozen
 from migd.core.labels import Layout, find
 from migd.core.settings import (
@@ -50,8 +50,9 @@ class Selection:
 
     settings: Settings  # the daemon's
     layout: Layout | None = None
-    problem: BadInput | None = None  # why it cannot be used; a mistake in the hooks leaves the layout known
+    problem: BadInput | None = None  # why it cannot be used, which need not hide the layout
     notes: tuple[str, ...] = ()
+    idle_problem: str = ""  # a mistake in the layouts or the hooks while nothing is selected
 
     @property
     def label(self) -> str:
@@ -242,7 +243,7 @@ class Inputs:
                 self.require_daemon_sees(expand(config_paths(host, settings)))
                 found = find(label, self.labels(settings), settings.origins["selected_config"])
                 self.require_definition(found)
-                layout = None if problems else found
+                layout = None if self.unfinished else found
                 self.require_daemon_sees([hooks_path(host, settings)])
                 self.hooks(settings)
         except BadInput as error:
@@ -259,7 +260,10 @@ class Inputs:
             refuse(problems)
         except BadInput as error:
             return Selection(settings, layout, error.caused_by(trouble))
-        return Selection(settings, layout, notes=self._notes_on(layout) if layout else ())
+        if layout:
+            return Selection(settings, layout, notes=self._notes_on(layout))
+        errors = errors_of(lambda: self.labels(settings)) + errors_of(lambda: self.hooks(settings))
+        return Selection(settings, idle_problem="\n".join(str(it) for it in errors if it.trouble is not Trouble.DENIED))
 
     def _emptied_with_none_stored(self) -> list[str]:
         """An earlier release stored no settings, but its last good layout shows that some file made a selection."""

@@ -10,6 +10,7 @@ from migd.core.saved import Saved
 from migd.core.slices import SlicePosition, positions_of, without_size
 from migd.state import names as stored_names
 from migd.state import store
+from migd.state.journal import JournalRecord
 from migd.state.store import RUNTIME, STATE, RunRecord
 from migd.system import files, log
 from migd.system.host import Host
@@ -147,7 +148,9 @@ class UndoDraft(UndoPoint):
 
 
 def names_now(host: Host) -> dict[str, str]:
-    """Where each named slice is, or was before a boot wiped it."""
+    """Where each named slice is, or was before a boot wiped it, or before a switch that is to go back."""
+    if unsaved := store.load(host, JournalRecord).unsaved:
+        return {row.name: _where(row.position) for row in unsaved.names}
     named = stored_names.named_slices(host, stored_names.CurrentNames) or stored_names.named_slices(
         host, stored_names.LastGoodNames
     )

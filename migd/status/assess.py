@@ -1,8 +1,10 @@
 """The facts about the layout: what is selected, how the GPUs differ from that, and what the last run recorded."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from migd.core import saved
 from migd.core.entries import is_listed, spell_device
 from migd.core.errors import Impossible
 from migd.core.model import Gpu, faults
@@ -16,6 +18,7 @@ from migd.state import names as stored_names
 from migd.state import store
 from migd.state.journal import JournalRecord, describe_trial, trial_in_progress
 from migd.state.node import (
+    Applied,
     Cards,
     StoredLayout,
     is_same_driver,
@@ -24,7 +27,7 @@ from migd.state.node import (
     present_driver_load,
     running_daemon,
 )
-from migd.system import sysfs
+from migd.system import sysfs, systemd
 from migd.system.host import Host
 
 
@@ -35,8 +38,10 @@ def facts_of_the_node(host: Host, selection: Selection, gpus: Sequence[Gpu] | No
     journal, trial = store.load(host, JournalRecord), trial_in_progress(host)
     return LayoutFacts(
         trial=describe_trial(trial) if trial else "",
-        unfinished=bool(journal.unsaved and journal.devices),
+        unfinished=bool(journal.unsaved and journal.devices and journal.unsaved.driver == present_driver_load(host)),
         selected=bool(selection.label),
+        has_mistake=bool(selection.problem),
+        is_doubtful=bool(selection.settings.problems),
         is_unknown=bool(selection.problem) and not selection.layout,
         manual=manual_layout(host, selection.fingerprint),
         has_gpus=has_gpus,
@@ -72,8 +77,15 @@ def absent_cards(host: Host, settings: Settings, gpus: Sequence[Gpu] | None) -> 
 def facts_from_a_reading(host: Host, selection: Selection, gpus: Sequence[Gpu] | None) -> LayoutFacts:
     """For a reading, or for none. Why the GPUs differ is known only from the record."""
     facts, stored = facts_of_the_node(host, selection, gpus), store.load(host, StoredLayout)
-    if (stored.label, stored.fingerprint) == (selection.label, selection.fingerprint):
+    is_about_this = (stored.label, stored.fingerprint) == (selection.label, selection.fingerprint)
+    if facts.is_unknown and stored.state == State.DRIFTED.value:
+        is_about_this = facts.same_driver
+    # Beside these the daemon no longer asks who is in the way.
+    is_stale = not is_in_the_way_still(host, stored) and (facts.has_mistake or systemd.mig_manager_enabled(host))
+    if is_about_this and not is_stale:
         facts = replace(facts, recorded=recorded_layout(host, stored))
+    if facts.is_unknown and gpus is not None:
+        return replace(facts, differing=_unlike_the_last_good(host, gpus) if facts.same_driver else None)
     try:
         plan = plan_of(host, selection, gpus)
     except Impossible as error:
@@ -84,6 +96,21 @@ def facts_from_a_reading(host: Host, selection: Selection, gpus: Sequence[Gpu] |
     going_back = store.load(host, JournalRecord).devices if facts.unfinished else {}
     differing = tuple(sorted({gpu.index for gpu in unlike if gpu.uuid not in going_back}))
     return replace(facts, differing=differing, faulty=tuple(faults(plan.gpus[index] for index in plan.indexes)))
+
+
+def is_in_the_way_still(host: Host, stored: StoredLayout) -> bool:
+    """False only if processes held the change up, and all of them have ended."""
+    return not stored.holders or any(not it.pid or host.path(f"/proc/{it.pid}").exists() for it in stored.holders)
+
+
+def _unlike_the_last_good(host: Host, gpus: Sequence[Gpu]) -> tuple[int, ...] | None:
+    last = load_last_good(host)
+    if last.mode_only or not store.load(host, Applied).targets:
+        return None  # the GPUs are not meant to be as it says
+    with suppress(Impossible):
+        plan = plan_node(gpus, saved.select(last.devices, gpus, last.label, all_present=False))
+        return tuple(change.gpu.index for change in plan.changes)
+    return None
 
 
 def _misnamed(host: Host, plan: Plan) -> list[Gpu]:

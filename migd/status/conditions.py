@@ -1,6 +1,6 @@
 """The node's faults. Each kind has a function that works it out from its own record, whenever somebody asks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from migd.core.errors import MigdError, RebootNeeded
 from migd.core.model import OUT_OF_REACH, Gpu, name_gpus
@@ -45,7 +45,7 @@ def faults(
         *rival_manager(facts.selected and systemd.mig_manager_enabled(host)),
         *crashed_pass(store.load(host, Crash) if facts.daemon_runs else Crash()),
         *unreadable_driver(unread if facts.has_gpus else Unread()),
-        *lost_gpus(selection, seen),
+        *lost_gpus(selection, seen, _ignored_now(host, selection, seen)),
         *absent_gpus(selection, absent_cards(host, selection.settings, gpus)),
         *not_put_back(journal, seen, facts.daemon_runs),
         *units_down(units),
@@ -54,6 +54,14 @@ def faults(
         *failed_steps([*steps.closing, *unready.failures]),
         *scheduler_not_ready(unready),
     ]
+
+
+def _ignored_now(host: Host, selection: Selection, seen: Sequence[SeenGpu]) -> list[str]:
+    """The addresses. The setting may be newer than the reading."""
+    if not any(gpu.fault for gpu in seen):
+        return []
+    gpus = tuple(Gpu(gpu.index, gpu.address, uuid=gpu.uuid) for gpu in seen)
+    return [gpu.address for gpu in cards.recognise(host, gpus, selection.settings.ignore_gpus) if gpu.ignored]
 
 
 def unread_gpus(host: Host) -> Unread:
@@ -72,12 +80,14 @@ def mistakes(selection: Selection) -> Iterator[Condition]:
     if problem := selection.problem:
         remedy = "correct that; no GPU changes meanwhile"
         yield Condition(ConditionKind.MISTAKE, str(problem), remedy, None, problem.trouble, State.FAILED)
+    elif selection.idle_problem:
+        yield Condition(ConditionKind.MISTAKE, selection.idle_problem, "correct that")
 
 
 def rival_manager(is_enabled: bool) -> Iterator[Condition]:
     if is_enabled:
         text = f"{systemd.MIG_MANAGER} is enabled, so the daemon changes nothing"
-        remedy = "run `migd import`, disable and mask that service, then `systemctl reload migd`"
+        remedy = "run `migd import`, then disable and mask that service"
         yield Condition(ConditionKind.RIVAL, text, remedy, imposes=State.FAILED)
 
 
@@ -93,9 +103,9 @@ def unreadable_driver(unread: Unread) -> Iterator[Condition]:
         yield Condition(ConditionKind.UNREADABLE, unread.reason, remedy, unread.since or None, unread.trouble, state)
 
 
-def lost_gpus(selection: Selection, seen: Sequence[SeenGpu]) -> Iterator[Condition]:
+def lost_gpus(selection: Selection, seen: Sequence[SeenGpu], ignored: Collection[str]) -> Iterator[Condition]:
     for gpu in seen:
-        if gpu.fault and gpu.fault != OUT_OF_REACH and not gpu.ignored:
+        if gpu.fault and gpu.fault != OUT_OF_REACH and gpu.address not in ignored:
             remedy = f"see `dmesg`, and reboot; to go on without it, {ignoring(selection.settings, [gpu.address])}"
             yield Condition(ConditionKind.LOST, f"GPU {gpu.index} ({gpu.address}): {gpu.fault}", remedy)
 

@@ -91,7 +91,8 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
         stored = store.load(host, StoredLayout)
         label, source = stored.label, stored.source
         selection = replace(selection, problem=None)
-        facts = replace(facts, selected=bool(label), is_unknown=False, recorded=recorded_layout(host, stored))
+        facts = replace(facts, has_mistake=False, is_doubtful=False, is_unknown=False)
+        facts = replace(facts, selected=bool(label), recorded=recorded_layout(host, stored))
 
     # After a failure of the driver, what it once said is no guide.
     shown = [] if failure else _with_users(host, gpus, inputs.command_settings)

@@ -7,6 +7,8 @@ import time
 import pytest
 
 from migd.consumers import unitwatch
+from migd.state import store
+from migd.state.units import AwaitedUnits
 from tests.support.harness import BALANCED_AT
 from tests.support.waiting import eventually
 
@@ -92,6 +94,18 @@ def test_the_administrator_lets_it_go(bench, how):
     else:
         bench.host.systemd.call("", "", "", "ResetFailedUnit", "s", MODEL)
     eventually(lambda: not is_down(bench), 5)
+
+
+def test_if_run_has_no_room_for_the_record_the_daemon_takes_the_unit_over(bench, monkeypatch):
+    with monkeypatch.context() as patch:
+        real = store.save
+        bench.host.path("/run/migd/units.json").unlink()
+        patch.setattr(store, "save", lambda host, record: not isinstance(record, AwaitedUnits) and real(host, record))
+        bench.ok("switch", "all-2g")
+    daemon = bench.daemon().ready()
+    daemon.says("in place")
+    bench.alter_unit(MODEL, "failed")
+    daemon.says(f"failed: {MODEL}")
 
 
 def test_the_records_of_an_earlier_release_are_taken_over(node):

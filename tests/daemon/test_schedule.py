@@ -92,6 +92,33 @@ def test_one_difference_calls_for_one_look(bench):
     assert not watch.instances_changed(Settings(mode_only=True))
     assert watch.instances_changed(Settings())
     assert not watch.instances_changed(Settings())
+    bench.ok("apply")
+    bench.seed({0: "7g.40gb"}, 1)
+    assert watch.instances_changed(Settings())
+
+
+def test_the_daemon_looks_until_the_driver_answers_again(bench, monkeypatch):
+    monkeypatch.setattr(loop, "LOOK_AGAIN", 0.05)
+    monkeypatch.setattr(signs, "POLL", 0.05)
+    daemon = bench.daemon().ready()
+    bench.fault("UNKNOWN", on="init", times=10**6)
+    bench.seed({}, 1)
+    daemon.says("cannot read the GPUs")
+    bench.set(faults=[])
+    daemon.says("drifted")
+
+
+def test_an_edit_while_the_boot_waits_for_a_job_is_an_edit(bench):
+    bench.sim.reboot()
+    bench.seed({0: "7g.40gb"})
+    job, _ = bench.job(0, 0), bench.job(1, 0)
+    daemon = bench.daemon().ready()
+    bench.labels(first=[entry([0], SEVEN)])
+    bench.select("first")
+    daemon.says("first: waiting")
+    bench.end(job)
+    daemon.says("in place")
+    assert bench.ok("history", "--json").json["changes"][-1]["cause"] == "edit"
 
 
 @pytest.mark.parametrize("setting", ["MIGD_SELECTED_CONFIG=first", "MIGD_IGNORE_GPUS=1"])
@@ -125,10 +152,21 @@ def test_the_gate_is_shut_while_the_driver_is_away_and_no_service_stops_or_start
     assert bench.unit_log() == [f"stop {GATE}", f"start {GATE}"]
 
 
+def test_the_gate_does_not_wait_for_a_pass_that_is_busy(bench):
+    bench.unit(GATE)
+    daemon, hook = bench.daemon().ready(), bench.gate()
+    bench.hooks(apply_start=hook.script)
+    os.kill(daemon.pid, signal.SIGHUP)
+    hook.reached()
+    bench.sim.load_driver(False)
+    eventually(lambda: not bench.active(GATE))
+    hook.open()
+
+
 def test_the_gate_stays_open_if_a_service_would_stop_with_it(bench):
     bench.unit(GATE)
     bench.unit("work.service", BindsTo=GATE)
     daemon = bench.daemon().ready()
     bench.sim.load_driver(False)
-    daemon.says("unloaded")
+    eventually(lambda: "work.service would stop with it" in daemon.text())
     assert bench.unit_log() == []

@@ -21,7 +21,7 @@ CHANGING_COMMANDS = [
     "/bin/true ; /usr/bin/nvidia-smi mig -dgi",
     "/usr/bin/nvidia-mig-parted -d apply -f /srv/layouts.yaml -c halves",
     "/usr/bin/env A=b timeout 60 nvidia-mig-parted restore -f /srv/saved",
-    '/bin/bash -o pipefail -lc "sleep 5 && for i in 0 1; do nvidia-smi -i $$i -mig 1; done"',
+    '/bin/bash -eo pipefail -o nounset -lc "sleep 5 && for i in 0 1; do nvidia-smi -i $$i -mig 1; done"',
     f"/usr/bin/flock /run/lock/mig -c '{CARVE}'",
     "/bin/sh -c 'nvidia-mig-parted assert -c a || nvidia-mig-parted apply -c a'",
     "/usr/bin/nvidia-smi $ARGS\nEnvironment='ARGS=mig -cgi 9'",

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.harness import BALANCED, BALANCED_AT, SEVEN, config, entry
 from tests.support.sweeps import sampled
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -128,11 +129,11 @@ def test_with_no_selection_a_gpu_that_no_label_could_keep_is_left_out_and_alone(
     assert bench.host.path(OWN).read_text().count("- devices") == 1
 
 
-def test_with_no_selection_a_half_done_gpu_is_not_taken_as_it_is(node):
+def test_with_no_selection_a_half_done_gpu_is_taken_as_it_was(node):
     bench = node("2xa100-40gb")
     bench.seed(BALANCED_AT, 0)
     bench.kill_at(2, "apply", "-f", "-", stdin=config(other=[entry([0], {"7g.40gb": 1})]))
-    assert bench.ok("set", "1", "off", "--dry-run", "--json").json["untouched"] == [0]
+    assert bench.ok("set", "1", "off", "--dry-run", "--json").json["gpus"][0]["after"]["devices"] == BALANCED
 
 
 def test_with_no_selection_and_mode_only_it_takes_only_the_others_modes(node):
@@ -275,3 +276,15 @@ def test_a_file_of_that_name_which_is_not_migds_is_left_alone(bench):
 def test_it_refuses_while_the_selection_is_broken(bench):
     bench.select("all-balance")
     assert (bench.migd("set", "0", "off").code, bench.changes()) == (2, [])
+
+
+def test_a_first_one_that_waits_takes_the_other_gpus_as_they_are_by_then(node, quick):
+    bench = node("2xa100-40gb")
+    bench.seed({0: "7g.40gb"})
+    job = bench.job(0, 0)
+    run = bench.start("set", "0", "off", "--wait")
+    eventually(lambda: "waiting:" in run.text())
+    bench.seed({0: "3g.20gb"}, 1)
+    bench.end(job)
+    assert run.wait().code == 0
+    assert bench.placements(1) == {0: "3g.20gb"}

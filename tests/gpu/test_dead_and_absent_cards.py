@@ -290,6 +290,14 @@ def test_an_export_means_the_same_cards_when_it_is_applied(site):
     assert site.changes() == []
 
 
+def test_a_card_is_not_forgotten_if_another_absent_one_would_come_back_to_its_neighbours_layout(node):
+    bench = node("3xa100-40gb")
+    bench.labels(site=[entry([0, 1], BALANCED), entry([2], SEVEN)])
+    bench.ok("switch", "site")
+    last, first = (bench.unplug(gpu)["address"] for gpu in (2, 0))
+    assert [bench.migd("forget", address).code for address in (first, last, first)] == [2, 0, 0]
+
+
 def test_the_indexes_close_up_only_when_the_card_is_forgotten_under_a_label_without_any(site):
     address = site.unplug(0)["address"]
     refusal = site.migd("forget", address)

@@ -91,6 +91,44 @@ def test_a_unit_that_was_down_beforehand_does_not_count(bench):
     bench.ok("switch", "all-1g", "--trial", "0")
 
 
+@pytest.mark.parametrize("history", ["it has failed before", "it is in a crash loop"])
+def test_a_unit_counts_if_it_is_up_whatever_its_record(bench, history):
+    bench.unit(MODEL, fault="start")
+    bench.migd("switch", "all-2g")
+    bench.alter_unit(MODEL, "active", NRestarts=int(history == "it is in a crash loop"))
+    assert bench.migd("switch", "all-1g", "--trial", "0").code == (history == "it has failed before")
+
+
+def test_a_unit_that_is_restarted_counts_with_its_dependents_and_is_restarted_again(bench):
+    bench.unit("exporter.service")
+    bench.unit("part.service", PartOf="exporter.service", fault="start")
+    bench.select("all-balanced", "MIGD_RESTART_UNITS=exporter")
+    assert "part.service has failed" in bench.migd("switch", "all-1g", "--trial", "0").said
+    assert bench.unit_log().count("start exporter.service") == 2
+
+
+def test_a_layout_that_a_killed_trial_has_left_is_tried_again_and_not_saved_unseen(bench):
+    bench.hooks(verify="false")
+    on_trial(bench).stop(signal.SIGKILL)
+    assert bench.migd("switch", "all-1g", "--trial", "0").code == 1
+    assert is_back(bench)
+
+
+def test_a_first_set_takes_the_other_gpus_as_a_killed_trial_found_them(node):
+    bench = node("2xa100-40gb")
+    bench.seed(BALANCED_AT)
+    on_trial(bench).stop(signal.SIGKILL)
+    bench.ok("set", "0", "7g")
+    assert bench.ok("plan", "--json").json["untouched"] == []
+    assert bench.placements(1) == BALANCED_AT
+
+
+def test_a_comment_in_the_layouts_is_no_edit_of_the_label_on_trial(bench):
+    file = bench.labels(mine=[entry("all", SEVEN)])
+    bench.hooks(verify=f"sed -i '1i # A note' {file}")
+    bench.ok("switch", "mine", "--trial", "0")
+
+
 def test_names_and_bound_services_go_back_though_no_gpu_changed(node):
     bench = node()
     bench.labels(**LABELS)

@@ -161,13 +161,17 @@ def test_a_new_selection_stays_all_or_nothing_at_boot(hoppers):
     assert hoppers.layout() == [None, None]
 
 
-def test_the_condition_names_the_service_that_came_too_early_and_the_line_that_it_lacks(hoppers):
+@pytest.mark.parametrize("cut_off", sampled([False, True]), ids=["a boot", "one that cuts a switch off"])
+def test_the_condition_names_the_service_that_came_too_early_and_the_line_that_it_lacks(hoppers, cut_off):
+    if cut_off:
+        hoppers.kill_at(3, "switch", "all-1g")
+        hoppers.sim.reboot()
     hoppers.unit("migd.service")
     hoppers.unit("serve.service", hoppers.job(0))
     hoppers.unit("orderly.service", hoppers.job(1), After="migd.service")
     hoppers.daemon().ready()
     eventually(lambda: hoppers.status()["state"] == "waiting")
-    (condition,) = hoppers.status()["conditions"]
+    condition = hoppers.status()["conditions"][0]
     assert "serve.service started before the layout was there, since it lacks After=migd.service" in condition["text"]
     assert "systemctl edit serve.service" in condition["remedy"]
     assert "orderly" not in condition["remedy"]

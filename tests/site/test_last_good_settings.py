@@ -248,3 +248,13 @@ def test_a_user_who_may_not_read_the_hooks_sees_their_mistake(bench, monkeypatch
     roots = str(start_a_run(bench).selection.problem)
     become_a_user(bench, monkeypatch, "/etc/migd/hooks.yaml")
     assert str(Inputs(bench.host).selection.problem) == roots
+
+
+def test_an_undo_does_not_accept_an_emptied_conf(node):
+    bench = node()
+    bench.write("/etc/migd.conf", "MIGD_CDI=no")
+    for label in ("all-1g", "all-2g"):
+        bench.ok("switch", label)
+    bench.write("/etc/migd.conf", "")
+    assert bench.migd("undo").code == 2
+    assert bench.lines("/etc/migd.conf") == []

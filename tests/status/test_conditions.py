@@ -104,6 +104,72 @@ def test_two_faults_are_both_named_and_mending_one_removes_only_its_line(bench, 
     all_agree_on(bench, daemon, other)
 
 
+@pytest.mark.parametrize("file", ["/etc/migd.conf.d/slip.conf", "/etc/migd/config.yaml"])
+def test_a_mistake_in_any_file_hides_no_drift(bench, file):
+    daemon = bench.daemon().ready()
+    bench.write(file, "nonsense: [")
+    daemon.says(file)
+    bench.seed({}, 0)
+    daemon.says("no longer as selected")
+    assert [kind for kind, _ in bench.conditions()] == ["layout", "mistake"]
+
+
+def test_a_job_in_the_way_shows_beside_a_mistake_for_as_long_as_it_runs(bench):
+    job = bench.job(0, 4)
+    bench.select("all-1g")
+    daemon = bench.daemon().ready()
+    bench.select("all-1g", "nonsense")
+    daemon.says("nonsense")
+    assert [kind for kind, _ in bench.conditions()] == ["layout", "mistake"]
+    bench.end(job)
+    assert [kind for kind, _ in bench.conditions()] == ["mistake"]
+
+
+def test_a_mistake_clears_no_failed_hook(bench):
+    bench.hooks(apply_start="false")
+    daemon = bench.daemon().ready()
+    bench.select("all-balanced", "nonsense")
+    daemon.says("nonsense")
+    assert [kind for kind, _ in bench.conditions()] == ["mistake", "hook-failed"]
+
+
+def test_with_nothing_selected_a_mistake_and_a_failed_hook_show_until_they_are_mended(bench):
+    bench.write("/etc/migd.conf", "# nothing")
+    bench.write("/broken", "")
+    bench.migd("apply", "-c", "all-balanced")
+    bench.write("/etc/migd/hooks.yaml", "hooks: [")
+    daemon = bench.daemon().ready()
+    assert [kind for kind, _ in bench.conditions()] == ["mistake", "hook-failed"]
+    bench.hooks(apply_exit="true")
+    daemon.says("nothing selected")
+
+
+def test_a_lost_card_that_is_ignored_since_the_last_reading_is_no_fault(bench):
+    bench.write("/etc/migd.conf", "# nothing")
+    bench.set(1, lost=True)
+    bench.migd("apply", "-c", "all-balanced")
+    daemon = bench.daemon().ready()
+    daemon.says("GPU 1 (")
+    bench.write("/etc/migd.conf", "MIGD_IGNORE_GPUS=1")
+    daemon.says("nothing selected")
+
+
+def test_the_daemon_applies_the_selection_once_the_rival_has_gone(bench, monkeypatch):
+    monkeypatch.setattr(signs, "POLL", 0.05)
+    bench.write(RIVAL, "")
+    bench.select("all-7g")
+    daemon = bench.daemon().ready()
+    bench.host.path(RIVAL).unlink()
+    daemon.says("all-7g: in place")
+
+
+def test_a_refused_command_passes_on_the_drift_that_it_has_seen(bench):
+    bench.seed({0: "7g.40gb"}, 0)
+    bench.job(0, 0)
+    assert bench.migd("switch", "all-1g").code == 3
+    assert 'migd_condition{kind="layout"} 1' in bench.lines("/migd.prom")
+
+
 def test_a_well_node_has_no_condition_and_a_fault_has_a_remedy_and_a_time(bench):
     assert bench.status()["conditions"] == []
     fail_a_hook(bench)

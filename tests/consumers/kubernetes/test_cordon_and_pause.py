@@ -140,7 +140,7 @@ def test_an_operand_that_computes_is_not_paused(joined):
 
 @pytest.mark.parametrize("asker", ["MIGD_STOP_UNITS", "MIGD_RESTART_UNITS", "hook"])
 def test_no_unit_that_takes_kubelet_down_is_touched(joined, asker):
-    bench, cluster = joined(MANAGED, *([] if asker == "hook" else [f"{asker}=runtime"]))
+    bench, cluster = joined(MANAGED, *([] if asker == "hook" else [f"{asker}=run*"]))
     bench.hooks(inspect="echo stop-unit runtime" if asker == "hook" else "true")
     bench.unit("runtime.service", bench.holder())
     bench.unit("odd-distribution.service", cluster.kubelet, Requires="runtime.service")

@@ -4,6 +4,11 @@ import signal
 
 import pytest
 
+from migd.core.errors import OnTrial
+from migd.core.settings import Settings
+from migd.gpu.machine import Machine
+from migd.run.goal import GoalKind, Request
+from migd.run.steps import carry_out
 from tests.support.harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, entry
 from tests.support.names import CHAT, LABELS, bind_chat, places
 from tests.support.sweeps import sampled
@@ -70,6 +75,18 @@ def test_a_unit_that_does_not_stay_up_takes_the_node_back_at_once(bench, mishap)
     assert bench.active(MODEL)
     assert is_back(bench)
     assert history(bench) == [("all-1g", "failed")]
+
+
+def test_a_restart_by_hand_fails_it_too(bench):
+    run = on_trial(bench)
+    eventually(lambda: bench.alter_unit(MODEL, "active") or run.ended())
+    assert "has been restarted" in run.wait().said
+
+
+def test_a_run_that_gets_the_lock_during_it_does_not_begin(bench):
+    on_trial(bench)
+    with Machine(bench.host, Settings()) as machine, pytest.raises(OnTrial):
+        carry_out(machine, Request(GoalKind.SWITCH, label="all-2g"))
 
 
 def test_a_verify_hook_that_fails_takes_a_set_back_and_writes_no_file(bench):

@@ -60,6 +60,22 @@ def test_a_conf_that_cannot_be_saved_takes_the_gpus_and_the_names_back(node):
     assert published(bench) == names
 
 
+def test_a_label_that_only_renames_and_is_not_saved_gives_no_name(node):
+    bench = node()
+    bench.labels(old=[named(MIXED, chat="1g.5gb")], new=[named(MIXED, chat="3g.20gb")])
+    bench.ok("switch", "old")
+    names = published(bench)
+    bench.hooks(apply_start="mkdir -p etc/migd.conf.d; echo MIGD_SELECTED_CONFIG=old >etc/migd.conf.d/a.conf")
+    assert bench.migd("switch", "new").code == 1
+    assert published(bench) == names
+
+
+def test_no_gpu_is_taken_apart_to_go_back_while_the_driver_refuses_everything(bench):
+    bench.fault("NO_PERMISSION", on="create-gi", skip=1, times=10**6)
+    assert "not back yet" in bench.migd("switch", "all-7g").said
+    assert bench.layout()[0] == {"7g.40gb": 1}
+
+
 def test_a_switch_to_the_selected_layout_keeps_what_it_has_reached(bench):
     bench.seed(BY_HAND, 1)
     bench.fault("NOT_SUPPORTED", on="create-gi", gpu=1)
@@ -152,6 +168,13 @@ def test_a_boot_gives_the_free_gpu_its_layout_and_the_taken_one_later(hoppers, c
     assert hoppers.layout() == [None, {"7g.80gb": 1}]
     hoppers.end(job)
     eventually(lambda: hoppers.layout() == [{"7g.80gb": 1}] * 2)
+
+
+def test_a_boot_does_not_roll_under_slurm(hoppers, monkeypatch):
+    monkeypatch.setattr("migd.run.goal.under_slurm", lambda *_: True)
+    hoppers.job(0)
+    hoppers.daemon().ready()
+    assert hoppers.layout() == [None, None]
 
 
 def test_a_new_selection_stays_all_or_nothing_at_boot(hoppers):

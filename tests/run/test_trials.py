@@ -45,6 +45,8 @@ def history(bench):
 
 
 def test_one_that_passes_is_saved_as_one_change_that_can_be_undone(bench):
+    elsewhere = {0: "3g.20gb", 4: "2g.10gb", 6: "1g.5gb"}
+    bench.seed(elsewhere)
     bench.hooks(verify="echo $MIGD_RUN_LABEL $(cat etc/migd.conf) >verified")
     result = bench.ok("switch", "all-1g", "--trial", "0.1", "--json").json
     assert bench.lines("/verified")[0].startswith("all-1g MIGD_SELECTED_CONFIG=all-balanced")
@@ -53,7 +55,7 @@ def test_one_that_passes_is_saved_as_one_change_that_can_be_undone(bench):
     assert result["stopped_units"] == [MODEL]
     assert history(bench) == [("all-1g", "in-place")]
     bench.ok("undo")
-    assert is_back(bench)
+    assert bench.placements() == elsewhere
 
 
 MISHAPS = {

@@ -33,6 +33,7 @@ grep -o '^[a-z0-9-]*==[^ ]*' packaging/bundled.txt >"$private/licenses/versions"
 cp -r README.md CHANGELOG.md CONTRIBUTING.md docs examples "$docs"
 # Not among the docs, which a slim image leaves out: the deb makes /etc/migd.conf from it.
 cp packaging/migd.conf "$private"
+cp packaging/motd "$private"
 PYTHONPATH=$private "$python" packaging/manuals.py "$root/usr/share"
 
 find "$root" \( -name __pycache__ -o -name py.typed \) -prune -exec rm -r {} +

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from migd import __version__
 from migd.core import settings, times
 from migd.core.errors import BadInput, nearest, quote
+from migd.system import log
 
 WAIT_DEFAULT = 3600.0
 _NO_TIME = "\0"  # the value of a --wait that stands alone; no real argument can hold this
@@ -54,6 +55,7 @@ WAIT = Flag("--wait", "wait for busy GPUs, at most this long, such as 90, 30s or
 DRY_RUN = Flag("--dry-run", "draw what it would change, as `migd plan` does, and change nothing")
 TRIAL = Flag("--trial", "save the change only if the services stay up this long, such as 5m; else go back", "TIME")
 ROLLING = Flag("--rolling", "change the free GPUs now, even if others are busy")
+_JOB_ID = {"dest": "id", "metavar": "ID", "help": "as `migd jobs` shows it"}
 
 COMMANDS = {
     "status": Command(
@@ -149,13 +151,30 @@ COMMANDS = {
             WAIT._replace(
                 help="wait for a free slice, at most this long, such as 90, 30s or 5m (default 1h; in a pool, a day)"
             ),
-            Flag("--time", "end the job after this long, in a pool", "TIME"),
+            Flag("--time", "in a pool, end the job after this long, such as 8h, 1h30m or 2:00:00", "TIME"),
         ),
         {
             "dest": "slice",
             "metavar": "NAME|SIZE|PROFILE|UUID|gpu[*N] -- COMMAND",
             "help": "a slice's name, the least memory, such as 10gb, a profile, a slice's UUID, or N whole GPUs",
         },
+    ),
+    "jobs": Command(
+        "jobs:jobs",
+        "list the pool's jobs, and those who wait",
+        "migd jobs --since 30d",
+        (Flag("--since", "add the jobs that have ended within this time, and each user's hours", "TIME"), JSON),
+    ),
+    "cancel": Command(
+        "jobs:cancel", "end a job of the pool, or take a request out of the line", "migd cancel 12", (), _JOB_ID
+    ),
+    "extend": Command(
+        "jobs:extend",
+        "give a job of the pool more time",
+        "migd extend 12 1h30m",
+        (),
+        _JOB_ID,
+        {"dest": "time", "metavar": "TIME", "type": lambda text: _limit(text), "help": "how much more, such as 1h30m"},
     ),
     "assert": Command(
         "verify:assert_applied",
@@ -254,6 +273,7 @@ COMMANDS = {
 GROUPS = {
     "start here": ("status", "list", "switch", "run"),
     "change the layout": ("plan", "set", "undo", "history"),
+    "in a pool": ("jobs", "cancel", "extend"),
     "write a layout": ("suggest", "check", "export", "generate-config"),
     "set up a node, or find a fault": ("doctor", "forget", "selftest", "import"),
     "in scripts, as with nvidia-mig-parted": ("apply", "assert", "checkpoint", "restore"),
@@ -304,7 +324,7 @@ def _add(parser: argparse.ArgumentParser, flags: tuple[Flag, ...], default: obje
     for flag in flags:
         how: dict[str, Any] = {"metavar": flag.value} if flag.value else {"action": "store_true"}
         if flag.value == "TIME":
-            how["type"] = _time
+            how["type"] = _limit if flag.dest == "time" else _time
         if flag.dest == "wait":
             how |= {"nargs": "?", "const": _NO_TIME}
         parser.add_argument(*flag.names.split(), help=flag.help, default=default, **how)
@@ -427,6 +447,12 @@ def _time(text: str) -> float | str:
         return times.seconds(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}, not {quote(text)}") from None
+
+
+def _limit(text: str) -> float | str:
+    if doubt := times.doubt_about_limit(text):
+        log.warning(doubt)
+    return _time(text)
 
 
 def fill_from_environment(options: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -33,6 +34,8 @@ def main(argv: list[str], host: Host | None = None) -> int:
     except MigdError as error:
         return _fail(options, host, str(error), error.exit_code)
     except KeyboardInterrupt:
+        if options.command == "run":
+            _end_by_interrupt()
         return _fail(options, host, "interrupted", 1)
     except OSError as error:
         # Whatever standard output still holds must not fail again at exit.
@@ -40,10 +43,16 @@ def main(argv: list[str], host: Host | None = None) -> int:
         return 1 if isinstance(error, BrokenPipeError) else _fail(options, host, str(error), 1)
 
 
+def _end_by_interrupt() -> None:
+    """As the command would have. A shell ends its loop only for a child that has died of the signal."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def _dispatch(options: Namespace, host: Host) -> int | None:
     module, function = options.handler.split(":")
     handler: Callable[..., int | None] = getattr(import_module(f"migd.cli.{module}"), function)
-    if options.command in ("run", "pool"):
+    if options.command in ("run", "pool", "jobs", "cancel", "extend"):
         return handler(options, host)  # it needs no settings, labels or driver, and saves the time to import them
     from migd.cli.context import Context
 

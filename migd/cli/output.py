@@ -40,8 +40,8 @@ def say(text: str, head: str = "", colour: str = "") -> None:
         print((paint(start, colour) + line if head.strip() else start + paint(line, colour)).rstrip())
 
 
-def table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
-    """The first row is the heading. Only the last column wraps."""
+def table(rows: Sequence[Sequence[object]], indent: str = "", below: Sequence[Sequence[str]] = ()) -> None:
+    """The first row is the heading. Only the last column wraps. `below` has lines to go under each row."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, row in enumerate(cells):
@@ -53,6 +53,8 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
             say(row[-1], indent + "  ")
         else:
             say(row[-1], head)
+        for line in below[number] if below else ():
+            print(paint(indent + " " * (widths[0] + 2) + printable(line), "dim"))
 
 
 def gib(mib: int) -> str:

@@ -9,34 +9,40 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from migd.core import sizes
-from migd.core.errors import BadInput, quote
-from migd.slices import cdi
+from migd.core.errors import BadInput, Busy, quote
+from migd.core.model import name_gpus
+from migd.core.times import spell_seconds
+from migd.slices import availability, cdi
 from migd.slices.pick import LeaseRequest, Picker
 from migd.state import names as stored_names
 from migd.state import needs, pool, store
-from migd.state.node import Cards, is_same_driver
-from migd.system import files, log, sysfs
+from migd.state.node import Cards, is_same_driver, load_last_good
+from migd.system import files, log, process, procfs, sysfs
 from migd.system.host import Host
 
 if TYPE_CHECKING:
     from migd.core.settings import Settings
 
 POOL_WAIT = 86400.0
+POOL_POLL = 0.5
 NOT_EXECUTABLE, NOT_FOUND = 126, 127  # as in the shell
 
 
 def run(options: Namespace, host: Host) -> int:
     """Become the command, so that its streams, signals and exit status need no passing on. Returns only if it fails."""
+    if _is_in_a_job(host):
+        raise BadInput(pool.NESTED)
     picker = Picker(host, options.slice, partial(_is_coming, host), partial(_settings, host))
-    began = time.monotonic()
+    began, timeout = time.monotonic(), POOL_WAIT if options.wait_is_default else (options.wait or 0)
 
     def is_for_the_pool(wanted: LeaseRequest) -> bool:
-        return wanted.size is not None and pool.exists(host)
+        return (wanted.size is not None or wanted.is_whole) and pool.exists(host)
 
+    if options.time and options.wait:
+        _await_pool(host, options.slice, timeout)
     if options.time is not None and not (options.time and is_for_the_pool(picker.wanted())):
-        raise BadInput("--time must be more than 0, and is for a size or a profile on a node with a pool")
+        raise BadInput("--time must be more than 0, and is for a size, a profile or whole GPUs on a node with a pool")
     if not (taken := picker.take(options.wait or 0, is_for_the_pool)):
-        timeout = POOL_WAIT if options.wait_is_default else (options.wait or 0)
         left = max(timeout - (time.monotonic() - began), 0)
         return _become(options.program, _from_the_pool(host, options.slice, left, options.time or 0))
     slice_, size = taken[0].slice, sizes.parse_size(options.slice)
@@ -49,16 +55,59 @@ def run(options: Namespace, host: Host) -> int:
     return _become(options.program, variables)
 
 
+def _is_in_a_job(host: Host) -> bool:
+    if host.simulated and "MIGD_DEVICE" in os.environ:
+        from migd.pool.simulated import is_in_a_job
+
+        return is_in_a_job(host)
+    return pool.is_in_a_job(procfs.cgroup(host, "self"))
+
+
+def _await_pool(host: Host, word: str, timeout: float) -> None:
+    """As at boot, when the layout is yet to be applied. A lease would not do meanwhile, since it has no time limit."""
+    from migd.pool import wire
+
+    def is_settled() -> bool:
+        is_open = pool.exists(host) and availability.stored_gpus(host)
+        return bool(is_open) or not _is_pool_coming(host)
+
+    if wire.parse_wanted(sizes.plain(word)) is not None and not is_settled():
+        log.info("waiting: the pool is not open yet")
+        if not process.wait_until(is_settled, timeout, POOL_POLL):
+            raise Busy([], "the pool has not opened in time; `migd status` says how the node stands")
+
+
+def _is_pool_coming(host: Host) -> bool:
+    """From the selection, or from the last good layout, which a boot falls back on."""
+    from migd.core.labels import ALL_POOL
+    from migd.site.inputs import Inputs
+
+    if not is_same_driver(host) and any(gpu.pool for gpu in load_last_good(host).devices.values()):
+        return True
+    if not (layout := Inputs(host).selection.layout):
+        return False
+    return layout.label == ALL_POOL if layout.entries is None else any(entry.pool for entry in layout.entries)
+
+
 def _from_the_pool(host: Host, word: str, timeout: float, limit: float) -> dict[str, str]:
     from migd.pool import wire
 
     if not wire.parse_request(wire.encode_request(word, 0, 0)):
         word = sizes.plain(word)  # as with a pasted space, which root does not take
+    if not wire.parse_request(wire.encode_request(word, 0, 0)):
+        raise BadInput(f"the pool does not take {quote(word)}; give a size such as 10gb, a profile, or gpu")
     if host.simulated:
         from migd.pool.simulated import request_slice
     else:
         from migd.pool.client import request_slice
-    return request_slice(host, word, timeout, limit)
+    grant = request_slice(host, word, timeout, limit)
+    if grant["note"]:
+        log.warning(grant["note"])
+    if os.isatty(2) and "id" in grant:  # in the middle of an upgrade, the service may be one that does not say
+        what = "all" if grant["leases"] else grant["profile"]
+        end = f"a time limit of {spell_seconds(grant['limit'])}" if grant["limit"] else "no time limit"
+        log.info(f"job {grant['id']} has {what} of {name_gpus(grant['gpus'])}, with {end}")
+    return {"CUDA_VISIBLE_DEVICES": grant["uuid"], **({"MIGD_DEVICE": grant["device"]} if grant["device"] else {})}
 
 
 def _settings(host: Host) -> "Settings":

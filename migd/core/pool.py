@@ -1,12 +1,24 @@
 """Where a job's slice can go in a pool. Deciding that takes no driver, so anybody can ask at any time."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import field
 
 from migd.core.frozen import frozen
-from migd.core.model import Gpu, Profile, bits
+from migd.core.model import Gpu, Instance, Profile, bits
 from migd.core.placement import budget
 from migd.core.profiles import Name
+from migd.core.seen import SeenGpu
 from migd.core.sizes import named_gb
+
+CAPABILITIES = "/proc/driver/nvidia/capabilities"
+WHOLE = "gpu"  # in place of a profile, for a GPU whose MIG is off
+_ALL_SLICES = 32  # more than any GPU has, so that a whole one shares memory with every placement
+
+
+def instance_folder(gpu: Gpu, instance: Instance) -> str:
+    """The driver has it for as long as the GPU instance exists, and anybody can look."""
+    return f"{CAPABILITIES}/gpu{gpu.minor}/mig/gi{instance.id}"
 
 
 @frozen
@@ -27,7 +39,7 @@ class Place:
 
     @property
     def gb(self) -> int:
-        return named_gb(self.profile)
+        return math.ceil(self.memory_mib / 1024) if self.profile == WHOLE else named_gb(self.profile)
 
     @property
     def mask(self) -> int:
@@ -45,13 +57,23 @@ class PoolGpu:
     places: list[Place]
     fixed: list[Place]  # every instance that is no job's
     budget: list[int]
+    folders: list[str] = field(default_factory=list)  # of those instances, in the same order; an older record has none
+    strays: dict[str, Place] = field(default_factory=dict)  # by folder, the instances that no layout has asked for
 
     @classmethod
     def of(cls, gpu: Gpu) -> "PoolGpu":
         profiles = gpu.profiles if gpu.mode and gpu.pending and not (gpu.fault or gpu.ignored) else ()
         places = [Place.of(profile, start) for profile in profiles for start in profile.starts]
         fixed = [Place.of(instance.profile, instance.start) for instance in gpu.instances]
-        return cls(gpu.uuid, gpu.index, gpu.address, gpu.pci_id, places, fixed, list(budget(profiles)))
+        folders = [instance_folder(gpu, instance) for instance in gpu.instances]
+        return cls(gpu.uuid, gpu.index, gpu.address, gpu.pci_id, places, fixed, list(budget(profiles)), folders)
+
+    @classmethod
+    def whole(cls, gpu: SeenGpu) -> "PoolGpu":
+        """One whose MIG is off. With its single placement it is given out by the same rules as a slice."""
+        return cls(
+            gpu.uuid, gpu.index, gpu.address, 0, [Place(WHOLE, -1, 0, _ALL_SLICES, gpu.memory_mib, [1])], [], [1]
+        )
 
     def fits(self, place: Place, jobs: Iterable[Place] = ()) -> bool:
         others = [*self.fixed, *jobs]
@@ -59,6 +81,12 @@ class PoolGpu:
             return False
         totals = map(sum, zip(place.needs, *(other.needs for other in others), strict=True))
         return all(total <= most for total, most in zip(totals, self.budget, strict=True))
+
+    def fits_beside(self, place: Place, taken: Sequence[Place], held: Place | None) -> bool:
+        """Whether it leaves what is held whole: the memory, and also the compute slices."""
+        if not self.fits(place, taken):
+            return False
+        return not held or self.fits(place, [held, *(other for other in taken if not other.mask & held.mask)])
 
     def suiting(self, wanted: float | Name) -> list[Place]:
         """For a size: the smallest profiles that have that much memory, and never larger ones."""

@@ -10,14 +10,15 @@ import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
-from migd.core.errors import MigdError
+from migd.core.errors import DriverError, MigdError
 from migd.core.model import Gpu, Instance
+from migd.core.pool import CAPABILITIES, instance_folder
 from migd.gpu import caps
-from migd.state import pool, store
+from migd.state import pool
 from migd.system import files
 from migd.system.host import Host
 
-ACCESS = "/proc/driver/nvidia/capabilities"
+ACCESS = CAPABILITIES
 # Everybody may read the probe, so it must be no capability. The driver has 8192, of which 0 manages the NVLink fabric.
 PROBE_MINOR = 2**16 - 1
 
@@ -26,14 +27,14 @@ Grants = Mapping[str, str]  # the driver's access file for each device file
 
 def files_of(host: Host, gpu: Gpu, instance: Instance) -> dict[str, str]:
     """Those of the GPU instance and of its one compute instance."""
-    table, compute, folder = caps.minors(host), instance.computes[0].id, f"{ACCESS}/gpu{gpu.minor}/mig/gi{instance.id}"
+    table, compute, folder = caps.minors(host), instance.computes[0].id, instance_folder(gpu, instance)
     try:
         return {
             caps.node(table[gpu.minor, instance.id, None]): f"{folder}/access",
             caps.node(table[gpu.minor, instance.id, compute]): f"{folder}/ci{compute}/access",
         }
     except KeyError:
-        raise MigdError("the driver does not tell the slice's device files") from None
+        raise DriverError("the driver does not tell the slice's device files") from None
 
 
 def minor_of(device_file: str) -> int:
@@ -50,7 +51,7 @@ def give(host: Host, grants: Grants, uid: int) -> None:
             _make(host, name, minor_of(name), 0o400, uid)
             is_kept = re.search(r"DeviceFileModify: *0", files.kernel_text(host.path(access)))
             if not is_kept or not is_given(host, name, uid):
-                raise MigdError(f"{name} does not read back as the user's alone")
+                raise DriverError(f"{name} does not read back as the user's alone")
     except OSError as error:
         raise MigdError(f"cannot give the slice's device files to its user: {error}") from None
     caps.label(host)
@@ -92,7 +93,7 @@ def _own_files(host: Host, job: pool.Job) -> Grants:
 def forget_earlier_loads(host: Host) -> bool:
     """The slices went with the driver, and their device files did not. Says if any did. The caller holds the lock."""
     present = pool.jobs(host)
-    earlier = [job for job in store.load(host, pool.Jobs).jobs if job not in present]
+    earlier = [job for job in pool.stored_jobs(host) if job not in present]
     for job in earlier:
         remove(host, job)
         pool.save_job(host, job, is_over=True)
@@ -101,7 +102,7 @@ def forget_earlier_loads(host: Host) -> bool:
 
 def give_back_all(host: Host) -> None:
     """When migd leaves the node. The jobs run on, and their files become as the driver would have them."""
-    for job in store.load(host, pool.Jobs).jobs:
+    for job in pool.stored_jobs(host):
         for name, access in job.grants.items():
             _give_to_everybody(host, name, access)
     with suppress(OSError):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from migd.system.host import Host
 WORKER_NAME = "migd-nvml"
 DRM = "nvidia_drm"
 NAME_TIMEOUT = 2.0  # a directory server that is away must not hold up a change; the user's number will do
+NAME_LIFE = 600.0  # in a process that stays, since an account can be renamed
 
 QUERY_EXIT_TIMEOUT = 5.0  # for the `migd run` of a user to finish asking the driver
 GPU_MAJOR = 195
@@ -32,6 +34,7 @@ _LOCAL_FILE_SYSTEMS = ("devtmpfs", "tmpfs", "ramfs", "rootfs", "ext4", "xfs", "b
 Use = tuple[int, int, int | None, int | None]  # pid, GPU index, instance id, compute id
 
 _user_names: dict[str, str] = {}
+_kept_at: dict[str, float] = {}
 
 
 def jobs(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
@@ -121,6 +124,17 @@ def job_of(host: Host, index: int, pid: int, device: str) -> Holder:
 def user_name(host: Host, uid: int) -> str:
     _look_up_users(host, {str(uid)})
     return _user_names[str(uid)]
+
+
+def keep_user_name(uid: int, name: str) -> None:
+    """One that a child has looked up, so that the next child need not."""
+    if name != str(uid) and str(uid) not in _user_names:
+        _user_names[str(uid)], _kept_at[str(uid)] = name, time.monotonic()
+
+
+def forget_old_user_names() -> None:
+    for uid in [uid for uid, since in _kept_at.items() if time.monotonic() > since + NAME_LIFE]:
+        del _user_names[uid], _kept_at[uid]
 
 
 def _alias(host: Host, uid: str, group: str) -> str:

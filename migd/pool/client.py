@@ -3,71 +3,81 @@
 import errno
 import math
 import os
-import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from migd.core.errors import Busy, MigdError
-from migd.pool import wire
+from migd.core.errors import BadInput, Busy, MigdError
+from migd.pool import keeper, wire
+from migd.slices import leases
 from migd.state import pool
 from migd.state.node import run_in_progress
 from migd.system import log, process, procfs
 from migd.system.host import Host
 
 GRACE = 120.0  # beyond the user's own timeout, for the requests before it and for the driver
+ORDER_TIMEOUT = 30.0  # the service answers an order at once, but may have to be started first
 RETRY = 0.5
 MOST_SILENCES = 8
-CROWDED_RETRY = 2.0
-KEEPER_POLL = 1.0
-_CROWDED = "you have as many requests in the pool's line as one user may"
 _NO_ANSWER = "the pool does not answer; tell your administrator, for whom `migd doctor` says why"
 
 
-def request_slice(host: Host, word: str, timeout: float, limit: float) -> dict[str, str]:
-    """Have this process moved into a job with a new slice. Gives the variables for its command."""
+def request_slice(host: Host, word: str, timeout: float, limit: float) -> dict[str, Any]:
+    """Have this process moved into a job. Gives the grant."""
     if not host.path("/run/systemd/system").is_dir():
         raise MigdError("a pool needs systemd to confine its jobs, and none runs here")
-    keeper = _start_keeper(host)
-    try:
+    with keeper.start(host) as channel, ExitStack() as held:
         grant = _await_grant(host, word, timeout, limit)
-        os.write(keeper, grant["scope"].encode())
-    finally:
-        os.close(keeper)
+        locks = [held.enter_context(leases.attempt(host, uuid)) for uuid in grant.get("leases", ())]
+        taken = [lock for lock in locks if lock is not None]
+        if len(taken) < len(locks):
+            raise Busy([], f"somebody has leased {word} just now; try again")
+        for lock in taken:
+            leases.sign(lock)
+        keeper.hand_over(channel, grant["scope"], grant.get("is_main", False), taken)
     _prove_confinement(grant["files"])
-    if grant["note"]:
-        log.warning(grant["note"])
-    return {"CUDA_VISIBLE_DEVICES": grant["uuid"], **({"MIGD_DEVICE": grant["device"]} if grant["device"] else {})}
+    return grant
+
+
+def give_order(host: Host, order: wire.Order) -> str:
+    """Gives what the service says that it has done. It is sent once, since time must not be added twice."""
+    answer = _converse(host, wire.encode_order(order), time.monotonic() + ORDER_TIMEOUT)
+    if answer.get("kind") == wire.DONE:
+        return str(answer["text"])
+    if not answer and not pool.exists(host) and not pool.jobs(host):
+        raise BadInput(f"there is no job {order.id}, since this node has no pool")
+    raise _refusal(answer) if answer else MigdError(_NO_ANSWER)
 
 
 def _await_grant(host: Host, word: str, timeout: float, limit: float) -> dict[str, Any]:
-    deadline, own_group = time.monotonic() + timeout, procfs.cgroup(host, "self")
-    silences, has_told = 0, False
+    deadline, own_group, silences = time.monotonic() + timeout, procfs.cgroup(host, "self"), 0
     while True:
         left = max(deadline - time.monotonic(), 0)
         answer = _converse(host, wire.encode_request(word, math.ceil(left), math.ceil(limit)), deadline + GRACE)
-        kind = answer.get("kind")
-        if kind == wire.GRANTED:
+        if answer.get("kind") == wire.GRANTED:
             return answer
-        if kind == wire.REFUSED:
-            error = MigdError(answer["text"])
-            error.exit_code = answer["status"]
-            raise error
+        if answer.get("kind") == wire.REFUSED:
+            raise _refusal(answer)
         if not pool.exists(host):
             raise Busy([], "this node no longer has a pool")
-        if kind == wire.CROWDED:
-            # Unless they all wait for room, this user's other requests are about to be served.
-            if time.monotonic() > deadline + (0 if answer["all_wait"] else GRACE):
-                raise Busy([], _CROWDED)
-            if answer["all_wait"] and not has_told:
-                log.info(f"waiting: {_CROWDED}")
-                has_told = True
         # A run opens the socket only at its end, and a restart of the service drops every connection.
         silences = 0 if answer or run_in_progress(host) else silences + 1
-        if silences > MOST_SILENCES or procfs.cgroup(host, "self") != own_group:  # or it has been moved already
+        if (silences >= MOST_SILENCES and not left) or procfs.cgroup(host, "self") != own_group:  # moved already
             raise MigdError(_NO_ANSWER)
-        process.pause(CROWDED_RETRY if kind == wire.CROWDED else RETRY)
+        if silences == MOST_SILENCES:
+            log.info(f"waiting: {_NO_ANSWER}")
+        process.pause(RETRY)
+
+
+def _refusal(answer: dict[str, Any]) -> MigdError:
+    error = MigdError(answer["text"])
+    error.exit_code = answer["status"]
+    return error
+
+
+def _address(host: Host) -> str:
+    return str(host.path(pool.SOCKET))
 
 
 def _converse(host: Host, packet: bytes, deadline: float) -> dict[str, Any]:
@@ -75,7 +85,7 @@ def _converse(host: Host, packet: bytes, deadline: float) -> dict[str, Any]:
     last: dict[str, Any] = {}
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         try:
-            connection.connect(str(host.path(pool.SOCKET)))
+            connection.connect(_address(host))
         except OSError:
             return last
         with suppress(OSError):  # a refusal may have come first
@@ -109,29 +119,3 @@ def _prove_confinement(own_files: list[str]) -> None:
         if error.errno == errno.EPERM and all(os.access(file, os.R_OK) for file in own_files):
             return
     raise MigdError("the job's device filter cannot be shown to hold, so the command is not started")
-
-
-def _start_keeper(host: Host) -> int:
-    """A small process that stays in the caller's unit. Gives the pipe through which it hears of the job's scope.
-
-    It keeps the login alive, or logind would delete the job's files in /dev/shm, and it passes that unit's SIGTERM on.
-    """
-    reading, writing = os.pipe()
-    # A second SIGTERM could cut a job's last work short. systemd signals a service's main process wherever that is,
-    # and signals the rest of the unit again once that process has ended.
-    told = {os.getpid()} if os.environ.get("SYSTEMD_EXEC_PID") == str(os.getpid()) else set()
-
-    def keep() -> None:
-        group = os.read(reading, 4096).decode()
-        while group and procfs.members(host, group):
-            sent = signal.sigtimedwait([signal.SIGTERM], KEEPER_POLL)
-            # In `ps` it looks like a waiter, so a user who cancels those by name must not end a job by that.
-            if sent and (sent.si_pid == 1 or procfs.command(host, sent.si_pid) == "systemd"):
-                for pid in set(procfs.members(host, group)) - told:
-                    told.add(pid)
-                    with suppress(OSError):
-                        os.kill(pid, signal.SIGTERM)
-
-    process.detach(keep, [reading])
-    os.close(reading)
-    return writing

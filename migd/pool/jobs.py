@@ -2,37 +2,41 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
-from migd.core.errors import DriverError, MigdError, errors_of
-from migd.core.model import Compute, Fault, Gpu, Instance
+from migd.core.errors import Busy, DriverError, DriverHung, MigdError, Trouble, errors_of
+from migd.core.model import Compute, Fault, Gpu, Instance, name_gpus
 from migd.core.planner import Step
-from migd.core.pool import Place, PoolGpu
+from migd.core.pool import WHOLE, Place, PoolGpu
 from migd.core.settings import Settings
 from migd.gpu import grants, holders, inventory
 from migd.gpu.driver import Driver
-from migd.pool import scope
-from migd.pool.queue import WHOLE_GPU
+from migd.pool import origin, scope
+from migd.pool.origin import Origin
+from migd.pool.queue import WHOLE_GPU, Choice
 from migd.pool.scope import Caller
-from migd.slices import cdi
+from migd.pool.tasks import Outage
+from migd.slices import availability, cdi, leases
 from migd.state import pool, store
 from migd.state.node import present_driver_load
-from migd.state.pool import Job
+from migd.state.pool import Job, NotStored
 from migd.status.metrics import write_metrics_again
 from migd.system import locks, log, process, procfs
 from migd.system.bus import SystemBus
 from migd.system.host import Host
+from migd.system.scopes import Scopes
 from migd.system.systemd import Systemd
 
 LOCK_TIMEOUT = 20.0  # most changes are over by then
+LEASE_GRACE = 2.0  # for a job's keeper to see that the job has ended, and to let its leases go
 
 
 class Changing(MigdError):
     """A run has the GPUs. Whoever waits is to be tried again."""
 
-    exit_code = 3
+    exit_code = Busy.exit_code
 
 
 class Outdated(MigdError):
@@ -40,64 +44,98 @@ class Outdated(MigdError):
 
 
 class InTheWay(MigdError):
-    """Something that the records do not show keeps these memory slices from being used."""
+    """Something that the records do not show keeps these memory slices of this GPU from being used."""
 
-    def __init__(self, why: str, mask: int) -> None:
+    exit_code = Busy.exit_code
+
+    def __init__(self, why: str, gpu: PoolGpu, mask: int = WHOLE_GPU, is_fault: bool = False) -> None:
         super().__init__(why)
-        self.mask = mask
+        self.gpu, self.mask, self.is_fault = gpu, mask, is_fault
 
 
-def has_ended(host: Host, job: Job) -> bool:
-    """A command may leave its scope, as rootless Podman does, and its children may outlive it."""
-    return not process.alive(job.process) and not (job.scope and procfs.members(host, job.scope))
+class GpuFailed(InTheWay):
+    exit_code = MigdError.exit_code
 
 
-def start(host: Host, settings: Settings, caller: Caller, pool_gpu: PoolGpu, place: Place, limit: int) -> Job:
-    """In a simulation nothing is confined."""
+def vet(host: Host, group: str) -> None:
+    """Raises BadInput if a caller in this cgroup will be refused when its turn comes."""
+    with closing(Scopes(SystemBus())) as scopes:
+        origin.read(host, scopes, group, 0)
+
+
+def start(
+    host: Host, settings: Settings, caller: Caller, chosen: Sequence[Choice], limit: int, number: str = ""
+) -> Job:
+    """On one placement, or on some whole GPUs. In a simulation nothing is confined."""
+    (pool_gpu, place), identity = chosen[0], process.identity(caller.pid)
     with ExitStack() as stack:
-        came_from, systemd, identity = "", None, process.identity(caller.pid)
+        came_from, scopes = Origin(), None
         if not host.simulated:
-            systemd = stack.enter_context(closing(Systemd(SystemBus([caller.pidfd]))))
-            came_from = procfs.cgroup(host, caller.pid)
+            scopes = stack.enter_context(closing(Scopes(SystemBus([caller.pidfd]))))
+            group = procfs.cgroup(host, caller.pid)
             caller.require_unchanged(host)
-            scope.require_no_filter(systemd, came_from)
-        name, user, now = os.urandom(5).hex(), holders.user_name(host, caller.uid), time.time()
+            came_from = origin.read(host, scopes, group, caller.pid)
+        name, user = os.urandom(5).hex(), holders.user_name(host, caller.uid)
         driver = stack.enter_context(_at_work(host, settings))
-        gpu = _require_room(host, driver, pool_gpu, place)
+        gpus = [_require_room(host, driver, *choice) for choice in chosen]
+        if scopes:
+            scope.load_uvm(host, settings.driver_timeout)
         job = Job(
             name=name,
             driver=present_driver_load(host),
-            gpu=gpu.uuid,
+            gpu=pool_gpu.uuid,
             place=place,
             uid=caller.uid,
             user=user,
             process="",
-            came_from=came_from,
-            scope=scope.group_for(came_from, name) if systemd else "",
-            since=now,
-            until=now + limit if limit else None,
+            came_from=came_from.group,
+            scope=scope.group_for(came_from, name) if scopes else "",
+            since=0.0,
+            until=None,
+            number=number,
+            whole={gpu.uuid: its.gb for gpu, its in chosen if its.profile == WHOLE},
+            indexes=[gpu.index for gpu in gpus],
+            tie=came_from.tie,
+            is_main=came_from.is_main,
         )
-        pool.save_job(host, job)
+        pool.save_job(host, job := _from_now(job, limit))
         try:
-            job, gpu = _make(host, driver, gpu, job)
-            grants.give(host, job.grants, caller.uid)
-            if systemd:
-                _confine(host, settings, systemd, caller, job, gpu, limit)
-            job = replace(job, process=identity)
-            pool.save_job(host, job)
+            with _blaming(pool_gpu):
+                job, gpus = _with_whole_gpus(host, gpus, job) if job.whole else _make(host, driver, gpus[0], job)
+                grants.give(host, job.grants, caller.uid)
+            if scopes:
+                _require_no_earlier_holder(host, pool_gpu, job, gpus[0])
+                scope.move_in(host, scopes, caller, came_from, job, gpus, meanwhile=driver.release)
+            job = _from_now(replace(job, process=identity), limit)
+            # A caller that has been moved cannot go back to the line, and its scope shows that it lives.
+            with suppress(*([NotStored] if scopes else [])):
+                pool.save_job(host, job)
         except MigdError:
-            # The caller is refused and runs nothing. Whatever cannot be destroyed now is tried again.
+            # The caller runs nothing. Whatever cannot be destroyed now is tried again.
             errors_of(lambda: _release(host, driver, replace(_stored(host, job), process="", scope="")))
             raise
-    log.info(f"{user} (PID {caller.pid}) has {place.profile} at slice {place.start} of GPU {gpu.index}, as job {name}")
+    where = name_gpus(job.indexes) if job.whole else f"{place.profile} at slice {place.start} of GPU {pool_gpu.index}"
+    log.info(f"{user} (PID {caller.pid}) has {where}, as job {job.id}")
     return job
 
 
-def release_ended(host: Host, settings: Settings, names: list[str]) -> None:
+def _from_now(job: Job, limit: int) -> Job:
+    """A slow driver must not use up a job's time."""
+    now, on_the_clock = time.time(), time.monotonic()
+    return replace(
+        job, since=now, until=now + limit if limit else None, deadline=on_the_clock + limit if limit else None
+    )
+
+
+def release_ended(host: Host, settings: Settings, names: list[str], may_close: bool = False) -> None:
+    """With `may_close`, the socket goes with the last job that has outlasted the pool."""
     with _at_work(host, settings) as driver:
         for job in pool.jobs(host):
-            if job.name in names and has_ended(host, job):
+            if job.name in names and not job.pids(host):
                 _release(host, driver, job)
+        if may_close and not host.simulated and not pool.exists(host) and not pool.stored_jobs(host):
+            with closing(Systemd(SystemBus())) as systemd:
+                systemd.stop(pool.SOCKET_UNIT)
 
 
 @contextmanager
@@ -122,19 +160,50 @@ def _at_work(host: Host, settings: Settings) -> Iterator[Driver]:
             write_metrics_again(host, settings)
 
 
+@contextmanager
+def _blaming(pool_gpu: PoolGpu) -> Iterator[None]:
+    """The other GPUs may well be healthy."""
+    try:
+        yield
+    except (DriverError, DriverHung) as error:
+        if error.trouble is Trouble.NO_DRIVER:
+            raise Outage(str(error)) from None
+        raise GpuFailed(f"GPU {pool_gpu.index} has failed: {error}", pool_gpu, is_fault=True) from None
+
+
 def _require_room(host: Host, driver: Driver, pool_gpu: PoolGpu, place: Place) -> Gpu:
     """The choice was made with no lock and no driver, so it is checked with both."""
-    jobs = [job.place for job in pool.jobs(host) if job.gpu == pool_gpu.uuid]
-    is_open = pool_gpu in pool.pool_gpus(host) and pool_gpu.uuid in set(pool.open_uuids(host)) - pool.closed_gpus(host)
-    if not is_open or not pool_gpu.fits(place, jobs):
+    is_whole = place.profile == WHOLE
+    jobs = [job.place for job in pool.jobs(host) if pool_gpu.uuid in job.gpus]
+    is_open = pool.exists(host) and pool_gpu in (availability.whole_gpus(host) if is_whole else pool.open_gpus(host))
+    if not is_open or pool_gpu.uuid in pool.closed_gpus(host) or not pool_gpu.fits(place, jobs):
         raise Outdated("the pool has changed")
-    gpu = _read(driver, pool_gpu)
-    if place not in (now := PoolGpu.of(gpu)).places:
-        raise InTheWay(f"GPU {pool_gpu.index} cannot be used: {gpu.fault or 'its MIG mode has changed'}", WHOLE_GPU)
-    if not now.fits(place, jobs):
-        mask = sum(other.mask for other in now.fixed if other.mask & place.mask)
-        raise InTheWay(f"GPU {pool_gpu.index} has a slice that migd did not make", mask or place.mask)
+    with _blaming(pool_gpu):
+        gpu = _read(driver, pool_gpu)
+    if gpu.fault:
+        raise InTheWay(f"GPU {pool_gpu.index} cannot be used: {gpu.fault}", pool_gpu, is_fault=True)
+    now = PoolGpu.of(gpu)
+    if gpu.mode or gpu.uuid != pool_gpu.uuid if is_whole else place not in now.places:
+        raise InTheWay(f"GPU {pool_gpu.index} cannot be used: its MIG mode has changed", pool_gpu)
+    if is_whole:
+        _require_idle(host, pool_gpu, gpu)
+        return gpu
+    # A slice of a job whose record is lost is among these too.
+    given = [Place.of(instance.profile, instance.start) for instance in gpu.pooled]
+    if not now.fits(place, given):
+        mask = sum(other.mask for other in (*now.fixed, *given) if other.mask & place.mask)
+        raise InTheWay(f"GPU {pool_gpu.index} has a slice that migd did not make", pool_gpu, mask or place.mask)
     return gpu
+
+
+def _require_idle(host: Host, pool_gpu: PoolGpu, gpu: Gpu) -> None:
+    """Anybody can open a whole GPU, with a lease from before the pool or with none."""
+    if gpu.jobs_unknown:
+        raise InTheWay(f"GPU {gpu.index} is not known to be free: {gpu.jobs_unknown}", pool_gpu)
+    if user := leases.holder(host, gpu.index, gpu.uuid, "") or next(iter(holders.jobs(host, [gpu])), None):
+        raise InTheWay(user.describe(), pool_gpu)
+    if gpu.minor is None or not leases.path(host, gpu.uuid).exists():
+        raise InTheWay(f"GPU {gpu.index} is not on offer yet; `systemctl reload migd` mends that", pool_gpu)
 
 
 def _read(driver: Driver, pool_gpu: PoolGpu) -> Gpu:
@@ -147,7 +216,7 @@ def _read(driver: Driver, pool_gpu: PoolGpu) -> Gpu:
         return gpu.failing(Fault.LOST if error.code == "GPU_IS_LOST" else Fault.UNREADABLE, str(error))
 
 
-def _make(host: Host, driver: Driver, gpu: Gpu, job: Job) -> tuple[Job, Gpu]:
+def _make(host: Host, driver: Driver, gpu: Gpu, job: Job) -> tuple[Job, list[Gpu]]:
     profile = next(profile for profile in gpu.profiles if profile.enum == job.place.enum)
     planned = Instance(profile, job.place.start)
     driver.take(gpu, Step("create", planned), Step("create", planned, Compute(profile.slices, 0)))
@@ -159,32 +228,41 @@ def _make(host: Host, driver: Driver, gpu: Gpu, job: Job) -> tuple[Job, Gpu]:
     files = seen.device_files(seen.slices[0]) + cdi.graphics_nodes(host, gpu.address, job.place.profile)
     job = replace(job, slice=seen.slices[0], device_files=files, grants=grants.files_of(host, gpu, made))
     pool.save_job(host, job)
-    return job, gpu
+    return job, [gpu]
 
 
-def _confine(host: Host, settings: Settings, systemd: Systemd, caller: Caller, job: Job, gpu: Gpu, limit: int) -> None:
-    scope.load_uvm(host, settings.driver_timeout)
-    # The driver checks only a descriptor's number, so one that is open from before would serve this slice too.
-    instance = job.slice.gpu_instance if job.slice else None
-    for holder in holders.find(host, [gpu]):
-        if holder.instance == instance and procfs.uid(host, holder.pid or 0) not in ("", "0", str(caller.uid)):
-            raise InTheWay(f"an earlier slice's files are still open: {holder.describe()}", job.place.mask)
-    scope.move_in(host, systemd, caller, job, gpu, limit)
+def _with_whole_gpus(host: Host, gpus: list[Gpu], job: Job) -> tuple[Job, list[Gpu]]:
+    """Their files stay everybody's. The driver and its services have them open, and may have to again."""
+    files = [f"/dev/nvidia{gpu.minor}" for gpu in gpus]
+    return replace(job, device_files=files + [node for gpu in gpus for node in cdi.drm_nodes(host, gpu.address)]), gpus
+
+
+def _require_no_earlier_holder(host: Host, pool_gpu: PoolGpu, job: Job, gpu: Gpu) -> None:
+    """The driver checks only a descriptor's number, so one that is open from before would serve this slice too."""
+    for holder in holders.find(host, [gpu]) if job.slice else ():
+        is_on_it = job.slice and holder.instance == job.slice.gpu_instance
+        if is_on_it and procfs.uid(host, holder.pid or 0) not in ("", "0", str(job.uid)):
+            raise InTheWay(f"an earlier slice's files are still open: {holder.describe()}", pool_gpu, job.place.mask)
 
 
 def _release(host: Host, driver: Driver, job: Job) -> None:
     """Ends nobody. If the slice cannot go, its room stays taken, and its record says why."""
     try:
-        grants.take_back(host, job)
-        _destroy(host, driver, job)
+        if job.whole:
+            process.wait_until(lambda: not any(leases.is_leased(host, uuid) for uuid in job.whole), LEASE_GRACE, 0.01)
+        else:
+            grants.take_back(host, job)
+            _destroy(host, driver, job)
     except MigdError as error:
         if str(error) != job.stuck:
-            log.warning(f"the slice of job {job.name} of {job.user} cannot be destroyed yet: {error}")
+            log.warning(f"the slice of job {job.id} of {job.user} cannot be destroyed yet: {error}")
         pool.save_job(host, replace(job, stuck=str(error), device_files=[]))
         return
     grants.remove(host, job)
     pool.save_job(host, job, is_over=True)
-    log.info(f"job {job.name} of {job.user} has ended after {time.time() - job.since:.0f} s, and its slice is gone")
+    why = store.load(host, pool.Terms).of(job).why
+    after = f"after {time.time() - job.since:.0f} s{why and f' ({why})'}"
+    log.info(f"job {job.id} of {job.user} has ended {after}, and its room is free")
 
 
 def _destroy(host: Host, driver: Driver, job: Job) -> None:

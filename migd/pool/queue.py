@@ -1,19 +1,20 @@
 """Who starts next, and where. Pure: whoever fits starts, in order of arrival, at the first placement that fits."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from migd.core.errors import BadInput, Busy, MigdError
 from migd.core.frozen import frozen
 from migd.core.pool import Place, PoolGpu, choices
-from migd.core.profiles import Name
 from migd.core.settings import Settings
 from migd.core.times import spell_seconds
-from migd.pool.wire import SliceRequest
-from migd.state.pool import Job
+from migd.pool.wire import SliceRequest, WholeGpus, Wish
+from migd.state.pool import Job, Terms
 
 Choice = tuple[PoolGpu, Place]
+Holds = Mapping[str, Place]  # by GPU
 WHOLE_GPU = -1  # as a mask of memory slices
 
 
@@ -23,8 +24,11 @@ class QueueEntry:
 
     uid: int
     request: SliceRequest
+    deadline: float = math.inf  # of its wait
     is_absent: bool = False  # it did not answer when its turn came, and has not been heard of since
     is_stopped: bool = False  # as by Ctrl-Z
+    failure: str = ""  # why its last start failed, for a cause that may be its own
+    rests_until: float = 0.0  # after that
 
 
 class Obstacle(NamedTuple):
@@ -33,8 +37,22 @@ class Obstacle(NamedTuple):
     gpu: str
     mask: int
     why: str
+    met: float
     until: float
-    is_doubtful: bool = False  # the driver failed there, so whoever cannot wait may as well try
+    status: int = Busy.exit_code  # for a request that it leaves with nothing
+
+
+def refusal(text: str, status: int) -> MigdError:
+    error = MigdError(text)
+    error.exit_code = status
+    return error
+
+
+def unknown_limits(settings: Settings) -> MigdError | None:
+    """A limit that cannot be read must not pass for none."""
+    unknown = [f"MIGD_{name.upper()}" for name in ("pool_max_time", "pool_user_memory") if name in settings.unknown]
+    advice = "tell your administrator, for whom `migd status` names the line"
+    return MigdError(f"the pool is closed, since {' and '.join(unknown)} cannot be read; {advice}") if unknown else None
 
 
 @frozen
@@ -46,112 +64,163 @@ class PoolSnapshot:
     settings: Settings
     closed: Collection[str] = ()  # GPUs that a change is about, or waits for
     obstacles: Sequence[Obstacle] = ()
-    # A long queue asks for few sizes, so each is worked out once.
-    _suiting: dict[float | Name, list[Choice]] = field(default_factory=dict)
-    _fitting: dict[float | Name, list[Choice]] = field(default_factory=dict)
+    whole_gpus: Sequence[PoolGpu] = ()
+    strays: Mapping[str, Sequence[Place]] = field(default_factory=dict)  # by GPU
+    terms: Terms = field(default_factory=Terms)
+    # A long queue asks for few sizes and has few users, so each is worked out once.
+    _suiting: dict[Wish, list[Choice]] = field(default_factory=dict)
+    _fitting: dict[Wish, list[Choice]] = field(default_factory=dict)
+    _allowed: dict[int, float] = field(default_factory=dict)
 
     def never(self, request: SliceRequest) -> MigdError | None:
         """Why no amount of waiting would help."""
         most_time, most_memory = self.settings.pool_max_time, self.settings.pool_user_memory
+        if unknown := unknown_limits(self.settings):
+            return unknown
         if most_time and request.limit > most_time:
             return BadInput(f"a job may run for at most {spell_seconds(most_time)} here (MIGD_POOL_MAX_TIME)")
         if not self.pool_gpus:
             return None  # the driver has been loaded again, and the pool is yet to be opened
-        if not (found := self._choices(request)):
-            offers = dict.fromkeys(
-                place.profile for pool_gpu in self.pool_gpus for place in pool_gpu.places if pool_gpu.fits(place)
-            )
-            has = ", ".join(offers) or "no room"
-            return Busy([], f"the pool cannot give {request.word} even when it is empty; it has {has}")
-        if most_memory and found[0][1].gb > most_memory:
+        if len(found := self._choices(request)) < request.number:
+            return Busy([], f"the pool cannot give {request.word} even when it is empty; {self._offer(request)}")
+        if most_memory and _gb(found[: request.number]) > most_memory:
             return Busy([], f"one user may have at most {most_memory:g}gb here (MIGD_POOL_USER_MEMORY)")
         return None
 
     def is_within_bound(self, entry: QueueEntry) -> bool:
-        bound, found = self.settings.pool_user_memory, self._choices(entry.request)
-        has = sum(job.place.gb for job in self.jobs if job.uid == entry.uid and not job.stuck)
-        return not bound or not found or has + found[0][1].gb <= bound
+        return _gb(self._choices(entry.request)[: entry.request.number]) <= self._allowance(entry.uid)
 
-    def first_fit(self, entry: QueueEntry, held: Choice | None = None) -> Choice | None:
-        free = self._free(entry.request) if self.is_within_bound(entry) else []
-        free = [choice for choice in free if not held or self._leaves_whole(choice, held)]
+    def first_fit(self, entry: QueueEntry, now: float = 0.0, held: Holds | None = None) -> list[Choice]:
+        """A placement, or as many whole GPUs as it asks for, or nothing."""
+        free = self._free(entry.request)
+        if held:
+            free = [(gpu, at) for gpu, at in free if gpu.uuid not in held or self._spares(gpu, at, held[gpu.uuid])]
         clear = [choice for choice in free if not self._obstacles_at(choice)]
-        if not clear and not entry.request.timeout:
-            clear = [choice for choice in free if all(met.is_doubtful for met in self._obstacles_at(choice))]
-        return clear[0] if clear else None
+        if now >= entry.deadline:
+            # Whoever can wait no longer sees for themselves, once, whether what others have met is still there.
+            doubtful = [choice for choice in free if choice not in clear]
+            clear += [at for at in doubtful if all(old.met < entry.deadline for old in self._obstacles_at(at))]
+        chosen = clear[: entry.request.number]
+        return chosen if len(chosen) == entry.request.number and _gb(chosen) <= self._allowance(entry.uid) else []
 
-    def emptiest(self, entry: QueueEntry) -> Choice | None:
-        def busy(choice: Choice) -> int:
-            return sum((other.mask & choice[1].mask).bit_count() for other in self._taken(choice[0]))
+    def to_hold(self, entry: QueueEntry) -> dict[str, Place]:
+        """Where the jobs end first, and among equals where the least memory is in use."""
 
-        return min(
-            (choice for choice in self._open(entry.request) if not self._obstacles_at(choice)), key=busy, default=None
-        )
+        def rank(choice: Choice) -> tuple[float, int]:
+            busy = sum((other.mask & choice[1].mask).bit_count() for other in self._taken(choice[0]))
+            return self._free_at(*choice), busy
 
-    def why_not(self, entry: QueueEntry) -> str:
-        if not self.is_within_bound(entry):
-            return f"that would be more than the {self.settings.pool_user_memory:g}gb that one user may have"
-        if not self._open(entry.request):
-            return "its GPUs are being changed"
-        if not (free := self._free(entry.request)):
-            return "there is no room for that size"
-        if self.first_fit(entry):
-            return "the room for it is held for a request that has waited long"
-        return self._obstacles_at(free[0])[0].why
+        chosen: list[Choice] = []
+        clear = [choice for choice in self._open(entry.request) if not self._obstacles_at(choice)]
+        for choice in sorted(clear, key=rank):
+            if _gb([*chosen, choice]) <= self._allowance(entry.uid):
+                chosen.append(choice)
+            if len(chosen) == entry.request.number:
+                return {pool_gpu.uuid: place for pool_gpu, place in chosen}
+        return {}
+
+    def why_not(self, entry: QueueEntry) -> tuple[str, int]:
+        """With the exit status for one who waits no longer."""
+        number, free = entry.request.number, self._free(entry.request)
+        if _gb((free if len(free) >= number else self._choices(entry.request))[:number]) > self._allowance(entry.uid):
+            why = f"that would be more than the {self.settings.pool_user_memory:g}gb that one user may have"
+        elif len(self._open(entry.request)) < number:
+            why = "its GPUs are being changed"
+        elif len(free) < number:
+            why = "too few whole GPUs are free" if entry.request.is_whole else "there is no room for that size"
+        elif entry.failure:
+            return entry.failure, MigdError.exit_code
+        elif not self.first_fit(entry) and (met := [met for choice in free for met in self._obstacles_at(choice)]):
+            return met[0].why, met[0].status
+        else:
+            why = "the room for it is held for a request that has waited long"
+        return why, Busy.exit_code
+
+    def _offer(self, request: SliceRequest) -> str:
+        if request.is_whole:
+            return f"the number of whole GPUs here is {len(self.whole_gpus)}"
+        offers = dict.fromkeys(place.profile for gpu in self.pool_gpus for place in gpu.places if gpu.fits(place))
+        return f"it has {', '.join(offers) or 'no room'}"
+
+    def _allowance(self, uid: int) -> float:
+        if uid not in self._allowed:
+            has = sum(job.gb for job in self.jobs if job.uid == uid and not job.stuck)
+            self._allowed[uid] = (self.settings.pool_user_memory or math.inf) - has
+        return self._allowed[uid]
 
     def _choices(self, request: SliceRequest) -> list[Choice]:
-        if request.wanted not in self._suiting:
-            self._suiting[request.wanted] = choices(self.pool_gpus, request.wanted)
-        return self._suiting[request.wanted]
+        wanted = request.wanted
+        if wanted not in self._suiting and isinstance(wanted, WholeGpus):
+            gpus = [gpu for gpu in self.whole_gpus if wanted.uuid in ("", gpu.uuid.lower())]
+            self._suiting[wanted] = [(gpu, gpu.places[0]) for gpu in gpus]
+        elif wanted not in self._suiting and not isinstance(wanted, WholeGpus):
+            self._suiting[wanted] = choices(self.pool_gpus, wanted)
+        return self._suiting[wanted]
 
     def _open(self, request: SliceRequest) -> list[Choice]:
-        return [(pool_gpu, place) for pool_gpu, place in self._choices(request) if pool_gpu.uuid not in self.closed]
+        found = self._choices(request)
+        return [choice for choice in found if choice[0].uuid not in self.closed] if self.closed else found
 
     def _free(self, request: SliceRequest) -> list[Choice]:
         if request.wanted not in self._fitting:
-            found = [
-                (pool_gpu, place)
-                for pool_gpu, place in self._open(request)
-                if pool_gpu.fits(place, self._taken(pool_gpu))
-            ]
+            found = [(gpu, place) for gpu, place in self._open(request) if gpu.fits(place, self._taken(gpu))]
             self._fitting[request.wanted] = found
         return self._fitting[request.wanted]
 
-    def _leaves_whole(self, choice: Choice, held: Choice) -> bool:
-        """The memory that is held, and also its compute slices."""
-        pool_gpu, place = choice
-        if pool_gpu.uuid != held[0].uuid:
-            return True
-        return pool_gpu.fits(
-            place, [*(other for other in self._taken(pool_gpu) if not other.mask & held[1].mask), held[1]]
-        )
+    def _spares(self, pool_gpu: PoolGpu, place: Place, held: Place) -> bool:
+        return pool_gpu.fits_beside(place, self._taken(pool_gpu), held)
+
+    def _free_at(self, pool_gpu: PoolGpu, place: Place) -> float:
+        """When the time limits will have made room. A job may be in the way by its compute slices or engines too."""
+
+        def end(job: Job) -> float:
+            term = self.terms.of(job)
+            return math.inf if job.stuck else 0.0 if term.why else term.until or math.inf
+
+        ends = [(end(job), job.place) for job in self.jobs if pool_gpu.uuid in job.gpus]
+        strays = self.strays.get(pool_gpu.uuid, ())
+        for moment in sorted({-math.inf, *(until for until, _ in ends)}):
+            if pool_gpu.fits(place, [*strays, *(other for until, other in ends if until > moment)]):
+                return moment
+        return math.inf
 
     def _obstacles_at(self, choice: Choice) -> list[Obstacle]:
         return [met for met in self.obstacles if met.gpu == choice[0].uuid and met.mask & choice[1].mask]
 
     def _taken(self, pool_gpu: PoolGpu) -> list[Place]:
-        return [job.place for job in self.jobs if job.gpu == pool_gpu.uuid]
+        return [*self.strays.get(pool_gpu.uuid, ()), *(job.place for job in self.jobs if pool_gpu.uuid in job.gpus)]
+
+
+def _gb(chosen: Sequence[Choice]) -> int:
+    return sum(place.gb for _, place in chosen)
 
 
 class Queue:
     def __init__(self) -> None:
         self.entries: list[QueueEntry] = []
-        self._first: QueueEntry | None = None
-        self._first_since = 0.0
+        self.held: dict[str, Place] = {}  # as of the last choice
+        # Slices and whole GPUs do not compete, so each kind of request has its own first, with since when.
+        self._firsts: dict[bool, tuple[QueueEntry, float]] = {}
 
-    def next_to_start(self, snapshot: PoolSnapshot, now: float) -> tuple[QueueEntry, Choice] | None:
-        """Once a request has been first for long enough, the emptiest placement for it is held."""
+    def next_to_start(self, snapshot: PoolSnapshot, now: float) -> tuple[QueueEntry, list[Choice]] | None:
+        """Once a request has been first for long enough, room is held for it."""
         awake = [entry for entry in self.entries if not (entry.is_absent or entry.is_stopped)]
         present = list(filter(snapshot.is_within_bound, awake))
-        first = present[0] if present else None
-        if first is not self._first:
-            self._first, self._first_since = first, now
-        held = (
-            snapshot.emptiest(first) if first and now - self._first_since >= snapshot.settings.pool_hold_after else None
-        )
-        for entry in present:
-            if choice := snapshot.first_fit(entry, None if entry is first else held):
-                return entry, choice
+        firsts = {entry.request.is_whole: entry for entry in reversed(present)}
+        since = dict(self._firsts.values())
+        self._firsts = {kind: (entry, since.get(entry, now)) for kind, entry in firsts.items()}
+        self.held = {}
+        for first, began in self._firsts.values():
+            if now - began >= snapshot.settings.pool_hold_after:
+                self.held |= snapshot.to_hold(first)
+        tried = set()
+        for entry in (entry for entry in present if now >= entry.rests_until):
+            # One user's many requests for one size fare alike.
+            if (alike := (entry.uid, entry.request.wanted, now >= entry.deadline and entry)) in tried:
+                continue
+            tried.add(alike)
+            if chosen := snapshot.first_fit(entry, now, None if entry in firsts.values() else self.held):
+                return entry, chosen
         return None
 
     def end_turn(self, entry: QueueEntry) -> None:

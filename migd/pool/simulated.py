@@ -2,31 +2,36 @@
 
 import math
 import os
+import signal
 import time
+from typing import Any
 
-from migd.core import sizes
-from migd.core.errors import BadInput, Busy
-from migd.pool import jobs, wire
-from migd.pool.queue import Obstacle, QueueEntry
+from migd.core.errors import BadInput
+from migd.pool import jobs, timekeeper, wire
+from migd.pool.obstacles import Obstacles
+from migd.pool.queue import QueueEntry, refusal
 from migd.pool.scope import Caller
 from migd.pool.watcher import Watcher
 from migd.slices.cdi import JOBS_KIND
+from migd.state import pool, pool_history, store
+from migd.state.pool import Terms
 from migd.system import log, process
 from migd.system.host import Host
 
 POLL = 0.1
 
 
-def request_slice(host: Host, word: str, timeout: float, limit: float) -> dict[str, str]:
+def request_slice(host: Host, word: str, timeout: float, limit: float) -> dict[str, Any]:
     if not (request := wire.parse_request(wire.encode_request(word, 0, math.ceil(limit)))):
         raise BadInput("that is no size or profile")
-    watcher, entry, deadline = Watcher(host), QueueEntry(os.getuid(), request), time.monotonic() + timeout
-    identity = process.own_identity()
-    obstacles: list[Obstacle] = []
+    watcher, obstacles, identity = Watcher(host), Obstacles(host), process.own_identity()
+    entry = QueueEntry(os.getuid(), request, time.monotonic() + timeout)
 
     def release() -> None:
-        if ended := [job.name for job in watcher.jobs() if watcher.is_over(job)]:
-            jobs.release_ended(host, watcher.settings(), ended)
+        if ended := [job for job in watcher.jobs() if watcher.is_over(job)]:
+            terms, began = store.load(host, Terms), [job for job in ended if job.process and not job.stuck]
+            pool_history.append(host, [pool_history.ended(host, job, terms.of(job), time.time()) for job in began])
+            jobs.release_ended(host, watcher.settings(), [job.name for job in ended])
 
     def keep() -> None:
         process.wait_until(lambda: not process.alive(identity), math.inf, POLL)
@@ -35,23 +40,41 @@ def request_slice(host: Host, word: str, timeout: float, limit: float) -> dict[s
     process.detach(keep)
     while True:
         release()
-        snapshot = watcher.snapshot(obstacles)
+        now = time.monotonic()
+        snapshot = watcher.snapshot(obstacles.standing(now), Terms(), request.is_whole)
         if error := snapshot.never(request):
             raise error
-        if choice := snapshot.first_fit(entry):
+        if chosen := snapshot.first_fit(entry, now):
             try:
-                job = jobs.start(host, snapshot.settings, Caller(entry.uid, os.getpid(), -1), *choice, request.limit)
+                job = jobs.start(host, snapshot.settings, Caller(entry.uid, os.getpid(), -1), chosen, request.limit)
                 break
             except jobs.InTheWay as error:
-                obstacles.append(Obstacle(choice[0].uuid, error.mask, str(error), math.inf))
+                obstacles.add(error, time.monotonic())
             except jobs.Outdated:
                 continue
-        elif time.monotonic() >= deadline:
-            raise Busy([], f"the pool cannot give {word} now: {snapshot.why_not(entry)}")
-        process.pause(POLL)
+        elif now >= entry.deadline:
+            why, status = snapshot.why_not(entry)
+            raise refusal(f"the pool cannot give {word} now: {why}", status)
+        else:
+            process.pause(POLL)
+    obstacles.note_success(job.gpus, job.place.mask)
     log.warning("in a simulation the job runs unconfined, with no time limit and no line")
-    if isinstance(request.wanted, float) and (
-        note := sizes.shortfall(request.wanted, job.place.profile, job.place.memory_mib)
-    ):
-        log.warning(note)
-    return {"CUDA_VISIBLE_DEVICES": (job.slice and job.slice.uuid) or "", "MIGD_DEVICE": f"{JOBS_KIND}={job.name}"}
+    return wire.grant(job, request.wanted, f"{JOBS_KIND}={job.name}") | {"limit": 0}
+
+
+def give_order(host: Host, order: wire.Order) -> str:
+    job = next((job for job in pool.jobs(host) if job.id == order.id and job.pids(host)), None)
+    if not job:
+        raise BadInput(f"no job {order.id} runs; `migd jobs` lists those that do")
+    if order.verb == wire.EXTEND:
+        raise BadInput("in a simulation a job has no time limit")
+    keeper = timekeeper.Timekeeper(host)
+    keeper.keep_only(pool.jobs(host))
+    keeper.cancel(job, os.getuid())
+    timekeeper.send(host, timekeeper.Blow(job, signal.SIGTERM))
+    return f"job {job.id} has been sent SIGTERM, which is all that a simulation does"
+
+
+def is_in_a_job(host: Host) -> bool:
+    """There is no cgroup to tell by."""
+    return any(os.environ.get("MIGD_DEVICE") == f"{JOBS_KIND}={job.name}" for job in pool.jobs(host))

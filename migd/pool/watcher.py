@@ -1,16 +1,18 @@
 """How the pool stands, for a loop that asks twice a second. A file is read again only once it has changed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from migd.core.settings import Settings
-from migd.pool import jobs
-from migd.pool.queue import Obstacle, PoolSnapshot
+from migd.pool.queue import Obstacle, PoolSnapshot, unknown_limits
 from migd.site.inputs import Inputs, conf_paths
-from migd.state import pool, store
-from migd.state.node import DaemonInfo, present_driver_load
-from migd.state.pool import Job
+from migd.slices import availability
+from migd.state import pool
+from migd.state.node import DaemonInfo, LastGood, Seen, present_driver_load
+from migd.state.pool import Job, Terms
+from migd.state.settings import LastGoodSettings
 from migd.system import files
 from migd.system.host import Host
 
@@ -23,25 +25,23 @@ class Watcher:
         self._known: dict[str, tuple[object, Any]] = {}
         self._settings: Settings | None = None
 
-    def snapshot(self, obstacles: Sequence[Obstacle]) -> PoolSnapshot:
+    def snapshot(self, obstacles: Sequence[Obstacle], terms: Terms, with_whole_gpus: bool) -> PoolSnapshot:
         host, load = self._host, present_driver_load(self._host)
-        paths = [host.path(record.PATHS[0]) for record in (pool.PoolGpus, pool.Pools)]
-        pool_gpus = self._fresh(
-            "gpus",
-            paths,
-            load,
-            lambda: [pool_gpu for pool_gpu in pool.pool_gpus(host) if pool_gpu.uuid in pool.open_uuids(host)],
-        )
-        running = [job for job in self.jobs() if job.driver == load]
-        return PoolSnapshot(pool_gpus, running, self.settings(), pool.closed_gpus(host), obstacles)
+        paths = [host.path(record.PATHS[0]) for record in (pool.PoolGpus, pool.Pools, LastGood)]
+        pool_gpus = self._fresh("gpus", paths, load, partial(pool.open_gpus, host))
+        seen = [host.path(Seen.PATHS[0])]
+        whole = self._fresh("whole", seen, load, partial(availability.whole_gpus, host)) if with_whole_gpus else []
+        running = [job for job in self.jobs() if job.counts_in(load)]
+        strays = {pool_gpu.uuid: pool.strays(host, pool_gpu, running) for pool_gpu in pool_gpus}
+        closed = pool.closed_gpus(host)
+        return PoolSnapshot(pool_gpus, running, self.settings(), closed, obstacles, whole, strays, terms)
 
     def jobs(self) -> list[Job]:
-        """Also those of an earlier load of the driver, whose device files are still to be removed."""
-        path = self._host.path(pool.Jobs.PATHS[0])
-        return self._fresh("jobs", [path], None, lambda: store.load(self._host, pool.Jobs).jobs)
+        paths = [self._host.path(record.PATHS[0]) for record in (pool.Jobs, pool.SpareJobs)]
+        return self._fresh("jobs", paths, None, partial(pool.stored_jobs, self._host))
 
     def is_over(self, job: Job) -> bool:
-        return job.driver != present_driver_load(self._host) or jobs.has_ended(self._host, job)
+        return not job.counts_in(present_driver_load(self._host)) or not job.pids(self._host)
 
     def settings(self) -> Settings:
         """The daemon's. A conf that is being saved, emptied or mistaken leaves the limits as they were."""
@@ -49,12 +49,13 @@ class Watcher:
         confs = conf_paths(host)
         if self._settings and any(map(files.has_writer, confs)):
             return self._settings
-        new = self._fresh(
-            "settings", [*confs, host.path(DaemonInfo.PATHS[0])], None, lambda: Inputs(host).daemon_settings
-        )
-        if not self._settings or not (new.problems or (new.blank and not self._settings.blank)):
-            self._settings = new
-        return self._settings
+        records = [host.path(path) for path in (*DaemonInfo.PATHS, *LastGoodSettings.PATHS)]
+        new = self._fresh("settings", [*confs, *records], None, lambda: Inputs(host).daemon_settings)
+        old = self._settings
+        # A limit that was unknown is no limit to keep, so its mending counts although other mistakes remain.
+        if not old or unknown_limits(old) or not (new.problems or (new.blank and not old.blank)):
+            self._settings = old = new
+        return old
 
     def _fresh(self, key: str, paths: Sequence[Path], more: object, read: Callable[[], T]) -> T:
         stamps = ([*map(files.stamp, paths)], more)

@@ -8,15 +8,15 @@ from migd.core.model import Gpu, name_gpus
 from migd.core.planner import Target
 from migd.gpu.machine import Machine
 from migd.state import pool, store
+from migd.state.pool import SERVICE_UNIT, SOCKET_UNIT
 from migd.system import log, process
 
-SOCKET_UNIT, SERVICE_UNIT = "migd-pool.socket", "migd-pool.service"
 SOCKET_TIMEOUT = 10.0  # for the socket, which is ordered after nothing that could wait for migd
 _DCGM = ("nvidia-dcgm.service", "dcgm.service", "cuda-dcgm.service")
 
 
 def open_or_close(machine: Machine, gpus: Sequence[Gpu], targets: Collection[Target]) -> None:
-    """Only a node with a pool has a socket that listens."""
+    """Only a node with a pool, or with its jobs, has a socket that listens."""
     host, systemd = machine.host, machine.systemd
     if targets and not any(target.pool for target in targets) and not any(map(pool.is_usable, gpus)):
         store.save(
@@ -24,7 +24,8 @@ def open_or_close(machine: Machine, gpus: Sequence[Gpu], targets: Collection[Tar
         )  # what is left is of an earlier load of the driver, or on a card that is out of use
     if not systemd or host.simulated:
         return
-    if not pool.exists(host):
+    # A job may outlast the pool: on a GPU that is now ignored, or on a whole one. The service closes after the last.
+    if not pool.exists(host) and not pool.jobs(host):
         if host.path(pool.SOCKET).exists():
             systemd.stop(SOCKET_UNIT)
             systemd.stop(SERVICE_UNIT)  # it has the socket open too
@@ -32,7 +33,7 @@ def open_or_close(machine: Machine, gpus: Sequence[Gpu], targets: Collection[Tar
     if systemd.system_state() == "stopping":
         return
     socket, service = systemd.units([SOCKET_UNIT, SERVICE_UNIT])
-    if not socket.running:
+    if not socket.running or socket.job == "stop":  # the service closes it after a last job
         systemd.start(SOCKET_UNIT)
         if not process.wait_until(
             lambda: systemd.units([SOCKET_UNIT])[0].state == "active", SOCKET_TIMEOUT, every=0.02

@@ -178,7 +178,7 @@ def a_user_gets_a_lease(card: GpuUnderTest) -> str:
 
 def a_pool_job_is_released(card: GpuUnderTest) -> str:
     with _pool_job(card) as job:
-        if not card.read().instances:
+        if not ((seen := card.read()).instances or seen.pooled):
             raise Contradicted("root does not see the job's slice")
     if card.read().instances:
         raise Contradicted("the slice is still there")

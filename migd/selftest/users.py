@@ -88,7 +88,7 @@ def _start(host: Host, settings: Settings, pool_gpu: PoolGpu, pid: int, uid: int
     pidfd = process.pidfd(pid)
     try:
         with process.uninterrupted():
-            return jobs.start(host, settings, Caller(uid, pid, pidfd), pool_gpu, pool_gpu.places[0], 0)
+            return jobs.start(host, settings, Caller(uid, pid, pidfd), [(pool_gpu, pool_gpu.places[0])], 0)
     except BadInput as refusal:  # this test itself runs under a device filter
         raise Inapplicable(str(refusal)) from None
     except MigdError as error:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from migd.core.model import OUT_OF_REACH
+from migd.core.pool import PoolGpu
 from migd.core.profiles import parse_name
 from migd.core.seen import SeenGpu, SeenHolder, SeenSlice
 from migd.gpu.usage import RESET_DUE, Processes, UsageQuery
@@ -73,29 +74,38 @@ def leasables(gpus: Sequence[SeenGpu]) -> list[Leasable]:
     return sorted(found, key=lambda device: device.rank)
 
 
+def whole_gpus(host: Host) -> list[PoolGpu]:
+    """As the pool gives them out. The smallest comes first."""
+    return [PoolGpu.whole(device.gpu) for device in leasables(stored_gpus(host)) if not device.slice]
+
+
 class Withheld(NamedTuple):
-    """What is kept from new leases for the sake of a change."""
+    """What is kept from new leases for the sake of a change, or of the pool."""
 
     closed: frozenset[str]  # GPUs that are being changed now
     needed: frozenset[str]  # devices that a waiting change will take
+    given: frozenset[str]  # whole GPUs that jobs have
 
     @classmethod
     def now(cls, host: Host) -> "Withheld":
         needed = frozenset(uuid for need in needs.living(host) for uuid in need.devices)
-        return cls(frozenset(store.load(host, Closed).uuids), needed)
+        return cls(frozenset(store.load(host, Closed).uuids), needed, frozenset(pool.whole_gpu_jobs(host)))
 
     def has(self, device: Leasable) -> bool:
-        return device.gpu.uuid in self.closed or device.uuid in self.needed
+        return device.gpu.uuid in self.closed or device.uuid in self.needed or device.uuid in self.given
 
 
 def with_leases(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
     """Leases come and go without migd, so they are never stored, and are added when somebody asks."""
+    jobs = pool.whole_gpu_jobs(host)
 
     def leased(device: Leasable, users: list[SeenHolder] | None) -> tuple[list[SeenHolder] | None, SeenHolder | None]:
-        holder = leases.holder(host, device.gpu.index, device.uuid, device.place) if device.uuid else None
-        if not holder:
+        if device.uuid in jobs:
+            lease = jobs[device.uuid].as_lease(host, device.gpu.index)
+        elif device.uuid and (holder := leases.holder(host, device.gpu.index, device.uuid, device.place)):
+            lease = SeenHolder.of(holder)
+        else:
             return users, None
-        lease = SeenHolder.of(holder)
         return [lease, *(user for user in users or () if user.pid != lease.pid)], lease
 
     def completed(gpu: SeenGpu) -> SeenGpu:
@@ -117,7 +127,8 @@ def with_pool_jobs(host: Host, gpus: Sequence[SeenGpu]) -> list[SeenGpu]:
         slices = list(gpu.slices)
         for job in jobs:
             if job.gpu == gpu.uuid and job.slice:
-                slices.append(replace(job.slice, users=[job.as_lease(gpu.index)], lease=job.as_lease(gpu.index)))
+                lease = job.as_lease(host, gpu.index)
+                slices.append(replace(job.slice, users=[lease], lease=lease))
         return replace(gpu, slices=sorted(slices, key=lambda slice_: slice_.start))
 
     return [*map(completed, gpus)]
@@ -127,11 +138,13 @@ def largest_in_the_pool(host: Host) -> int | None:
     """The largest size that a request could get now, in gb. None if there is no pool."""
     if not pool.exists(host):
         return None
-    jobs, closed = pool.jobs(host), pool.closed_gpus(host)
-    sizes = [0]
-    for pool_gpu in pool.pool_gpus(host):
-        taken = [job.place for job in jobs if job.gpu == pool_gpu.uuid]
-        sizes += [place.gb for place in pool_gpu.places if pool_gpu.fits(place, taken) and pool_gpu.uuid not in closed]
+    jobs, held, sizes = pool.jobs(host), pool.queue(host).held, [0]
+    pool_gpus, closed, faulty = pool.open_gpus(host), pool.closed_gpus(host), pool.faulty_gpus(host)
+    # Only a request shows that a GPU works again, so a pool that has no other must not look full.
+    healthy = [pool_gpu for pool_gpu in pool_gpus if all(pool_gpu.uuid != gpu.uuid for gpu in faulty)]
+    for pool_gpu in (pool_gpu for pool_gpu in healthy or pool_gpus if pool_gpu.uuid not in closed):
+        taken = [*pool.strays(host, pool_gpu, jobs), *(job.place for job in jobs if pool_gpu.uuid in job.gpus)]
+        sizes += [place.gb for place in pool_gpu.places if pool_gpu.fits_beside(place, taken, held.get(pool_gpu.uuid))]
     return max(sizes)
 
 
@@ -171,6 +184,6 @@ def _has_gone(host: Host, slice_: SeenSlice, listed: Processes) -> bool:
 
 def free(host: Host, gpus: Sequence[SeenGpu]) -> list[Leasable]:
     """Of GPUs that have their leases and users: what this user may ask for."""
-    withheld = Withheld.now(host)
+    withheld, held = Withheld.now(host), pool.queue(host).held
     unused = [device for device in leasables(gpus) if device.users == [] and not (device.name or withheld.has(device))]
-    return [device for device in unused if not device.is_out_of_reach(host)]
+    return [device for device in unused if not device.is_out_of_reach(host) and device.uuid not in held]

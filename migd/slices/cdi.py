@@ -133,8 +133,10 @@ def _shared(host: Host) -> SharedEdits:
 
 
 def graphics_nodes(host: Host, address: str, profile: str) -> list[str]:
-    if "+gfx" not in profile:
-        return []
+    return drm_nodes(host, address) if "+gfx" in profile else []
+
+
+def drm_nodes(host: Host, address: str) -> list[str]:
     names = sorted(path.name for path in host.path(f"/sys/bus/pci/devices/{address}/drm").glob("*"))
     return [f"/dev/dri/{name}" for name in names if name.startswith(("card", "renderD"))]
 

@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from migd.core.errors import MigdError
-from migd.core.model import Fault, Gpu, Holder, known_devices
+from migd.core.model import Fault, Gpu, Holder, Instance, known_devices
 from migd.state import pool, store
 from migd.system import files, log, process
 from migd.system.host import Host
@@ -28,6 +28,7 @@ from migd.system.locks import try_lock
 
 FOLDER = f"{store.RUNTIME}/leases"
 UNKNOWN_HOLDER = "a lease of `migd run`"
+UNRECORDED_JOB = "a pool job whose record is lost"
 PROBE_TRIES, PROBE_PAUSE = 10, 0.002  # asking about a lease holds its lock for a few microseconds
 TABLE_READINGS = 5
 _BYTE_LOCK = struct.Struct("hhqqi4x")  # struct flock
@@ -57,9 +58,12 @@ def offer(host: Host, gpus: Sequence[Gpu]) -> None:
 
 def find(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Each lease, as a job on its slice."""
-    found = []
+    found, jobs = [], pool.whole_gpu_jobs(host)
     for gpu in gpus:
-        if gpu.uuid and not gpu.mode and (lease := holder(host, gpu.index, gpu.uuid, "")):
+        # Such a job has the lock too, but that names a helper process, which its user could end.
+        if gpu.uuid in jobs:
+            found.append(jobs[gpu.uuid].as_holder(host, gpu.index))
+        elif gpu.uuid and not gpu.mode and (lease := holder(host, gpu.index, gpu.uuid, "")):
             found.append(lease)
         for instance in gpu.instances:
             device = f"{instance.profile.name} at slice {instance.start}"
@@ -76,20 +80,22 @@ def _on_unreadable_gpus(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
         offered = {file.name for file in host.path(FOLDER).glob("*")}
         uuids = sorted(offered - (known_devices(gpus) - {gpu.uuid}))
         found += [lease for uuid in uuids if (lease := holder(host, gpu.index, uuid, ""))]
-        found += [job.as_holder(gpu.index) for job in pool.jobs(host) if job.gpu == gpu.uuid]
+        found += [job.as_holder(host, gpu.index) for job in pool.jobs(host) if gpu.uuid in job.gpus]
     return found
 
 
 def of_the_pool(host: Host, gpus: Sequence[Gpu]) -> list[Holder]:
     """Each job in a pool, whether or not it has opened its slice."""
     jobs = pool.jobs(host) if any(gpu.pooled for gpu in gpus) else []
-    return [
-        job.as_holder(gpu.index)._replace(instance=instance.id)
-        for gpu in gpus
-        for instance in gpu.pooled
-        for job in jobs
-        if job.has(gpu, instance)
-    ]
+
+    def holder_of(gpu: Gpu, instance: Instance) -> Holder:
+        unknown = Holder(
+            gpu.index, UNRECORDED_JOB, job=True, device=f"{instance.profile.name} at slice {instance.start}"
+        )
+        found = next((job.as_holder(host, gpu.index) for job in jobs if job.has(gpu, instance)), unknown)
+        return found._replace(instance=instance.id)
+
+    return [holder_of(gpu, instance) for gpu in gpus for instance in gpu.pooled]
 
 
 def holder(host: Host, index: int, uuid: str, device: str) -> Holder | None:

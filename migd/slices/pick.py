@@ -12,7 +12,7 @@ from migd.core.profiles import Name
 from migd.gpu.usage import RESET_DUE, Processes, UsageQuery
 from migd.slices import availability, leases
 from migd.slices.availability import Leasable, Withheld
-from migd.state import needs
+from migd.state import needs, pool
 from migd.state.node import present_driver_load
 from migd.system import log, process
 from migd.system.host import Host
@@ -37,19 +37,20 @@ class LeaseRequest(NamedTuple):
     groups: Sequence[DeviceGroup]  # each would do, and the best comes first
     number: int = 1
     size: float | Name | None = None  # if it is a size or a profile
+    is_whole: bool = False  # it is for whole GPUs, and not by a name
 
 
 def meaning(word: str, there: Sequence[Leasable], is_coming: Callable[[str, bool], bool]) -> LeaseRequest:
     """A name outranks every other meaning. `is_coming` says whether the selection has a name that has no slice yet."""
     if named := [device for device in there if word == device.name or word.lower() == device.uuid.lower()]:
-        return LeaseRequest(word, [(named[0],)])
+        return LeaseRequest(word, [(named[0],)], is_whole=not named[0].slice)
     thing, count = sizes.split_count(word)
     size = sizes.parse_size_or_profile(word)
     if is_coming(word, size is not None or thing in ("gpu", "gpus")):
         return LeaseRequest(word, [])
     if thing in ("gpu", "gpus") and count:
         whole = [(device,) for device in there if not device.slice]
-        return LeaseRequest("a whole GPU" if count == 1 else f"{count} whole GPUs", whole, count)
+        return LeaseRequest("a whole GPU" if count == 1 else f"{count} whole GPUs", whole, count, is_whole=True)
     unnamed = [device for device in there if device.slice and not device.name]
     if isinstance(size, Name):
         return LeaseRequest(f"an unnamed {size}", [(device,) for device in unnamed if _is_a(device, size)], size=size)
@@ -193,6 +194,8 @@ class Picker:
     def _holder(self, device: Leasable) -> Holder | None:
         from migd.gpu import holders
 
+        if job := pool.whole_gpu_jobs(self._host).get(device.uuid):
+            return job.as_holder(self._host, device.gpu.index)
         if lease := leases.holder(self._host, device.gpu.index, device.uuid, device.place):
             return lease
         jobs = self._jobs.get(device.uuid)

@@ -16,10 +16,18 @@ _BUS_TROUBLE = ("ServiceUnknown", "NoReply", "Disconnected", "NameHasNoOwner", "
 class CallRefused(MigdError):
     """The service answered with an error."""
 
+    def __init__(self, text: str, name: str = "") -> None:
+        super().__init__(text)
+        self.name = name.rpartition(".")[2]  # such as NoSuchUnit
+
+
+class BusOutage(MigdError):
+    """The bus cannot be reached."""
+
 
 class Bus(Protocol):
     def call(self, service: str, path: str, interface: str, member: str, signature: str, *body: Any) -> Any:
-        """The first value of the reply. Raises Refused, or MigdError if the bus cannot be reached."""
+        """The first value of the reply. Raises CallRefused or BusOutage."""
 
     def close(self) -> None: ...
 
@@ -80,9 +88,9 @@ class SystemBus:
                     return getattr(first, "value", first)  # a property comes wrapped in a variant
                 trouble = str(reply.body[0] if reply.body else reply.error_name)
                 if not reply.error_name.endswith(_BUS_TROUBLE):
-                    raise CallRefused(trouble)
+                    raise CallRefused(trouble, reply.error_name)
             if time.monotonic() > deadline:
-                raise MigdError(f"systemd runs, but the system bus cannot be reached: {trouble}")
+                raise BusOutage(f"systemd runs, but the system bus cannot be reached: {trouble}")
             time.sleep(0.2)
 
     def close(self) -> None:

@@ -36,6 +36,10 @@ def command(host: Host, pid: int) -> str:
     return printable(text(host, pid, "comm"))
 
 
+def command_line(host: Host, pid: int) -> str:
+    return printable(text(host, pid, "cmdline").replace("\0", " ").strip()) or command(host, pid)
+
+
 def hosts_own(host: Host, *commands: str) -> list[int]:
     """The processes of these names that can be taken at their name."""
     return [pid for pid in pids(host) if command(host, pid) in commands and is_hosts_own(host, pid)]
@@ -174,5 +178,10 @@ def _symlink_chain(path: Path) -> Iterator[str]:
 
 def members(host: Host, group: str) -> list[int]:
     """The processes in a cgroup, under either version of the hierarchy."""
-    lists = [host.path(f"{root}{group}/cgroup.procs") for root in ("/sys/fs/cgroup", "/sys/fs/cgroup/systemd")]
-    return [int(pid) for path in lists for pid in kernel_text(path).split()]
+    return [int(pid) for pid in kernel_text(cgroup_folder(host, group) / "cgroup.procs").split()]
+
+
+def cgroup_folder(host: Host, group: str) -> Path:
+    """In the hierarchy in which systemd keeps its units."""
+    legacy = host.path("/sys/fs/cgroup/systemd")
+    return (legacy if (legacy / "tasks").exists() else legacy.parent) / group.lstrip("/")

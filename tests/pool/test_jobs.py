@@ -5,6 +5,7 @@ import signal
 import pytest
 import yaml
 
+from migd.slices import leases
 from migd.state import pool as records
 from tests.support.harness import entry
 from tests.support.waiting import eventually
@@ -298,3 +299,60 @@ def test_status_counts_no_room_on_a_gpu_that_is_half_done(server):
     server.labels(other=[pool([0]), pool([1], {"1g.5gb": 2})])
     server.kill_at(2, "apply", "-c", "other")
     assert server.status()["largest_free_gb"] == 0 and not job.ended()
+
+
+@pytest.mark.parametrize("word", ["5gb", "gpu", "chat"])
+def test_no_run_works_inside_a_job(server, word):
+    server.write("/proc/self/cgroup", "0::/user.slice/migd-job-1.scope\n")
+    refused = server.migd("run", word, "--", "true")
+    assert refused.code == 2 and "inside a job" in refused.err
+
+
+def test_ctrl_c_ends_a_wait_by_that_signal(server):
+    server.ok("switch", "all-enabled")
+    waiter = server.start("run", "--wait", "5gb", "--", "true")
+    eventually(lambda: "waiting" in waiter.text())
+    assert waiter.stop(signal.SIGINT).code == -signal.SIGINT
+
+
+def test_a_request_with_a_time_waits_for_a_pool_that_is_to_come(node):
+    bench = node()
+    assert bench.migd("run", "--wait", "--time", "8h", "5gb", "--", "true").code == 2
+    bench.select("all-pool")
+    waiter = bench.start("run", "--wait", "--time", "8h", "5gb", "--", "true")
+    eventually(lambda: "not open yet" in waiter.text())
+    bench.ok("switch", "all-pool")
+    assert waiter.wait().code == 0
+    eventually(lambda: not records.jobs(bench.host))
+
+
+@pytest.fixture
+def mixed(server):
+    """GPU 1 is whole."""
+    server.labels(mixed=[pool([0]), entry([1], None)])
+    server.ok("switch", "mixed")
+    return server
+
+
+def test_a_whole_gpu_is_a_job_that_a_change_and_a_lease_respect(mixed):
+    uuid = mixed.card(1)["uuid"]
+    mixed.select("mixed", "MIGD_POOL_USER_MEMORY=40gb")
+    job = start(mixed, uuid)
+    assert job.uuid == uuid and mixed.status()["gpus"][1]["lease"]["pid"] == job.pid
+    assert "one user may have" in mixed.migd("run", "5gb", "--", "true").err
+    mixed.sim.load_driver()
+    mixed.ok("switch", "mixed")
+    assert mixed.migd("switch", "all-pool").code == 3
+    mixed.ok("set", "0", "1g.5gb")
+    assert "a pool job" in mixed.migd("run", "gpu", "--", "true").err
+
+
+def test_a_whole_gpu_on_which_anything_runs_is_not_given(mixed):
+    outsider = mixed.job(1)
+    refused = mixed.migd("run", "gpu", "--", "true")
+    assert refused.code == 3 and f"PID {outsider.pid}" in refused.err
+    mixed.end(outsider)
+    with leases.attempt(mixed.host, mixed.card(1)["uuid"]):
+        assert mixed.migd("run", "gpu", "--", "true").code == 3
+    mixed.set(1, mode=True, pending=True)
+    assert "MIG mode has changed" in mixed.migd("run", "gpu", "--", "true").err

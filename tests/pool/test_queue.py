@@ -2,18 +2,21 @@
 
 import random
 from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
 from migd.core import catalogue
-from migd.core.pool import PoolGpu
+from migd.core.pool import WHOLE, PoolGpu
 from migd.core.settings import Settings
 from migd.pool import wire
 from migd.pool.queue import Obstacle, PoolSnapshot, Queue, QueueEntry
+from migd.state.pool import Job, Term, Terms
 from tests.support.sweeps import sampled
 
 HOUR = 3600
+names = map(str, count())
 
 
 def pool_gpus(spec="a100-40gb"):
@@ -22,32 +25,43 @@ def pool_gpus(spec="a100-40gb"):
     ]
 
 
-def entry(word, uid=1, limit=0):
-    return QueueEntry(uid, wire.parse_request(wire.encode_request(word, 0, limit)))
+def whole_gpus(*sizes):
+    return [
+        PoolGpu.whole(SimpleNamespace(uuid=f"GPU-{index:08x}", index=index, address="", memory_mib=gb * 1024 - 300))
+        for index, gb in enumerate(sizes, 10)
+    ]
+
+
+def entry(word, uid=1, limit=0, **more):
+    return QueueEntry(uid, wire.parse_request(wire.encode_request(word, 0, limit)), **more)
 
 
 class Pool:
-    def __init__(self, spec="a100-40gb", **settings):
+    def __init__(self, spec="a100-40gb", whole=(), **settings):
+        self.whole, self.terms = whole_gpus(*whole), Terms()
         self.pool_gpus, self.jobs, self.queue, self.settings = pool_gpus(spec), [], Queue(), Settings(**settings)
 
     def snapshot(self, **more):
-        return PoolSnapshot(self.pool_gpus, self.jobs, self.settings, **more)
+        return PoolSnapshot(self.pool_gpus, self.jobs, self.settings, whole_gpus=self.whole, terms=self.terms, **more)
 
-    def request(self, word, uid=1):
-        self.queue.entries.append(entry(word, uid))
+    def request(self, word, uid=1, limit=0):
+        self.queue.entries.append(entry(word, uid, limit))
 
     def serve(self, now=0):
         """Start all who can, as the service does. Gives their jobs."""
         before = len(self.jobs)
         while chosen := self.queue.next_to_start(self.snapshot(), now):
-            asker, (pool_gpu, place) = chosen
-            self.jobs.append(SimpleNamespace(uid=asker.uid, gpu=pool_gpu.uuid, place=place, stuck=""))
+            asker, ((pool_gpu, place), *_) = chosen
+            whole = {gpu.uuid: its.gb for gpu, its in chosen[1] if its.profile == WHOLE}
+            until = now + asker.request.limit if asker.request.limit else None
+            job = Job(next(names), "", pool_gpu.uuid, place, asker.uid, "", "", "", "", now, until, whole=whole)
+            self.jobs.append(job)
             self.queue.end_turn(asker)
             self.queue.entries.remove(asker)
         return self.jobs[before:]
 
-    def run(self, word, uid=1, now=0):
-        self.request(word, uid)
+    def run(self, word, uid=1, now=0, limit=0):
+        self.request(word, uid, limit)
         return next(iter(self.serve(now)), None)
 
 
@@ -111,7 +125,7 @@ def test_a_user_at_their_bound_waits_and_has_nothing_held():
     pool = Pool(pool_user_memory=20)
     own = pool.run("10gb")
     assert not pool.run("20gb")
-    assert "20gb that one user may have" in pool.snapshot().why_not(pool.queue.entries[0])
+    assert "20gb that one user may have" in pool.snapshot().why_not(pool.queue.entries[0])[0]
     assert position(pool.run("20gb", uid=2, now=9 * HOUR)) == ("3g.20gb", 4)
     pool.jobs.remove(own)
     assert [job.uid for job in pool.serve(9 * HOUR)] == [1]
@@ -120,8 +134,73 @@ def test_a_user_at_their_bound_waits_and_has_nothing_held():
 def test_a_closed_gpu_and_an_obstacle_are_passed_over():
     pool = Pool("2xa100-40gb")
     first, second = (pool_gpu.uuid for pool_gpu in pool.pool_gpus)
-    assert pool.snapshot(closed={first}).first_fit(entry("5gb"))[0].uuid == second
-    assert pool.snapshot(obstacles=[Obstacle(first, 0b11, "", 0)]).first_fit(entry("5gb"))[1].start == 2
+    assert pool.snapshot(closed={first}).first_fit(entry("5gb"))[0][0].uuid == second
+    assert pool.snapshot(obstacles=[Obstacle(first, 0b11, "", 0, 0)]).first_fit(entry("5gb"))[0][1].start == 2
+
+
+def test_whoever_can_wait_no_longer_tries_once_what_others_have_found_in_the_way():
+    pool = Pool()
+    snapshot = pool.snapshot(obstacles=[Obstacle(pool.pool_gpus[0].uuid, -1, "it has failed", 10, 99, status=1)])
+    assert not snapshot.first_fit(entry("5gb", deadline=30), now=20)
+    assert snapshot.first_fit(entry("5gb", deadline=20), now=20)
+    assert not snapshot.first_fit(entry("5gb", deadline=5), now=20)
+    assert snapshot.why_not(entry("5gb")) == ("it has failed", 1)
+
+
+def held_gpus(pool, word):
+    return list(pool.snapshot().to_hold(entry(word, uid=2)))
+
+
+def test_room_is_held_where_the_jobs_end_first():
+    pool = Pool("3xa100-40gb")
+    first, second, third = (pool_gpu.uuid for pool_gpu in pool.pool_gpus)
+    forgotten, filler = pool.run("20gb"), pool.run("20gb")
+    late, soon = pool.run("40gb", limit=9 * HOUR), pool.run("40gb", limit=HOUR)
+    pool.jobs.remove(filler)
+    assert held_gpus(pool, "40gb") == [third]
+    pool.terms.changed[soon.name] = Term(10 * HOUR, None)
+    assert held_gpus(pool, "40gb") == [second]
+    pool.jobs[pool.jobs.index(late)] = replace(late, stuck="it is in use")
+    assert held_gpus(pool, "40gb") == [third]
+    pool.terms.changed[forgotten.name] = Term(None, None, "cancelled")
+    assert held_gpus(pool, "40gb") == [first]
+
+
+def test_a_job_that_has_the_engines_counts_for_a_hold_wherever_it_lies():
+    pool = Pool("2xa100-40gb")
+    assert pool.run("1g.5gb+me") and pool.run("1g.5gb+me", limit=HOUR)
+    assert held_gpus(pool, "1g.5gb+me") == [pool.pool_gpus[1].uuid]
+
+
+def test_whole_gpus_are_given_all_or_none_and_count_toward_the_bound():
+    pool = Pool(whole=(40, 40, 80), pool_user_memory=100)
+    assert pool.snapshot().never(entry("gpu*3").request).exit_code == 3
+    assert "whole GPUs here is 3" in str(pool.snapshot().never(entry("4xgpu").request))
+    assert pool.run("gpu*2").whole == {"GPU-0000000a": 40, "GPU-0000000b": 40}
+    assert not pool.run("40gb") and not pool.run("gpu*2", uid=2)
+    assert pool.run("gpu-0000000C", uid=3).gb == 80
+
+
+def test_a_larger_gpu_is_not_given_beyond_the_bound_when_the_small_one_is_taken():
+    pool = Pool(whole=(40, 80), pool_user_memory=40)
+    assert pool.run("gpu") and not pool.run("gpu", uid=2)
+    assert "one user may have" in pool.snapshot().why_not(pool.queue.entries[0])[0]
+
+
+def test_a_request_for_two_gpus_has_them_held_although_one_for_a_slice_is_ahead():
+    pool = Pool(whole=(40, 40), pool_hold_after=HOUR)
+    assert pool.run("40gb") and not pool.run("40gb", uid=2)
+    one = pool.run("gpu")
+    assert not pool.run("gpu*2", uid=3) and not pool.run("gpu", uid=4, now=HOUR)
+    pool.jobs.remove(one)
+    assert [job.uid for job in pool.serve(HOUR)] == [3]
+
+
+def test_a_request_whose_start_has_failed_rests_and_holds_nobody_up():
+    pool = Pool()
+    pool.queue.entries.append(entry("5gb", rests_until=10))
+    assert pool.run("5gb").uid == 1 and len(pool.queue.entries) == 1
+    assert len(pool.serve(10)) == 1
 
 
 def test_a_users_earlier_request_keeps_its_place():
@@ -189,8 +268,14 @@ def test_no_placement_is_shared_and_a_big_request_never_starves(seed):
         b"1 0 0 5gb\n",
         b"1 0 0 /bin/sh",
         b"1 0 0 \xff",
+        b"1 0 0 gpu*0",
+        b"1 0 0 GPU-../../etc/passwd",
+        b"1 cancel ../1 0",
+        b"1 extend 1 -5",
+        b"1 signal 1 9",
         b"1 0 0 " + b"9" * 60,
     ],
 )
-def test_root_takes_nothing_but_a_size_a_timeout_and_a_time(data):
+def test_root_takes_nothing_but_a_size_an_id_and_times(data):
     assert wire.parse_request(data) is None
+    assert wire.parse_order(data) is None

@@ -3,21 +3,24 @@
 import os
 import subprocess
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
-from migd.core.errors import BadInput, MigdError
+from migd.core.errors import MigdError
 from migd.core.model import Gpu
 from migd.pool import scope
+from migd.pool.origin import Origin
 from migd.pool.scope import Caller
 from migd.system import process
-from migd.system.bus import CallRefused
+from migd.system.bus import BusOutage, CallRefused
 
 REFUSAL = "has ended, or is no longer that user's"
 ANN = 1000
 JOB = SimpleNamespace(
-    scope="/user.slice/migd-job-1.scope", place=SimpleNamespace(profile="1g.5gb"), uid=ANN, grants={}, device_files=[]
+    scope="/user.slice/migd-job-1.scope", id="1", profile="1g.5gb", indexes=[0], uid=ANN, grants={}, device_files=[]
 )
+UNKNOWN_PROPERTY = CallRefused("Cannot set property", "org.freedesktop.DBus.Error.PropertyReadOnly")
 
 
 class Asker:
@@ -48,18 +51,18 @@ def asker(node):
     os.close(made.caller.pidfd)
 
 
-def move_in(asker, at_each_start, group=JOB.scope, state="active"):
+def move_in(asker, at_each_start, group=JOB.scope, state=lambda: "active"):
     """Gives the ways in which systemd was asked to move a process, and the error if there was one."""
     asked = []
 
-    def start_scope(name, properties):
+    def start(name, properties, with_units):
         asked.append("PIDs" if "PIDs" in properties else "PIDFDs")
         at_each_start(asked[-1])
         asker.show("cgroup", f"0::{group}\n")
 
-    systemd = SimpleNamespace(start_scope=start_scope, units=lambda names: [SimpleNamespace(state=state)])
+    scopes = SimpleNamespace(start=start, get=lambda *_: state())
     try:
-        scope.move_in(asker.bench.host, systemd, asker.caller, JOB, Gpu(0, "0000:07:00.0", minor=0), 0)
+        scope.move_in(asker.bench.host, scopes, asker.caller, Origin(), JOB, [Gpu(0, "0000:07:00.0", minor=0)])
     except MigdError as error:
         return asked, str(error)
     return asked, ""
@@ -79,7 +82,7 @@ def test_a_process_that_is_no_longer_the_one_that_asked_is_not_moved(asker, chan
 def test_an_older_systemd_is_not_given_an_id_that_has_been_handed_on(asker):
     def refuse_pidfds(way):
         asker.hands_its_id_on()
-        raise CallRefused("Cannot set property PIDFDs")
+        raise UNKNOWN_PROPERTY
 
     asked, error = move_in(asker, refuse_pidfds)
     assert asked == ["PIDFDs"] and REFUSAL in error
@@ -92,16 +95,9 @@ def test_no_job_begins_if_its_process_changes_during_the_move(asker):
 def test_no_job_begins_outside_its_scope_or_before_that_has_its_filter(asker, monkeypatch):
     monkeypatch.setattr(scope, "MOVE_TIMEOUT", 0)
     assert "did not move the job" in move_in(asker, lambda way: None, group="/user.slice/session-1.scope")[1]
-    assert "did not start" in move_in(asker, lambda way: None, state="failed")[1]
+    assert "did not start" in move_in(asker, lambda way: None, state=lambda: "failed")[1]
 
 
-@pytest.mark.parametrize("setting", [{"DevicePolicy": "closed"}, {"DeviceAllow": [["/dev/null", "rw"]]}])
-def test_a_new_job_is_no_way_out_of_a_device_filter(setting):
-    properties = {"DevicePolicy": "auto", "DeviceAllow": []}
-    systemd = SimpleNamespace(
-        units=lambda names: [SimpleNamespace(name=name) for name in names], get=lambda unit, key, kind: properties[key]
-    )
-    scope.require_no_filter(systemd, "/user.slice/session-1.scope")
-    properties |= setting
-    with pytest.raises(BadInput, match="device filter"):
-        scope.require_no_filter(systemd, "/user.slice/session-1.scope")
+def test_an_outage_of_the_bus_after_the_move_is_waited_out(asker):
+    state = Mock(side_effect=[BusOutage("it is away"), "active"])
+    assert move_in(asker, lambda way: None, state=state) == (["PIDFDs"], "")

@@ -1,14 +1,22 @@
 """The service chooses from the records, with no lock. So its child looks again, with the lock and the driver."""
 
+import copy
+import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from migd.core.errors import MigdError
 from migd.core.settings import Settings
-from migd.pool import jobs
+from migd.gpu.machine import Machine
+from migd.pool import jobs, wire
 from migd.pool.scope import Caller
+from migd.pool.watcher import Watcher
+from migd.run.pool import open_or_close
+from migd.run.record import record_gpus
 from migd.state import pool as records
 from tests.support.harness import entry
 
@@ -25,7 +33,7 @@ def start_as_chosen(server):
     """Starts a job of this process in the place that was chosen before the test began."""
     (pool_gpu,) = records.pool_gpus(server.host)
     place = next(place for place in pool_gpu.places if (place.profile, place.start) == ("1g.5gb", 0))
-    return lambda: jobs.start(server.host, Settings(), Caller(os.getuid(), os.getpid(), -1), pool_gpu, place, 0)
+    return lambda: jobs.start(server.host, Settings(), Caller(os.getuid(), os.getpid(), -1), [(pool_gpu, place)], 0)
 
 
 def test_a_place_that_another_job_has_taken_meanwhile_is_chosen_anew(server, start_as_chosen):
@@ -79,3 +87,75 @@ def test_a_jobs_record_stays_until_its_slice_is_seen_to_be_gone(server, start_as
         server.set(answers={"DeviceGetMigMode": "GPU_IS_LOST"})
     jobs.release_ended(server.host, Settings(), [job.name])
     assert server.placements() == {0: "1g.5gb"} and [bool(each.stuck) for each in records.jobs(server.host)] == [True]
+
+
+def in_a_scope(server, job, *pids):
+    job = replace(job, scope=f"/user.slice/migd-job-{job.name}.scope")
+    server.write(f"/sys/fs/cgroup{job.scope}/cgroup.procs", "".join(f"{pid}\n" for pid in pids))
+    records.save_job(server.host, job)
+    return job
+
+
+def test_a_blocker_names_the_processes_that_live(server, start_as_chosen):
+    workers = [server.holder(command="worker") for _ in range(2)]
+    in_a_scope(server, replace(start_as_chosen(), process="4194305:1"), *(worker.pid for worker in workers))
+    said = server.migd("switch", "all-7g.40gb").said
+    assert f"PID {workers[0].pid} (a pool job" in said and f"{workers[1].pid} worker" in said
+    assert "4194305" not in said
+
+
+def test_a_job_whose_record_is_damaged_is_known_from_the_spare(server, start_as_chosen):
+    job = start_as_chosen()
+    server.write(records.Jobs.PATHS[0], '{"version": 1, "jo')
+    assert server.migd("switch", "all-7g.40gb").code == 3
+    assert records.jobs(server.host) == [job]
+
+
+def test_a_job_whose_records_are_lost_keeps_its_slice_for_as_long_as_it_lives(server, start_as_chosen):
+    job = in_a_scope(server, start_as_chosen(), os.getpid())
+    for record in (records.Jobs, records.SpareJobs):
+        server.write(record.PATHS[0], "")
+    server.ok("switch", "all-pool")
+    refused = server.migd("switch", "all-7g.40gb")
+    assert refused.code == 3 and "record is lost" in refused.err
+    with pytest.raises(jobs.InTheWay):
+        start_as_chosen()
+    assert server.placements() == {0: "1g.5gb"}
+    server.write(f"/sys/fs/cgroup{job.scope}/cgroup.procs", "")
+    server.ok("switch", "all-pool")
+    assert server.placements() == {}
+
+
+def test_a_slice_made_by_hand_costs_its_room_only_while_it_is_there(server):
+    server.seed({0: "1g.5gb"})
+    with Machine(server.host, Settings()) as machine:
+        record_gpus(server.host, machine.observe())  # as the daemon's look for drift does
+    assert server.status()["largest_free_gb"] == 20
+    snapshot = Watcher(server.host).snapshot([], records.Terms(), False)
+    assert not snapshot.never(wire.parse_request(b"1 60 0 40gb"))
+    with server.sim.edit() as state:
+        server.sim.reset(state["cards"][0])
+    assert server.status()["largest_free_gb"] == 40
+
+
+def test_a_job_of_release_0_3_0_is_listed_and_released(server, start_as_chosen):
+    job, path = start_as_chosen(), server.host.path(records.Jobs.PATHS[0])
+    fields = "name driver gpu place uid user process came_from scope since until slice device_files grants stuck"
+    (stored,) = json.loads(path.read_text())["jobs"]
+    old = {key: stored[key] for key in fields.split()}
+    path.write_text(json.dumps({"version": 1, "jobs": [old]}))
+    server.host.path(records.SpareJobs.PATHS[0]).unlink()
+    assert [(each["id"], each["pids"]) for each in server.ok("jobs", "--json").json["jobs"]] == [(job.name, [job.pid])]
+    path.write_text(json.dumps({"version": 1, "jobs": [old | {"process": "4194305:1"}]}))
+    jobs.release_ended(server.host, Settings(), [job.name])
+    assert server.placements() == {} and not records.stored_jobs(server.host)
+
+
+def test_the_service_stays_for_a_job_that_outlasts_the_pool(server, start_as_chosen):
+    start_as_chosen()
+    host, systemd = copy.copy(server.host), Mock(units=lambda _: [SimpleNamespace(running=True, job="")] * 2)
+    host.simulated = False
+    server.write(records.SOCKET, "")
+    records.set_pool(host, server.card()["uuid"], False)
+    open_or_close(SimpleNamespace(host=host, systemd=systemd), [], [])
+    systemd.stop.assert_not_called()

@@ -1,113 +1,18 @@
 """The loop of migd-pool.service on a simulated node, spoken to through its socket as any user could."""
 
 import os
-import signal
-import socket
-import sys
+import select
 
 import pytest
 
-from migd.pool import jobs, service, wire
+from migd.pool import connections, wire
 from migd.state import pool as records
+from migd.state.settings import LastGoodSettings
 from migd.system import locks
+from tests.support.pool_desk import Asker
 from tests.support.waiting import eventually
 
-
-class Asker:
-    def __init__(self, address, word=None, timeout=0):
-        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.socket.settimeout(30)
-        self.socket.connect(address)
-        if word:
-            self.socket.send(wire.encode_request(word, timeout, 0))
-
-    def hears(self):
-        data = self.socket.recv(4096)
-        return wire.parse_answer(data) if data else {"kind": "nothing"}
-
-    def outcome(self):
-        while (answer := self.hears())["kind"] in (wire.PLACE, wire.TURN):
-            if answer["kind"] == wire.TURN:
-                self.socket.send(wire.HERE)
-        return answer
-
-
-class Desk:
-    """Keeps the socket open, as systemd does, whether or not the service runs."""
-
-    def __init__(self, bench):
-        self.bench, self.address, self.askers, self.pid = bench, f"\0migd-test-{os.urandom(8).hex()}", [], 0
-        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.listener.bind(self.address)
-        self.listener.listen(64)
-
-    def start(self):
-        self.pid = os.fork()
-        if not self.pid:
-            try:
-                os.setsid()
-                for asker in self.askers:
-                    asker.socket.close()
-                service.Service(self.bench.host, self.listener).run()
-            except BaseException:
-                sys.excepthook(*sys.exc_info())
-            os._exit(0)
-
-    def kill(self):
-        os.killpg(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
-
-    def request(self, *args):
-        self.askers.append(Asker(self.address, *args))
-        return self.askers[-1]
-
-    def job(self, word):
-        """A process that has been given a slice. The service knows it by its connection."""
-        reading, writing = os.pipe()
-        if not (pid := os.fork()):
-            try:
-                os.write(writing, Asker(self.address, word).outcome()["kind"].encode())
-                os.execvp("sleep", ["sleep", "3600"])
-            finally:
-                os._exit(1)
-        os.close(writing)
-        self.bench.helpers.append(Child(pid))
-        with open(reading) as pipe:
-            assert pipe.read() == wire.GRANTED
-        return self.bench.helpers[-1]
-
-    def line(self):
-        return [waiter["wanted"] for waiter in self.bench.status()["waiting"]]
-
-
-class Child:
-    def __init__(self, pid):
-        self.pid, self.is_gone = pid, False
-
-    def kill(self):
-        if not self.is_gone:
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
-        self.is_gone = True
-
-    def wait(self):
-        pass
-
-
-@pytest.fixture
-def desk(node, monkeypatch, request):
-    monkeypatch.setattr(service, "TICK", 0.05)
-    monkeypatch.setattr(service, "RELEASE_AGAIN", 0.1)
-    monkeypatch.setattr(service, "OBSTACLE_TIME", 1)
-    monkeypatch.setattr(jobs, "LOCK_TIMEOUT", 1)
-    bench = node(getattr(request, "param", "a100-40gb"))
-    bench.ok("switch", "all-pool")
-    desk = Desk(bench)
-    desk.start()
-    yield desk
-    desk.kill()
-    for connection in (desk.listener, *(asker.socket for asker in desk.askers)):
-        connection.close()
+OTHER_USER = os.getuid() + 1
 
 
 def test_a_waiter_is_told_its_place_and_starts_when_there_is_room(desk):
@@ -150,11 +55,18 @@ def test_nonsense_and_silence_are_dropped_and_hold_nobody_up(desk):
     assert {asker.hears()["kind"] for asker in silent} == {"nothing"}
 
 
-def test_one_user_has_only_so_many_places(desk):
+def test_one_user_has_only_so_many_places_and_may_give_up_only_their_own(desk):
     desk.job("40gb")
-    for _ in range(service.PLACES_PER_USER):
-        assert desk.request("5gb", 600).hears()["kind"] == wire.PLACE
-    assert desk.request().hears() == {"kind": wire.CROWDED, "all_wait": True}
+    for place in range(1, connections.PLACES_PER_USER + 1):
+        assert desk.waiter("5gb").answer["place"] == place
+    refusal = desk.request("5gb", 600).hears()
+    assert refusal["status"] == 3 and f"you have {place} requests" in refusal["text"]
+    desk.speak_as(OTHER_USER)
+    assert desk.waiter("5gb").answer["place"] == place + 1
+    assert desk.order(wire.CANCEL, "2")["status"] == 2
+    desk.speak_as(os.getuid())
+    assert desk.order(wire.CANCEL, "2")["kind"] == wire.DONE
+    assert desk.waiter("5gb").answer["place"] == place + 1
 
 
 def test_waiters_leave_when_the_pool_goes(desk):
@@ -176,6 +88,17 @@ def test_a_setting_counts_with_no_restart_and_a_mistake_leaves_the_limit(desk):
     for text in ("MIGD_POOL_USER_MEMORY=plenty\n", ""):
         desk.bench.write("/etc/migd.conf", text)
         assert "MIGD_POOL_USER_MEMORY" in desk.request("20gb").outcome()["text"]
+
+
+def test_a_limit_that_has_never_been_read_closes_the_pool_until_it_is_mended(desk):
+    desk.kill()
+    desk.bench.host.path(LastGoodSettings.PATHS[0]).unlink()
+    desk.bench.select("all-pool", "MIGD_POOL_MAX_TIME=3days", "MIGD_CDI=perhaps")
+    desk.start()
+    refusal = desk.request("5gb", 600).outcome()
+    assert refusal["status"] == 1 and "MIGD_POOL_MAX_TIME cannot be read" in refusal["text"]
+    desk.bench.select("all-pool", "MIGD_POOL_MAX_TIME=3d", "MIGD_CDI=perhaps")
+    assert desk.request("5gb").outcome()["limit"] == 3 * 86400
 
 
 def test_a_job_outlives_the_service_and_its_slice_goes_when_that_is_back(desk):
@@ -227,18 +150,56 @@ def test_a_crash_leaves_no_slice_to_a_caller_that_lives_on_and_asks_again(desk, 
 
 
 @pytest.mark.parametrize("desk", ["2xa100-40gb"], indirect=True)
-def test_a_failing_gpu_comes_last_and_costs_no_waiter_its_place(desk):
-    first, second = desk.job("40gb"), desk.job("40gb")
-    waiter = desk.request("5gb", 600)
-    assert waiter.hears()["kind"] == wire.PLACE
+def test_a_request_goes_past_a_failing_gpu_which_is_on_record_until_it_works(desk):
+    host = desk.bench.host
     desk.bench.fault("UNKNOWN", on="create-gi", times=99, gpu=0)
-    first.kill()
-    assert waiter.hears()["kind"] == wire.TURN
-    waiter.socket.send(wire.HERE)
-    assert "GPU 0 has failed" in waiter.hears()["why"]
+    desk.job("40gb")
+    assert desk.bench.layout() == [{}, {"7g.40gb": 1}]
+    (fault,) = records.faulty_gpus(host)
+    assert fault.index == 0 and "cannot create" in fault.text
+    assert desk.bench.status()["largest_free_gb"] == 0
     assert desk.request("5gb").outcome()["status"] == 1
-    second.kill()
-    assert waiter.outcome()["kind"] == desk.request("5gb").outcome()["kind"] == wire.GRANTED
+    waiter = desk.waiter("5gb")
+    assert "GPU 0 has failed" in waiter.answer["why"]
+    assert [each.since for each in records.faulty_gpus(host)] == [fault.since]
+    desk.bench.set(faults=[])
+    assert waiter.outcome()["kind"] == wire.GRANTED
+    eventually(lambda: not records.faulty_gpus(host))
+
+
+def test_waiters_keep_their_places_while_no_job_can_be_recorded(desk):
+    (in_the_way := desk.bench.host.path(records.SpareJobs.PATHS[0])).mkdir()
+    first = desk.waiter("40gb")
+    assert "cannot write" in first.answer["why"]
+    second = desk.request("40gb", 600)
+    while not select.select([second.socket], [], [], 0.01)[0]:
+        first.answers_a_call()
+    assert second.hears()["place"] == 2
+    in_the_way.rmdir()
+    assert first.outcome()["kind"] == wire.GRANTED
+
+
+def test_waiters_get_their_places_and_ids_back_after_a_restart(desk):
+    desk.job("40gb")
+    for word in ("20gb", "10gb", "5gb"):
+        desk.waiter(word)
+    eventually(lambda: len(desk.line()) == 3)
+    before = desk.jobs()[1:]
+    desk.kill()
+    desk.start()
+    for word in ("2g.10gb", "5gb", "20gb", "10gb"):
+        desk.request(word, 600)
+    eventually(lambda: len(desk.line()) == 4)
+    after = desk.jobs()[1:]
+    assert after[:3] == before and after[3]["id"] == "5"
+
+
+def test_status_offers_no_room_that_is_held(desk):
+    desk.bench.select("all-pool", "MIGD_POOL_HOLD_AFTER=0")
+    desk.job("5gb")
+    assert desk.bench.status()["largest_free_gb"] == 20
+    desk.waiter("40gb")
+    eventually(lambda: desk.bench.status()["largest_free_gb"] == 0)
 
 
 def test_a_slice_that_was_made_by_hand_is_in_the_way_only_while_it_is_there(desk):

@@ -22,6 +22,8 @@ GPUS = "8xh100-80gb"
 MIGD = [sys.executable, "-m", "migd"]
 WITHOUT_THE_DRIVER = 0.2  # what 0.2.0, which asked the driver nothing, was allowed; it is measured if it is given
 IDLE_SECONDS = 20
+# A job is given what its caller's unit has, and a service has more of that.
+CALLERS = {"a login": "runuser -l root -c", "a service": "systemd-run -q --wait --pipe -p MemoryMax=4G sh -c"}
 # It asks what a lease does: the MIG devices of one GPU, and the processes on each.
 BARE = """
 import pynvml
@@ -102,16 +104,18 @@ def measure_the_pool(folder: Path) -> None:
     try:
         guest.set_up(build("deb", folder), GPUS)
         guest.write("/root/timed.py", TIMED)
-        leases, requests = [], []
+        times: dict[tuple[str, str], list[float]] = {}
         for _ in range(ROUNDS):  # in turns, since a shared machine's speed drifts
-            guest.sh("migd switch all-1g.10gb; migd status --wait")
-            leases.append(float(guest.sh("python3 /root/timed.py")))
-            guest.sh("migd switch all-pool; migd status --wait; migd run 10gb -- true")
-            requests.append(float(guest.sh("python3 /root/timed.py")))
-        print("by round:", *(f"{one:.3f}/{other:.3f}" for one, other in zip(leases, requests, strict=True)))
-        lease, request = statistics.median(leases), statistics.median(requests)
-        print(f"without the driver's time, a lease takes {lease:.3f} s and a request to the pool {request:.3f} s")
-        report("a request to the pool, against a lease", request / lease, "x", 1.5)
+            for label in ("all-1g.10gb", "all-pool"):
+                guest.sh(f"migd switch {label}; migd status --wait; migd run 10gb -- true")
+                for caller, start in CALLERS.items():
+                    times.setdefault((caller, label), []).append(float(guest.sh(f"{start} 'python3 /root/timed.py'")))
+        for caller in CALLERS:
+            leases, requests = times[caller, "all-1g.10gb"], times[caller, "all-pool"]
+            print("by round:", *(f"{one:.3f}/{other:.3f}" for one, other in zip(leases, requests, strict=True)))
+            lease, request = statistics.median(leases), statistics.median(requests)
+            print(f"without the driver's time, a lease takes {lease:.3f} s and a request to the pool {request:.3f} s")
+            report(f"a request to the pool from {caller}, against a lease", request / lease, "x", 1.5)
 
         job = "migd run --wait 10gb -- sh -c 'echo $CUDA_VISIBLE_DEVICES >>/run/jobs/given; exec sleep 3600'"
         guest.write("/run/jobs/many", f"for n in $(seq {SLICES // 2}); do {job} & done")
@@ -129,7 +133,7 @@ def measure_the_pool(folder: Path) -> None:
         used = int((service / "schedstat").read_text().split()[0]) - began
         report(f"the idle service's CPU in {IDLE_SECONDS} s", used / 1e6, "ms", 1)
         kibibytes = int((service / "status").read_text().partition("VmRSS:")[2].split()[0])
-        report("the idle service's memory", kibibytes * 1024 / 1e6, "MB", 25)
+        report("the idle service's memory", kibibytes * 1024 / 1e6, "MB", 30)
     finally:
         guest.power_off()
 

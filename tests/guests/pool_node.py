@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from contextlib import contextmanager
 from itertools import count
 
 from tests.guests.gpu_node import GpuNode, add_fake_gpus
@@ -22,11 +23,8 @@ READABLE = "find /dev/nvidia* /dev/other /dev/null -type c -readable"
 
 
 class Job:
-    def __init__(self, guest, user, request, wrap):
-        self.guest, self.name = guest, f"{user}{next(guest.numbers)}"
-        command = wrap.format(f"migd run {request} -- obey {self.name}")
-        script = f"{command} 2>/run/jobs/{self.name}.said"
-        guest.sh(f"setsid -f runuser -l {user} -c {shlex.quote(script)} </dev/null >/dev/null 2>&1")
+    def __init__(self, guest, name):
+        self.guest, self.name = guest, name
 
     def read(self, kind):
         path = self.guest.path(f"/run/jobs/{self.name}.{kind}")
@@ -68,7 +66,10 @@ class PoolNode(GpuNode):
         self.sh("useradd -m ann; useradd -m ben; mkdir -m 777 /run/jobs; dpkg -i /root/migd.deb")
 
     def request(self, user, request, wrap="exec {}"):
-        return Job(self, user, request, wrap)
+        name = f"{user}{next(self.numbers)}"
+        script = f"{wrap.format(f'migd run {request} -- obey {name}')} 2>/run/jobs/{name}.said"
+        self.sh(f"setsid -f runuser -l {user} -c {shlex.quote(script)} </dev/null >/dev/null 2>&1")
+        return Job(self, name)
 
     def job(self, *request):
         return self.request(*request).started()
@@ -85,3 +86,18 @@ class PoolNode(GpuNode):
 
     def comes_to(self, slices):
         eventually(lambda: self.slices() == slices)
+
+
+@contextmanager
+def a_pool_node(deb, folder):
+    guest = PoolNode(folder / "guest")
+    try:
+        guest.set_up(deb, "2xa100-40gb")
+        assert not guest.path("/run/migd-pool.socket").exists()
+        guest.sh("migd switch all-pool")
+        yield guest
+        print(journal := guest.ask("journalctl -b -o short-monotonic | tail -n 200"))
+        assert "Traceback" not in journal
+    finally:
+        guest.power_off()
+        shutil.rmtree(guest.folder)

@@ -2,11 +2,10 @@
 
 import json
 import re
-import shutil
 
 import pytest
 
-from tests.guests.pool_node import READABLE, PoolNode
+from tests.guests.pool_node import READABLE, a_pool_node
 from tests.support.harness import config, entry
 from tests.support.waiting import eventually
 
@@ -15,17 +14,8 @@ COMMON = {"/dev/nvidiactl", "/dev/other", "/dev/null"}
 
 @pytest.fixture
 def server(deb, tmp_path):
-    guest = PoolNode(tmp_path / "guest")
-    try:
-        guest.set_up(deb, "2xa100-40gb")
-        assert not guest.path("/run/migd-pool.socket").exists()
-        guest.sh("migd switch all-pool")
+    with a_pool_node(deb, tmp_path) as guest:
         yield guest
-        print(journal := guest.ask("journalctl -b -o short-monotonic | tail -n 200"))
-        assert "Traceback" not in journal
-    finally:
-        guest.power_off()
-        shutil.rmtree(guest.folder)
 
 
 def test_a_job_is_confined_to_its_slice_and_nobody_else_can_open_that(server):
@@ -65,7 +55,7 @@ def test_inside_a_job_the_other_gpus_are_out_of_reach_and_not_lost(server):
         status = json.loads(job.does("migd status --json 2>/dev/null"))
         assert status["ok"]
         assert [gpu["lost"] for gpu in status["gpus"]] == [None, None]
-        assert "out of reach" in job.does("migd run gpu -- echo started")
+        assert job.does("migd run gpu -- echo started 2>/dev/null; echo $?") == "2"
     assert "out of reach" in job.does("migd switch lab")
     assert records() == before
 
@@ -142,12 +132,14 @@ def test_when_the_pool_goes_its_socket_closes_and_waiters_leave(server):
     server.select("all-pool", "MIGD_POOL_USER_MEMORY=5gb")
     job, waiter = server.job("ann", "5gb"), server.request("ann", "--wait 5gb")
     eventually(server.waiting)
+    assert "migd run" in server.sh("cat /run/motd.d/migd-pool")
     server.select("all-1g.5gb", "MIGD_POOL_USER_MEMORY=5gb")
     server.says("a pool job")
     job.kill()
     server.says("all-1g.5gb: in place", 90)
     eventually(lambda: "no longer has a pool" in waiter.read("said"))
     assert not server.path("/run/migd-pool.socket").exists() and not server.active("migd-pool.service")
+    eventually(lambda: not server.path("/run/motd.d/migd-pool").exists())
     assert server.sh("find /dev/nvidia-caps -name 'nvidia-cap*' -type c -printf '%u\\n' | uniq") == "root"
 
 

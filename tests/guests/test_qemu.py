@@ -1,4 +1,4 @@
-"""A real kernel and a real disk: a boot, a reboot, a power cut in the middle of a change, and a job in a pool.
+"""A real kernel and a real disk: a boot, a reboot, a power cut in the middle of a change, and jobs in a pool.
 
 The guest drives itself and talks on its console, as QEMU without KVM is too slow for a command at a time.
 """
@@ -44,9 +44,24 @@ case $boot in
         echo job: $(find /dev/nvidia-caps -user 1000 -printf "%y%m\n")
         echo reads: $(find /dev/nvidia[0-9] /dev/nvidia-caps -type c -readable | wc -l)'
     while [ "$(fake-gpus count)" != 0 ] || [ -e /run/migd/pool-jobs.json ]; do sleep 1; done
-    echo "after the job: $(find /dev/nvidia-caps -user 1000 | wc -l) files. The end."
+    echo "after the job: $(find /dev/nvidia-caps -user 1000 | wc -l) files"
+    systemd-run -q --wait --pipe -u hub --uid nobody -p MemoryMax=200M -p TasksMax=50 -p CPUQuota=90% /usr/bin/hub
+    echo "The end."
     sleep 600 ;;
 esac
+"""
+# Each job's worker takes 120 MB. Either fits under the service's limit, and the two together do not.
+HUB = r"""#!/bin/sh
+export TAKE='import sys, time; memory = b"x" * 120_000_000; open(sys.argv[1], "w"); time.sleep(900)'
+job='python3 -c "$TAKE" /tmp/$0; status=$?; sleep 3; echo "a worker ended with $status, and its job went on" >>/tmp/said
+    cd /sys/fs/cgroup$(cut -c4- /proc/self/cgroup)/..; echo limits: $(cat memory.max pids.max cpu.max) >>/tmp/said
+    grep "^oom_kill " memory.events >>/tmp/said'
+migd run --wait 5gb -- sh -c "$job" first &
+until [ -e /tmp/first ]; do sleep 1; done
+echo "one worker fits"
+migd run --wait 5gb -- sh -c "$job" second &
+until grep -qs oom_kill /tmp/said || [ $((waited = waited + 1)) = 120 ]; do sleep 1; done
+cat /tmp/said
 """
 UNITS = {
     "story.service": "[Unit]\nAfter=kubelet.service dcgm-exporter.service\n[Service]\nExecStart=/root/story\n",
@@ -61,8 +76,9 @@ def test_boot_reboot_power_cut_and_pool(deb, tmp_path):
     subprocess.run(["cp", "-a", image("qemu"), root], check=True)
     add_fake_gpus(root, "2xa100-40gb", devices=True)
     shutil.copy(deb, root / "root/migd.deb")
-    (root / "root/story").write_text(SCRIPT)
-    (root / "root/story").chmod(0o755)
+    for name, text in {"root/story": SCRIPT, "usr/bin/hub": HUB}.items():
+        (root / name).write_text(text)
+        (root / name).chmod(0o755)
     for name, text in UNITS.items():
         (root / "etc/systemd/system" / name).parent.mkdir(exist_ok=True)
         (root / "etc/systemd/system" / name).write_text(text)
@@ -88,3 +104,5 @@ def test_boot_reboot_power_cut_and_pool(deb, tmp_path):
     said = run_until("The end.")
     assert "boot 3: the consumer saw 14 slices, the exporter is active" in said
     assert "job: c400 c400" in said and "reads: 3" in said and "after the job: 0 files" in said
+    assert "one worker fits" in said and "a worker ended with 137, and its job went on" in said
+    assert f"limits: {200 * 2**20} 50 90000 100000" in said and "oom_kill 1" in said

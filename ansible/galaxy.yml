@@ -5,7 +5,7 @@
 # the role by itself needs its module in its own library/, and the playbook needs roles/ beside it.
 namespace: migd
 name: migd
-version: 0.3.0
+version: 0.4.0
 readme: README.md
 authors:
   - The migd project

@@ -198,7 +198,8 @@ def _show_gpu(gpu: SeenGpu) -> None:
     for slice_ in gpu.slices:
         for user in slice_.users or ():
             details = f"{user.command}, {user.owner}" if is_too_wide and user.owner else user.command
-            who = f"PID {user.pid} ({details})" if user.pid else "a process that is out of sight"
+            unseen = user.command if gpu.pool else "a process that is out of sight"  # as for a job that has ended
+            who = f"PID {user.pid} ({details})" if user.pid else unseen
             verb = "leases" if slice_.lease and slice_.lease.pid == user.pid else "uses"
             times = [f"since {_since([user])}" if user.since else "", f"until {_until([user])}" if user.until else ""]
             output.say(" ".join(filter(None, [who, verb, slice_.place, *times])), "  ")

@@ -9,6 +9,7 @@ from migd.state.drain import Drained, Unready
 from migd.state.faults import FailedSteps, Unread
 from migd.state.journal import JournalRecord, trial_in_progress
 from migd.state.node import Progress, StoredLayout, is_mode_pending
+from migd.state.pool import FaultyGpus
 from migd.system import files, process
 from migd.system.host import Host
 
@@ -42,7 +43,7 @@ class OtherRuns:
         return self._fault_stamps != before
 
     def _stamps_of_faults(self) -> object:
-        stamps = [files.stamp(self._host.path(kind.PATHS[0])) for kind in (FailedSteps, Unread, Unready)]
+        stamps = [files.stamp(self._host.path(kind.PATHS[0])) for kind in (FailedSteps, Unread, Unready, FaultyGpus)]
         # Not that record's stamp, which a crash loop renews at each look.
         units = {name: (unit.stage, unit.started) for name, unit in stored_units.load(self._host).units.items()}
         return stamps, units, trial_in_progress(self._host)

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Iterator
 
+from migd.core.pool import CAPABILITIES
 from migd.core.seen import SeenGpu
 from migd.core.settings import Settings
 from migd.gpu import cards
-from migd.gpu.grants import ACCESS
 from migd.slices import availability
 from migd.state import pool, store
 from migd.state.node import Applied, Counters, StoredLayout, is_same_driver, run_in_progress
@@ -47,7 +47,12 @@ class Signs:
     def instances_changed(self, settings: Settings) -> bool:
         """True once for each way in which the kernel's list differs from the slices that migd last saw."""
         host = self._host
-        if settings.mode_only or not host.path(ACCESS).is_dir() or run_in_progress(host) or not is_same_driver(host):
+        if (
+            settings.mode_only
+            or not host.path(CAPABILITIES).is_dir()
+            or run_in_progress(host)
+            or not is_same_driver(host)
+        ):
             return False
         selected = store.load(host, Applied).targets or {}
         watched = [gpu for gpu in availability.stored_gpus(host) if gpu.uuid in selected and not gpu.ignored]
@@ -72,7 +77,7 @@ class Signs:
         return sum(job.gpu == gpu.uuid for job in pool.jobs(self._host)) if gpu.pool else 0
 
     def _listed(self, gpu: SeenGpu) -> Iterator[tuple[int, int | None]]:
-        folder = f"{self._host.path(ACCESS)}/gpu{gpu.minor}/mig"
+        folder = f"{self._host.path(CAPABILITIES)}/gpu{gpu.minor}/mig"
         for instance in _numbered(folder, "gi"):
             yield instance, None
             yield from ((instance, compute) for compute in _numbered(f"{folder}/gi{instance}", "ci"))

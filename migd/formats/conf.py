@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from migd.core.errors import MOST_PROBLEMS_SHOWN, nearest, quote
 from migd.core.ranking import Line, Source, combine
 from migd.core.settings import ALIASES, ENVIRONMENT, LISTS, MIG_MANAGER_FILES, NAMES, Settings, parse_value
+from migd.core.times import doubt_about_limit
 from migd.formats.text import LINE_END, decode, decode_as_saved, encode, plain_spaces
 
 _LINE = re.compile(r"\s*(?:export\s+)?(?P<key>[A-Za-z_][A-Za-z0-9_-]*)\s*(?P<plus>\+?)=(?P<rest>.*)", re.IGNORECASE)
@@ -55,7 +56,14 @@ def read_environment(environment: Mapping[str, str]) -> Source:
             mistaken.add(name)
         elif value:
             lines.append(Line(key, value, ENVIRONMENT))
-    return Source("", tuple(lines), tuple(problems), tuple(warnings), mistaken=frozenset(mistaken))
+    return Source("", tuple(lines), tuple(problems), (*warnings, *_doubts(lines)), mistaken=frozenset(mistaken))
+
+
+def _doubts(lines: Sequence[Line]) -> tuple[str, ...]:
+    limits = [line for line in lines if line.name == "pool_max_time"]
+    return tuple(
+        f"{line.origin}: in {line.key}, {doubt}" for line in limits if (doubt := doubt_about_limit(line.value))
+    )
 
 
 def read_file(file: str, data: bytes, is_drop_in: bool = False) -> Source:
@@ -93,6 +101,7 @@ def read_file(file: str, data: bytes, is_drop_in: bool = False) -> Source:
         file,
         _ranked(lines),
         tuple(problems[: MOST_PROBLEMS_SHOWN + 1]),
+        _doubts(lines),
         mistaken=frozenset(mistaken),
         badly_added=frozenset(badly_added),
         is_garbled=bool(strays),

@@ -9,7 +9,7 @@ from migd.core.verdict import Condition, ConditionKind, LayoutFacts, State, Verd
 from migd.gpu import cards
 from migd.site.inputs import Selection
 from migd.slices import availability
-from migd.state import store
+from migd.state import pool, store
 from migd.state import units as stored_units
 from migd.state.drain import Unready
 from migd.state.faults import Crash, FailedSteps, Failure, Unread
@@ -53,6 +53,7 @@ def faults(
         *failed_steps(steps.opening, State.FAILED),
         *failed_steps([*steps.closing, *unready.failures]),
         *scheduler_not_ready(unready),
+        *faulty_in_the_pool(pool.faulty_gpus(host)),
     ]
 
 
@@ -161,3 +162,9 @@ def scheduler_not_ready(unready: Unready) -> Iterator[Condition]:
     if unready.reason:
         remedy = "see `migd doctor`; the daemon asks again every few seconds"
         yield Condition(ConditionKind.SCHEDULER, unready.reason, remedy, unready.since or None, unready.trouble)
+
+
+def faulty_in_the_pool(gpus: Sequence[pool.FaultyGpu]) -> Iterator[Condition]:
+    for gpu in gpus:
+        remedy = "the pool tries it again now and then; see `dmesg`, or list it in MIGD_IGNORE_GPUS"
+        yield Condition(ConditionKind.POOL, gpu.text, remedy, gpu.since)

@@ -114,7 +114,9 @@ def _text(host: Host, settings: Settings, said: LastWritten) -> str:
         last_apply=counters.last_apply,
         last_seconds=counters.last_seconds,
         heartbeat=store.load(host, DaemonInfo).heartbeat,
-        pool_jobs=[(index_of[job.gpu], job.place.profile) for job in pool.jobs(host) if job.gpu in index_of],
+        pool_jobs=[
+            (index_of[uuid], job.place.profile) for job in pool.jobs(host) for uuid in job.gpus if uuid in index_of
+        ],
         pool_waiting=len(pool.waiters(host)),
     )
     return metrics.render(settings.selected_config, said.state, seen.gpus, figures)

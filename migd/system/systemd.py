@@ -5,13 +5,13 @@ restart of the bus.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from migd.core.errors import printable
 from migd.core.settings import is_pattern
-from migd.system.bus import Bus, CallRefused, variant
+from migd.system.bus import Bus, CallRefused
 from migd.system.host import Host
 
 DAEMON = "migd.service"
@@ -114,11 +114,6 @@ class Systemd:
 
     def restart_if_running(self, name: str) -> None:
         self._queue("TryRestartUnit", name, "fail")
-
-    def start_scope(self, name: str, properties: Mapping[str, tuple[str, object]]) -> None:
-        """Each property comes with its signature. This only queues the start."""
-        pairs = [[key, variant(*value)] for key, value in properties.items()]
-        self._bus.call(*_MANAGER, "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail", pairs, [])
 
     def reboot(self) -> None:
         self._bus.call(*_LOGIND, "Reboot", "b", False)

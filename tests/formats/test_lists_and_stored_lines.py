@@ -140,3 +140,8 @@ def test_stored_lines_that_this_release_cannot_read_are_passed_over():
 
 def test_an_empty_key_does_not_undo_mig_parteds_in_the_same_file():
     assert combine(sources("MIG_PARTED_SELECTED_CONFIG=a\nMIGD_SELECTED_CONFIG=")).selected_config == "a"
+
+
+@pytest.mark.parametrize(("value", "warns"), [("30", True), ("30s", False), ("600", False), ("0", False)])
+def test_a_sites_limit_under_a_minute_with_no_unit_gets_a_warning(value, warns):
+    assert bool(conf.parse(f"MIGD_POOL_MAX_TIME={value}".encode(), "f").warnings) == warns

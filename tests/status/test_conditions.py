@@ -11,6 +11,8 @@ import pytest
 from migd.daemon import passes, schedule, signs
 from migd.state import store
 from migd.state.drain import Unready
+from migd.state.node import present_driver_load
+from migd.state.pool import FaultyGpu, FaultyGpus
 from tests.support.harness import BALANCED
 from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
@@ -229,3 +231,13 @@ def test_a_switch_that_waits_is_a_note(bench):
     bench.end(job)
     assert bench.status()["notes"] == []
     assert bench.layout() == [BALANCED] * 4
+
+
+def test_a_gpu_on_which_the_pool_has_failed_is_a_condition_until_it_is_ignored(bench):
+    bench.ok("switch", "all-pool")
+    daemon, faulty = bench.daemon().ready(), FaultyGpu(bench.card(0)["uuid"], 0, "GPU 0 has failed", 1.0)
+    store.save(bench.host, FaultyGpus([faulty], present_driver_load(bench.host)))
+    daemon.says("GPU 0 has failed")
+    assert bench.conditions() == [("pool", "GPU 0 has failed")]
+    bench.select("all-pool", "MIGD_IGNORE_GPUS=0")
+    daemon.says("in place")

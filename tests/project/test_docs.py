@@ -13,22 +13,34 @@ import pytest
 
 from migd.cli.arguments import COMMANDS
 from migd.core import catalogue, settings
-from migd.core.verdict import State
+from migd.core.verdict import ConditionKind, State
 from migd.formats import conf, config, metrics
 from migd.formats import hooks as hooks_format
 from tests.support.harness import entry
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "ansible/README.md"]
+# Their blocks build on each other, so each page has a test of its own.
+FOLLOWED = ("getting-started.md", "tutorial.md", "users.md")
 
 
 def blocks(language):
-    pages = [page for page in PAGES if page.name != "tutorial.md"]  # its blocks build on each other, in its own test
+    pages = [page for page in PAGES if page.name not in FOLLOWED]
     return [block for page in pages for block in re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())]
 
 
 def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def links(source):
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text())
+    return [((source.parent / name if name else source).resolve(), anchor) for name, anchor in found]
+
+
+def anchors(target):
+    prose = re.sub(r"(?ms)^```.*?^```", "", target.read_text())
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in re.findall(r"(?m)^#+ (.*)", prose)]
 
 
 @pytest.mark.parametrize("block", blocks("console"), ids=lambda block: block.split("\n")[0])
@@ -57,11 +69,21 @@ def test_the_shipped_conf_selects_nothing_and_shows_every_default():
     assert replace(shown, origins={}, files={}) == settings.Settings(**files, blank=False)
 
 
-def test_every_setting_hook_command_model_and_metric_is_documented():
+def test_every_setting_hook_command_flag_condition_model_and_metric_is_documented():
+    hook_variables = {
+        name for path in ROOT.glob("migd/**/*.py") for name in re.findall(r"MIGD_RUN_\w+", path.read_text())
+    }
     expected = {
-        "configuration": [f"`{name}`" for name in (*settings.KEYS, *hooks_format.NAMES)],
-        "commands": [*(f"`migd {name}" for name in COMMANDS), *catalogue.models()],
-        "monitoring": re.findall(r"TYPE (\w+)", metrics.render("", State.FAILED, [], metrics.MetricValues())),
+        "reference/settings": [f"`{name}`" for name in settings.KEYS],
+        "reference/hooks": [f"`{name}`" for name in (*hooks_format.NAMES, *sorted(hook_variables))],
+        "reference/commands": [
+            *(f"`migd {name}" for name in COMMANDS),
+            *(flag.names.split()[-1] for command in COMMANDS.values() for flag in command.flags),
+            *(f"`{each.value}`" for each in (*State, *ConditionKind)),
+            *catalogue.models(),
+        ],
+        "guides/fleet": re.findall(r"(?m)^(migd_\w+):", (ROOT / "ansible/roles/migd/defaults/main.yml").read_text()),
+        "guides/monitoring": re.findall(r"TYPE (\w+)", metrics.render("", State.FAILED, [], metrics.MetricValues())),
     }
     assert [word for name, words in expected.items() for word in words if word not in page(name)] == []
 
@@ -71,19 +93,36 @@ def test_every_json_field_is_documented(node):
     labels = bench.labels(mine=[entry("all", {"1g": 1})])
     keys = set()
     commands = ["switch all-1g", "status", "plan -c all-7g", "list", "list profiles", "list layouts", "doctor"]
-    commands += ["history"]
+    commands += ["history", "jobs --since 1d"]
     for command in (*commands, f"check {labels}", "suggest a=80%", "plan -c nonsense"):
         json.loads(bench.migd(*command.split(), "--json").out, object_hook=keys.update)
         bench.job(0, 0)
     internal = {"slices", "max_count"}  # NVML's own words, inside `compute_profiles`
-    assert [key for key in keys - internal if not key[0].isdigit() and f"`{key}`" not in page("commands")] == []
+    assert [key for key in keys - internal if not key[0].isdigit() and f"`{key}`" not in page("reference/json")] == []
 
 
 def test_links_lead_somewhere():
-    for source in PAGES:
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
-            headings = re.findall(r"(?m)^#+ (.*)", (source.parent / name if name else source).read_text())
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (source, name)
+    broken = [
+        (source.name, target.name, anchor)
+        for source in PAGES
+        for target, anchor in links(source)
+        if not target.is_file() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    starts = (ROOT / "README.md", ROOT / "docs/inside/architecture.md")
+    linked = {target for start in starts for target, _ in links(start)}
+    assert [each for each in ROOT.glob("docs/**/*.md") if each.resolve() not in linked] == []
+
+
+def test_each_page_that_the_source_names_exists():
+    folders = ("migd", "systemd", "examples", "ansible", "benchmarks", "packaging", "hooks")
+    files = [ROOT / "Makefile", *(path for folder in folders for path in (ROOT / folder).rglob("*"))]
+    texts = [path.read_text(errors="replace") for path in files if path.is_file() and path.suffix != ".pyc"]
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_daemon_starts_before_every_schedulers_unit():

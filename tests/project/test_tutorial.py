@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/tutorial.md").read_text()
 
 
 def test_each_command_prints_what_the_page_shows(tmp_path):

@@ -58,7 +58,7 @@ test-pythons:
 	$(MAKE) test PYTHON=build/python3.10/bin/python VENV=.venv-3.10
 	$(MAKE) test-all PYTHON=build/python3.14/bin/python VENV=.venv-3.14
 
-# Changes a real GPU, after asking. See docs/hardware.md.
+# Changes a real GPU, after asking. See docs/guides/selftest.md.
 test-hardware: $(READY)
 	$(if $(GPU),,$(error name a spare GPU, as in `make test-hardware GPU=0`))
 	$(BIN)/migd selftest $(GPU) $(if $(REPORT),--report "$(REPORT)") $(if $(SIMULATE),--simulate "$(SIMULATE)")

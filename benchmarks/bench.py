@@ -1,4 +1,7 @@
-"""Measures migd on the simulator, and exits 1 if a figure misses its target. docs/performance.md has the method."""
+"""Measures migd on the simulator, and exits 1 if a figure misses its target.
+
+docs/reference/performance.md has the method.
+"""
 
 import os
 import random

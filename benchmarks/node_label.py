@@ -1,6 +1,6 @@
 """Measures the node label on a real cluster, and exits 1 if a figure misses its target.
 
-docs/performance.md has the method. The cluster is that of the system tests, with kubelet's usual periods.
+docs/reference/performance.md has the method. The cluster is that of the system tests, with kubelet's usual periods.
 """
 
 import os

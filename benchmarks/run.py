@@ -2,7 +2,7 @@
 
     run.py [THE migd OF 0.2.0]
 
-docs/performance.md has the method. The pool is measured in a guest of the system tests, so that part needs root.
+docs/reference/performance.md has the method. The pool is measured in a guest of the system tests, which needs root.
 """
 
 import os

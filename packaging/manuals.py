@@ -11,7 +11,7 @@ from migd.core import catalogue
 LABELS = "migd list --names 2>/dev/null"
 NAMES = "find /run/migd/names -name '*.env' -exec basename {} .env ';' 2>/dev/null"
 MODELS = " ".join(catalogue.models())
-DOCS = "The manual is in /usr/share/doc/migd/docs."
+DOCS = "The manual is in /usr/share/doc/migd/docs, and begins with getting-started.md."
 
 
 def roff(text: str) -> str:
@@ -79,7 +79,7 @@ def command_page() -> str:
     }
     about = (
         "migd keeps a node's NVIDIA GPUs partitioned as /etc/migd.conf says: at boot, and at each edit. "
-        "It changes only what it must, never ends a job, and puts a GPU back if a change fails."
+        "It changes only what it must, never ends a job, and goes back if a change fails."
     )
     parts = {
         "SYNOPSIS": [".B migd", "[\\fIOPTIONS\\fR] \\fICOMMAND\\fR [\\fIARGUMENTS\\fR]"],
@@ -103,7 +103,7 @@ def conf_page() -> str:
         "/etc/migd.conf holds KEY=value lines, all optional. Values may be quoted, and # starts a comment. "
         "Nothing is expanded. An unknown or repeated key is an error. A flag outranks the environment, and "
         "the environment outranks this file. The daemon applies the file once it has been unchanged for a second. "
-        "A number of seconds may also be written as a time, such as 30s, 5m or 2h."
+        "A number of seconds may also be written as a time, such as 30s, 5m or 1h30m."
     )
     parts = {"DESCRIPTION": [roff(about)], "SETTINGS": settings, "SEE ALSO": [".BR migd (8).", roff(DOCS)]}
     return page("migd.conf", 5, "the selection and settings of migd", parts)

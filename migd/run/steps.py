@@ -1,4 +1,4 @@
-"""One run, in the steps of docs/how-apply-works.md. The daemon and every command that changes GPUs call `carry_out`."""
+"""One run, in the steps of docs/inside/runs.md. The daemon and every command that changes GPUs call `carry_out`."""
 
 import time
 from collections.abc import Callable

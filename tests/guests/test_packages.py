@@ -210,6 +210,8 @@ def test_contents_and_completion(deb, tmp_path):
     assert not [path for path in tmp_path.rglob("*nvidia*") if "licenses" not in path.parts]
     assert "Redistribution and use" in (share / "migd/licenses/nvidia-ml-py").read_text()
     assert "### Upgrade steps" in (share / "doc/migd/CHANGELOG.md").read_text()
+    pages = [page.relative_to(REPOSITORY) for page in REPOSITORY.glob("docs/**/*.md")]
+    assert [page for page in pages if not (share / "doc/migd" / page).exists()] == []
     for page, word in (("man8/migd.8.gz", "--driverless"), ("man5/migd.conf.5.gz", "MIGD_DRIVER_TIMEOUT")):
         shown = subprocess.run(["man", "--warnings", "-l", share / "man" / page], capture_output=True, text=True)
         assert (word in shown.stdout, shown.stderr) == (True, "")

@@ -46,7 +46,7 @@ def test_cdi_refresh_and_cuda_dcgm_start_after_the_layout_with_no_cycle(node, cd
 
 def test_the_manual_gives_the_sandboxs_score(node):
     score = re.search(r"exposure level for migd.service: ([0-9.]+)", node.sh("systemd-analyze security migd"))[1]
-    assert f"scores {score}" in " ".join((REPOSITORY / "docs/setup.md").read_text().split())
+    assert f"scores {score}" in " ".join((REPOSITORY / "docs/guides/install.md").read_text().split())
 
 
 def use_hook(node, command, script):
@@ -56,7 +56,7 @@ def use_hook(node, command, script):
 
 
 def widen_as_the_manual_says(node):
-    section = (REPOSITORY / "docs/setup.md").read_text().partition("## The sandbox")[2]
+    section = (REPOSITORY / "docs/guides/install.md").read_text().partition("## The sandbox")[2]
     drop_in = next(block for block in re.findall(r"(?s)```ini\n(.*?)```", section) if "CAP_SETUID" in block)
     node.write("/etc/systemd/system/migd.service.d/wider.conf", drop_in)
     node.sh("systemctl daemon-reload; systemctl restart migd")

@@ -334,6 +334,6 @@ def test_the_full_test_needs_a_gpu_to_be_named(node):
 
 
 def test_the_manual_lists_every_assumption_and_every_derived_model():
-    page = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/inside/drivers.md").read_text()
     derived = [key for key, model in catalogue.models().items() if model.derived]
     assert [words for words in (*ASSUMPTIONS, *derived, run.CHECKPOINT) if words not in page] == []

@@ -89,11 +89,12 @@ class PoolNode(GpuNode):
 
 
 @contextmanager
-def a_pool_node(deb, folder):
+def a_pool_node(deb, folder, prepare=lambda guest: None):
     guest = PoolNode(folder / "guest")
     try:
         guest.set_up(deb, "2xa100-40gb")
         assert not guest.path("/run/migd-pool.socket").exists()
+        prepare(guest)
         guest.sh("migd switch all-pool")
         yield guest
         print(journal := guest.ask("journalctl -b -o short-monotonic | tail -n 200"))

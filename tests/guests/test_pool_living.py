@@ -149,7 +149,14 @@ def test_whole_gpus_steering_an_outage_and_a_pool_that_goes_before_its_job(serve
 
 
 def test_a_job_and_a_waiter_of_release_0_3_0_outlive_the_upgrade(deb, tmp_path, tmp_path_factory):
-    with a_pool_node(Releases(tmp_path_factory).package("deb", "0.3.0"), tmp_path) as server:
+    def with_its_simulator(guest):
+        """That of 0.3.0 does not look at the real device files, and shows no access files."""
+        stand_in = guest.path("/usr/lib/python3/dist-packages/fake_gpus.py")
+        stand_in.write_text(stand_in.read_text().replace('Node(ROOT, Path("/dev"))', "Node(ROOT)"))
+        for folder in ("gpu0/mig/gi1", "gpu0/mig/gi1/ci0", "gpu1/mig/gi1", "gpu1/mig/gi1/ci0"):
+            guest.write(f"/proc/driver/nvidia/capabilities/{folder}/access", "DeviceFileModify: 1\n")
+
+    with a_pool_node(Releases(tmp_path_factory).package("deb", "0.3.0"), tmp_path, with_its_simulator) as server:
         old, _ = server.job("ann", "--time 1h 40gb"), server.job("ben", "40gb")
         waiter = server.request("ben", "--wait 40gb")
         eventually(server.waiting)

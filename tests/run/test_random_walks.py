@@ -282,7 +282,7 @@ class Device(NamedTuple):
 
 
 class Use(NamedTuple):
-    how: str  # "job", "lease", "size" (a lease of all that shares the memory) or "pool"
+    how: str  # "job", "lease", "size" (a lease of all that shares the memory), "pool" or "whole" (the pool's too)
     uuid: str
     process: object
 
@@ -372,9 +372,10 @@ class Server:
         assert bench.active(CHAT) == ("chat" in names), "a service runs exactly while its name is there"
         assert any(CHAT in note for note in self.status["notes"]) == ("chat" not in names)
         shown = [each for gpu in self.status["gpus"] for each in (gpu, *gpu["slices"])]
-        assert self.held("lease", "size", "pool") <= {each["uuid"] for each in shown if each["lease"]}
+        assert self.held("lease", "size", "pool", "whole") <= {each["uuid"] for each in shown if each["lease"]}
         jobs = json.loads("".join(bench.lines("/run/migd/pool-jobs.json")) or '{"jobs": []}')["jobs"]
-        assert {job["slice"] and job["slice"]["uuid"] for job in jobs} == self.held("pool"), "no record leaks"
+        recorded = {job["gpu"] if job["whole"] else job["slice"] and job["slice"]["uuid"] for job in jobs}
+        assert recorded == self.held("pool", "whole"), "no record leaks"
         wanted_names = {
             name: (gpu, kind_of(kind)) for gpu, wish in wishes.items() for name, kind in wish.get("names", {}).items()
         }
@@ -571,7 +572,9 @@ class Server:
             assert run.code == 3 or (run.code == 2 and wanted in NAMES), run.text()
             return
         uuid, devices = run.text(1).strip(), self.devices()
-        how = "pool" if "unconfined" in run.text() else "size" if wanted.endswith("gb") else "lease"
+        how = "size" if wanted.endswith("gb") else "lease"
+        if "unconfined" in run.text():
+            how = "whole" if wanted == "gpu" else "pool"
         device, wish = devices[uuid], wishes[devices[uuid].gpu]
         assert (uuid in before) == (how != "pool"), "a job in a pool gets a new slice"
         assert uuid not in self.held(), "no slice is shared"

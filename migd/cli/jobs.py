@@ -64,7 +64,8 @@ def jobs(options: Namespace, host: Host) -> None:
     waiting = [JobRow(w.number, holders.user_name(host, w.uid), WAITING, w.wanted, w.since) for w in line]
     start = now - (LATELY if options.since is None else options.since)
     past = pool_history.read(host, LATELY_BYTES if options.since is None else None)
-    past = [*{job.name: job for job in (*just_ended, *past)}.values()]
+    written = {job.name for job in past}
+    past += [job for job in just_ended if job.name not in written]
     ended = [_ended(job) for job in sorted(past, key=lambda job: job.ended) if job.ended >= start]
     rows = [*running, *waiting, *(() if options.since is None else ended)]
     totals = None if options.since is None else _totals([*running, *ended], start, now)

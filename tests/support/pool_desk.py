@@ -67,6 +67,7 @@ class Desk:
             except BaseException:
                 sys.excepthook(*sys.exc_info())
             os._exit(0)
+        eventually(lambda: os.getpgid(self.pid) == self.pid)  # or a kill at once would find no such group
 
     def kill(self):
         os.killpg(self.pid, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ _JOB_ID = {"dest": "id", "metavar": "ID", "help": "as `migd jobs` shows it"}
 COMMANDS = {
     "status": Command(
         "status:status",
-        "show the selection, how it stands, and every slice",
+        "show the selection, every fault and every slice",
         "migd status --wait 60",
         (
             Flag(
@@ -116,7 +117,7 @@ COMMANDS = {
             "metavar": "PROFILES",
             "nargs": "+",
             "help": "profile names or ids, each with a count if you like, as in 2x1g.10gb,9; or off; or on, for MIG "
-            "with no instances",
+            "with no instances; or pool",
         },
     ),
     "undo": Command(
@@ -401,8 +402,9 @@ def _operand_follows_wait(words: list[str], flag_at: int, parser: argparse.Argum
     if not (_is_a_time(following) and _is_set_request(others)):
         return len(others) < 2 or _is_set_request(operands)
     could_be_the_gpu = following in map(str, range(_LIKELY_INDEXES)) and not _bare_words(words[:position])[1:]
-    if len(others) > 2 and could_be_the_gpu and _is_set_request(operands):
-        parser.error(f"{following} could be a time or a GPU; write --wait={following}, or put --wait last")
+    if could_be_the_gpu and _is_set_request(operands):
+        as_time, as_gpu = shlex.join([f"--wait={following}", *others]), shlex.join([*operands, "--wait"])
+        parser.error(f"{following} could be a time or a GPU; write `migd set {as_time}` or `migd set {as_gpu}`")
     return False
 
 

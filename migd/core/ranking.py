@@ -78,7 +78,6 @@ def combine(sources: Sequence[Source], stored: Sequence[Line] | None = None) -> 
         warnings=tuple(warning for source in sources for warning in source.warnings),
         kept=frozenset(kept),
         unknown=frozenset(unknown),
-        blank=sources[0].is_blank,
     )
 
 

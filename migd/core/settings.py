@@ -160,7 +160,6 @@ class Settings:
     emptied: Mapping[str, str] = field(default_factory=dict)  # by file, those problems that a reload or a switch ends
     kept: frozenset[str] = frozenset()  # the settings that have their stored value because of a problem
     unknown: frozenset[str] = frozenset()  # those that cannot be read and have no stored value
-    blank: bool = True  # the file is missing or holds nothing, not even a comment
 
     @property
     def lasting_problems(self) -> list[str]:

@@ -12,13 +12,12 @@ from contextlib import suppress
 
 from migd.core.errors import DriverError, MigdError
 from migd.core.model import Gpu, Instance
-from migd.core.pool import CAPABILITIES, instance_folder
+from migd.core.pool import instance_folder
 from migd.gpu import caps
 from migd.state import pool
 from migd.system import files
 from migd.system.host import Host
 
-ACCESS = CAPABILITIES
 # Everybody may read the probe, so it must be no capability. The driver has 8192, of which 0 manages the NVLink fabric.
 PROBE_MINOR = 2**16 - 1
 

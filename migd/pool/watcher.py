@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from migd.core.settings import Settings
-from migd.pool.queue import Obstacle, PoolSnapshot, unknown_limits
+from migd.pool.queue import Obstacle, PoolSnapshot
 from migd.site.inputs import Inputs, conf_paths
 from migd.slices import availability
 from migd.state import pool
@@ -44,18 +44,13 @@ class Watcher:
         return not job.counts_in(present_driver_load(self._host)) or not job.pids(self._host)
 
     def settings(self) -> Settings:
-        """The daemon's. A conf that is being saved, emptied or mistaken leaves the limits as they were."""
+        """The daemon's. They are stored, so that a limit outlasts a mistake even where no daemon has seen it."""
         host = self._host
         confs = conf_paths(host)
-        if self._settings and any(map(files.has_writer, confs)):
-            return self._settings
-        records = [host.path(path) for path in (*DaemonInfo.PATHS, *LastGoodSettings.PATHS)]
-        new = self._fresh("settings", [*confs, *records], None, lambda: Inputs(host).daemon_settings)
-        old = self._settings
-        # A limit that was unknown is no limit to keep, so its mending counts although other mistakes remain.
-        if not old or unknown_limits(old) or not (new.problems or (new.blank and not old.blank)):
-            self._settings = old = new
-        return old
+        if not self._settings or not any(map(files.has_writer, confs)):
+            paths = [*confs, *map(host.path, (*DaemonInfo.PATHS, *LastGoodSettings.PATHS))]
+            self._settings = self._fresh("settings", paths, None, lambda: Inputs(host).store_settings().daemon_settings)
+        return self._settings
 
     def _fresh(self, key: str, paths: Sequence[Path], more: object, read: Callable[[], T]) -> T:
         stamps = ([*map(files.stamp, paths)], more)

@@ -191,8 +191,7 @@ def test_the_words_for_off(typed):
         ("--wait all 9", None, "all", "9"),
         ("0 --wait 19", None, "0", "19"),
         ("0, 5 19 --wait", None, "0, 5", "19"),
-        ("--wait 0 1 9,9", 0, "1", "9,9"),
-        ("--wait 0 9 9", 0, "9", "9"),
+        ("--wait=0 1 9,9", 0, "1", "9,9"),
         ("--wait 5m 0 9 9", 300, "0", "9 9"),
         ("--wait 60 0 9 9", 60, "0", "9 9"),
         ("0 9 9 --wait 5", 5, "0", "9 9"),
@@ -204,10 +203,11 @@ def test_set_tells_a_time_from_a_gpu(line, wait, gpus, profiles):
     assert (options.wait, options.wait_is_default) == ((3600, True) if wait is None else (wait, False))
 
 
-def test_set_does_not_guess_where_both_readings_would_change_a_gpu(capsys):
+@pytest.mark.parametrize("rest", ["5 14 19", "1 9,9", "9 9"])
+def test_set_does_not_guess_where_both_readings_would_change_a_gpu(capsys, rest):
     with pytest.raises(SystemExit):
-        arguments.parse(["set", "--wait", "0", "5", "14", "19"])
-    assert "--wait=0" in capsys.readouterr().err
+        arguments.parse(["set", "--wait", "0", *rest.split()])
+    assert f"`migd set --wait=0 {rest}` or `migd set 0 {rest} --wait`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,11 @@ def test_every_yaml_example_is_read_and_fits(node):
 
 def test_the_shipped_conf_selects_nothing_and_shows_every_default():
     text = (ROOT / "packaging/migd.conf").read_text()
-    assert conf.parse(text.encode(), "f", {}) == settings.Settings(blank=False)
+    assert conf.parse(text.encode(), "f", {}) == settings.Settings()
     assert re.findall(r"(?m)^#(MIGD_\w+)=", text) == list(settings.KEYS)
     shown = conf.parse(text.replace("#MIGD_", "MIGD_").encode(), "f", {})
     files = {"config_file": settings.CONFIG_FILE, "hooks_file": settings.HOOKS_FILE}
-    assert replace(shown, origins={}, files={}) == settings.Settings(**files, blank=False)
+    assert replace(shown, origins={}, files={}) == settings.Settings(**files)
 
 
 def test_every_setting_hook_command_flag_condition_model_and_metric_is_documented():

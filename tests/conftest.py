@@ -59,7 +59,7 @@ def quick(monkeypatch):
         monkeypatch.setattr(loop, name, value)
     for name, value in {
         "PROBE": 0.1,
-        "OWED_PROBES": (0.1,),
+        "OWED_PROBES": (0.1, 0.1, 0.3),
         "MISMATCH_PROBE": 0.1,
         "BOOT_PROBE": 0.1,
         "BACKOFF": (0.1,),

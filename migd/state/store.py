@@ -5,6 +5,7 @@ A record that cannot be read or written costs a warning, never the run.
 
 import copy
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
@@ -94,6 +95,7 @@ def _read(host: Host, kind: type[R]) -> R:
         return cast(R, copy.deepcopy(unsaved))
     for path in map(host.path, reversed(kind.PATHS)):
         try:
+            os.lstat(path)  # most records are absent, and opening one safely takes a call for each folder
             content = files.content(path)
             last_content, last_record = _remembered.get(kind, (None, None))
             if content == last_content:

@@ -104,17 +104,20 @@ def test_check_needs_no_driver(node):
 
 @pytest.mark.parametrize(
     ("needs", "gpus", "layout"),
-    [
-        ("training=40gb inference=10gb*3", "h100-80gb", {"1g.10gb": 3, "4g.40gb": 1}),
-        ("students=10gb*max", "a100-40gb", {"1g.10gb": 4}),
-        ("students=10gb*max", "a100-80gb", {"1g.10gb": 7}),
-        ("teacher=60GB students=10gb*max", "h200", {"1g.18gb": 4, "3g.71gb": 1}),
-        ("train=40G chat=3x10240M", "h100-80gb", {"1g.10gb": 3, "4g.40gb": 1}),
-        ("train=3g.40gb chat=nvidia.com/mig-1g.10gb*max", "h100-80gb", {"1g.10gb": 4, "3g.40gb": 1}),
-        ("video=1g.5gb.me 3G", "a100-40gb", {"1g.5gb+me": 1, "1g.5gb": 1}),
-        ("a=50% b=50%", "a100-40gb", {"3g.20gb": 2}),
-        ("a=57% b=43%", "a100-40gb", {"3g.20gb": 1, "4g.20gb": 1}),
-    ],
+    sampled(
+        [
+            ("training=40gb inference=10gb*3", "h100-80gb", {"1g.10gb": 3, "4g.40gb": 1}),
+            ("students=10gb*max", "a100-40gb", {"1g.10gb": 4}),
+            ("students=10gb*max", "a100-80gb", {"1g.10gb": 7}),
+            ("teacher=60GB students=10gb*max", "h200", {"1g.18gb": 4, "3g.71gb": 1}),
+            ("train=40G chat=3x10240M", "h100-80gb", {"1g.10gb": 3, "4g.40gb": 1}),
+            ("train=3g.40gb chat=nvidia.com/mig-1g.10gb*max", "h100-80gb", {"1g.10gb": 4, "3g.40gb": 1}),
+            ("video=1g.5gb.me 3G", "a100-40gb", {"1g.5gb+me": 1, "1g.5gb": 1}),
+            ("a=50% b=50%", "a100-40gb", {"3g.20gb": 2}),
+            ("a=57% b=43%", "a100-40gb", {"3g.20gb": 1, "4g.20gb": 1}),
+        ],
+        quick=[0, 3, 6],
+    ),
 )
 def test_suggest_gives_a_config_that_applies(node, needs, gpus, layout):
     bench = node(gpus)

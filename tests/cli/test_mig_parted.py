@@ -131,6 +131,7 @@ def test_checkpoints_have_mig_parteds_format_and_restore_is_as_safe_as_apply(nod
     assert (restore(GpuInstances=[instance | {"ComputeInstances": None}]), bench.layout()[0]) == (0, {"empty": 1})
 
 
+@pytest.mark.exhaustive
 def test_every_generated_label_applies_on_a_mixed_node(node):
     bench = node("a100-40gb,rtx-pro-6000")
     text = bench.ok("generate-config").out

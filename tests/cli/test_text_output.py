@@ -10,6 +10,7 @@ from migd.gpu import holders
 from migd.system import procfs
 from tests.support.harness import SEVEN, entry
 from tests.support.leases import SAY_AND_STAY
+from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -52,6 +53,7 @@ def rows(result):
     return [re.split(" {2,}", line) for line in result.out.partition("\n\n")[2].splitlines()]
 
 
+@pytest.mark.exhaustive
 def test_a_full_node_of_56_slices_is_told_briefly_and_in_80_columns(node, uids, as_a_user):
     bench = serving(node("8xa100-40gb"), LAB)
     for number in range(56):
@@ -171,7 +173,7 @@ def test_display_mode_is_the_likely_cause_when_a_workstation_card_refuses_mig(no
     assert ("display mode" in result.err) == is_likely
 
 
-@pytest.mark.parametrize(("label", "is_told"), [("lab", True), ("all-1g", False)])
+@pytest.mark.parametrize(("label", "is_told"), sampled([("lab", True), ("all-1g", False)]))
 def test_after_set_the_status_and_the_daemon_say_that_edits_of_the_label_have_no_effect(node, label, is_told):
     bench = serving(node("2xa100-40gb"), [entry("all", SEVEN)])
     bench.ok("switch", label)

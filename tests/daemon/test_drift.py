@@ -7,6 +7,7 @@ import pytest
 
 from migd.daemon import passes, schedule
 from tests.support.harness import BALANCED, SEVEN, THIRDS, entry
+from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -63,7 +64,7 @@ IDLE_EDITS = {
 }
 
 
-@pytest.mark.parametrize("edit", IDLE_EDITS)
+@pytest.mark.parametrize("edit", sampled(IDLE_EDITS, quick=[0, 3, 6, 9, 10]))
 def test_an_edit_that_leaves_this_nodes_layout_alone_repairs_nothing(bench, daemon, edit):
     after(bench, lambda: IDLE_EDITS[edit](bench))
     assert bench.layout() == [BALANCED, BY_HAND]

@@ -331,7 +331,7 @@ def test_undo_of_the_first_edit_after_an_upgrade(odd):
     assert is_back(odd, "site")
 
 
-@pytest.mark.parametrize("command", ["apply", "switch all-1g"])
+@pytest.mark.parametrize("command", sampled(["apply", "switch all-1g"]))
 def test_undo_of_an_edit_that_a_command_applied(odd, command):
     odd.select("all-1g")
     odd.ok(*command.split())
@@ -339,7 +339,7 @@ def test_undo_of_an_edit_that_a_command_applied(odd, command):
     assert is_back(odd, "site")
 
 
-@pytest.mark.parametrize("mishap", ["fault", "kill"])
+@pytest.mark.parametrize("mishap", sampled(["fault", "kill"], quick=[1]))
 def test_an_undo_that_did_not_finish_is_finished_by_the_next(odd, mishap):
     odd.ok("switch", "all-1g")
     if mishap == "kill":
@@ -352,7 +352,7 @@ def test_an_undo_that_did_not_finish_is_finished_by_the_next(odd, mishap):
     assert is_back(odd, "site")
 
 
-@pytest.mark.parametrize("mishap", ["fault", "kill"])
+@pytest.mark.parametrize("mishap", sampled(["fault", "kill"], quick=[1]))
 def test_a_switch_that_took_two_tries_is_undone_as_one_change(odd, mishap):
     if mishap == "kill":
         odd.kill_at(25, "switch", "all-1g")

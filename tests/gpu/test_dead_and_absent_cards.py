@@ -96,7 +96,7 @@ def test_an_index_goes_on_meaning_the_card_that_has_left(bench):
     bench.ok("status", "--wait")
 
 
-@pytest.mark.parametrize("by", ["address", "uuid"])
+@pytest.mark.parametrize("by", sampled(["address", "uuid"], quick=[1]))
 def test_only_forget_writes_a_card_off(bench, by):
     card = bench.unplug(0)
     bench.ok("switch", "all-balanced")
@@ -352,7 +352,7 @@ def test_each_way_out_that_is_named_for_an_absent_card_works(bench, selector):
     bench.runs[-1].says("in place")
 
 
-@pytest.mark.parametrize("by", ["address", "index"])
+@pytest.mark.parametrize("by", sampled(["address", "index"]))
 def test_a_new_card_in_an_ignored_place_is_pointed_out_at_every_boot(bench, by):
     bench.select("all-balanced", f"MIGD_IGNORE_GPUS={bench.card(1).get(by, 1)}")
     assert "new card" not in bench.ok("status").said

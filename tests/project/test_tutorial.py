@@ -9,6 +9,7 @@ from pathlib import Path
 PAGE = (Path(__file__).parents[2] / "docs/guides/tutorial.md").read_text()
 
 
+@pytest.mark.exhaustive
 def test_each_command_prints_what_the_page_shows(tmp_path):
     script, shown = ["set -e", "trap 'kill $DAEMON 2>/dev/null || true; wait' EXIT"], ""
     # The first block installs migd, which is done.

@@ -15,6 +15,7 @@ from migd.run.goal import GoalKind, Request
 from migd.run.steps import carry_out
 from migd.system import files
 from tests.support.harness import BALANCED, BALANCED_AT, SEVEN, THIRDS, config, entry
+from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -112,7 +113,9 @@ def test_of_two_waiting_switches_the_later_has_the_last_word(bench):
     assert (second.wait().code, selected(bench), bench.layout()) == (0, "all-2g", [THIRDS])
 
 
-@pytest.mark.parametrize("second", ["apply -c all-2g", "apply -c all-2g --wait 0.2", "apply -c all-balanced"])
+@pytest.mark.parametrize(
+    "second", sampled(["apply -c all-2g", "apply -c all-2g --wait 0.2", "apply -c all-balanced"], quick=[0, 2])
+)
 def test_a_second_command_neither_ends_nor_takes_over_the_first_ones_drain(bench, second):
     bench.hooks(drain="true", undrain="echo >>undrains")
     job = bench.job(0, 4)

@@ -93,7 +93,7 @@ PAIRS = list(combinations(FAULTS, 2))
 
 
 @pytest.mark.parametrize(
-    ("mended", "other"), sampled([*PAIRS, *(pair[::-1] for pair in PAIRS)], quick=[0, 13]), ids=lambda fault: fault.kind
+    ("mended", "other"), sampled([*PAIRS, *(pair[::-1] for pair in PAIRS)], quick=[0]), ids=lambda fault: fault.kind
 )
 def test_two_faults_are_both_named_and_mending_one_removes_only_its_line(bench, mended, other):
     daemon, pair = bench.daemon().ready(), (mended, other)

@@ -12,6 +12,7 @@ from migd.state import store
 from migd.state.node import Counters
 from migd.system import files
 from tests.support.harness import BALANCED, SEVEN, entry
+from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -71,7 +72,7 @@ def test_the_daemon_makes_that_look(bench, monkeypatch):
     assert gpu_gauges(bench) == {"usable": 2, "lost": 0, "ignored": 0, "without_slices": 1}
 
 
-@pytest.mark.parametrize("error", ["UNKNOWN", "LIB_RM_VERSION_MISMATCH"])
+@pytest.mark.parametrize("error", sampled(["UNKNOWN", "LIB_RM_VERSION_MISMATCH"]))
 def test_looks_that_keep_failing_show_until_one_succeeds(bench, error):
     bench.select("all-balanced", METRICS, OFTEN)
     daemon = bench.daemon().ready()
@@ -98,7 +99,7 @@ def test_one_failed_look_is_no_failure_of_the_node(bench):
     assert not [line for line in daemon.heard if "failed" in line]
 
 
-@pytest.mark.parametrize("state", ["drifted", "nothing selected"])
+@pytest.mark.parametrize("state", sampled(["drifted", "nothing selected"], quick=[1]))
 def test_looks_that_keep_failing_show_whatever_the_state(bench, state):
     bench.select("all-balanced" if state == "drifted" else "", METRICS, OFTEN)
     daemon = bench.daemon().ready()
@@ -145,7 +146,7 @@ def test_a_node_that_never_had_a_gpu_raises_no_alert_for_that(node):
     assert gauge(bench, "gpus_usable") is None
 
 
-@pytest.mark.parametrize("conf", ["", "MIGD_SLRUM=yes", None], ids=["empty", "wrong", "missing"])
+@pytest.mark.parametrize("conf", sampled(["", "MIGD_SLRUM=yes", None]), ids=["empty", "wrong", "missing"])
 def test_the_metrics_tell_of_a_conf_that_no_longer_names_them_and_of_a_living_daemon(bench, monkeypatch, conf):
     monkeypatch.setattr(loop, "HEARTBEAT", 0.1)
     daemon = bench.daemon().ready()

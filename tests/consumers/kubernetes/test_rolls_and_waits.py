@@ -27,6 +27,7 @@ def state(bench):
     return bench.status()["state"]
 
 
+@pytest.mark.exhaustive
 def test_a_roll_by_node_label_keeps_one_cordon_and_pauses_for_each_step(joined):
     bench, kube = joined(LABELLED, ROLLING, gpus=3)
     for gpu in (1, 2):

@@ -6,31 +6,27 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from migd.core import saved
 from migd.core.errors import (
-    BadInput,
     Busy,
     DevicesLate,
-    GpuFault,
-    Impossible,
     Interrupted,
     MigdError,
     RebootNeeded,
     errors_of,
 )
 from migd.core.frozen import frozen
-from migd.core.model import faults
-from migd.gpu import unlisted
 from migd.gpu.machine import Machine
 from migd.run import change, drain, history, pool, record, standing
-from migd.run.goal import Goal, GoalKind, Request, fall_back, read_inputs, resolve
+from migd.run.goal import Goal, GoalKind, Request, read_inputs, resolve
+from migd.run.going_back import put_back
 from migd.run.outcome import Ending, Outcome
-from migd.run.progress import GoalProgress, Run
+from migd.run.progress import Run
 from migd.run.reboot import reboot_once
-from migd.run.survey import Survey, batches, declare_need, require_no_job_in_units, still_busy
+from migd.run.survey import declare_need
+from migd.run.towards import change_towards, read_gpus
 from migd.slices import toolkit
 from migd.state import needs
-from migd.state.journal import UnsavedSwitch, require_no_trial
+from migd.state.journal import require_no_trial
 from migd.state.node import present_driver_load, running_daemon
 from migd.system import log, process
 
@@ -62,7 +58,7 @@ def carry_out(
             run = Run(machine, goal)
             try:
                 begin(run)
-                # 2 to 5.
+                # 2 to 5. Plan, look for blockers, clear the way, and change one GPU at a time.
                 if tried:
                     take_up_trial(run, tried)
                 elif run.begun and goal.kind.has_layout:
@@ -98,23 +94,6 @@ def carry_out(
     if not settled and not standing.was_confined(outcome):
         standing.renew_metrics(machine, outcome.goal.inputs)
     return Report(outcome)
-
-
-def change_towards(run: Run, part: GoalProgress) -> None:
-    try:
-        # 2. Read the GPUs, and plan the whole node.
-        read_gpus(run, part)
-        plan(run, part)
-        # 3. Drain, and look for blockers.
-        join_drain(run, part)
-        close_leases(run, part.whole)
-        require_no_blockers(part)
-        # 4. Clear the way.
-        clear_the_way(run, part)
-        # 5. Change one GPU at a time.
-        change_gpus(run, part)
-    except MigdError as error:
-        part.errors.append(error)  # it came before the change, so every GPU is left alone
 
 
 def work_out_goal(machine: Machine, request: Request, tried: Outcome | None) -> Goal:
@@ -159,173 +138,10 @@ def take_up_trial(run: Run, tried: Outcome) -> None:
     try:
         if run.begun and not part.errors:
             read_gpus(run, part)
-            if not (found := part.surveyor.plan(run.gpus or ()).plan).in_place or found.faulty:
+            if not part.surveyor.plan(run.gpus or ()).plan.in_place:
                 raise MigdError(f"the GPUs no longer have {run.goal.label}, which was on trial")
     except MigdError as error:
         part.errors.append(MigdError(str(error)))
-
-
-def read_gpus(run: Run, part: GoalProgress) -> None:
-    gpus = part.surveyor.read_gpus()
-    unlisted.require_reach(gpus)
-    run.gpus = part.gpus = gpus
-    if part is run.own or not run.driver_load:
-        run.driver_load = present_driver_load(run.host)
-    process.check_stop()
-
-
-def plan(run: Run, part: GoalProgress) -> None:
-    """That the selection does not fit shows only now, so this is the last chance for the fallback."""
-    try:
-        part.whole = part.surveyor.plan(run.gpus or ())
-    except Impossible as misfit:
-        if not part.goal.kind.is_daemons or not (fallback := fall_back(run.host, part.goal, misfit)):
-            raise
-        run.fall_back_to(fallback)
-        part.whole = part.surveyor.plan(run.gpus or ())
-    part.targets = part.whole.selected.targets
-    run.note(part, change.unchanged_results(part.whole.plan))
-    if part is run.own:
-        _require_a_way_back(run, part)
-    if part.goal.kind.stands_in:
-        run.machine.report(f"applying the last good layout, {part.goal.label}")
-    if part.goal.kind.is_a_choice:
-        for advice in run.consumers.advise(part.whole.plan):
-            log.warning(advice)
-
-
-def _require_a_way_back(run: Run, part: GoalProgress) -> None:
-    goal, found = part.goal, part.whole.plan
-    if goal.is_whole and (lost := faults(found.faulty)):  # it could not be saved, so all would have to go back
-        raise Impossible("\n".join([*lost, "list that card in MIGD_IGNORE_GPUS to go on without it"]))
-    if goal.request.trial is not None:
-        is_untried = goal.is_whole and run.journal.unsaved  # the GPUs may have it from a trial that is not back yet
-        run.tries_out = bool(found.changes or is_untried or run.consumers.names.preview(found)[0])
-    if run.tries_out and goal.is_selection:
-        raise BadInput(f"{goal.label} is selected already, so a trial could not go back; give it a new name")
-
-
-def join_drain(run: Run, part: GoalProgress) -> None:
-    if part.whole.impact:
-        drain.join(run.machine, part.goal, run.consumers, part.whole.impact)
-
-
-def close_leases(run: Run, survey: Survey) -> None:
-    """Before the look for leases, so that none can begin unseen."""
-    if survey.impact:
-        run.journal.close([survey.impact.gpus[index] for index in survey.impact.indexes], survey.impact.needs_reset)
-
-
-def require_no_blockers(part: GoalProgress) -> None:
-    part.whole = part.surveyor.inspect(part.whole)
-    part.free = part.surveyor.free_part(part.whole)
-    if part.whole.blockers:
-        part.waiting.append(still_busy(part.whole, part.free.plan))
-
-
-def clear_the_way(run: Run, part: GoalProgress) -> None:
-    if not part.free.impact or not part.free.inspection.prepares:
-        return
-    require_no_job_in_units(run.machine, part.free)
-    run.prepared = True
-    run.machine.driver.release()  # a hook may need the GPUs to itself
-    run.consumers.prepare(part.free.impact, part.free.inspection)
-
-    # That took time. A job may have started, and a process that was to end may have lived on.
-    read_gpus(run, part)
-    # A GPU that has fallen free meanwhile still waits, since the way was not cleared for it.
-    admitted = part.free.selected.targets.keys() if part.whole.blockers else None
-    again = part.surveyor.plan(run.gpus or (), second_look=True, only=admitted)
-    close_leases(run, again)
-    again = part.surveyor.inspect(again)
-    part.free = part.surveyor.free_part(again)
-    if again.blockers:
-        part.waiting.append(Busy(again.blockers))
-
-
-def change_gpus(run: Run, part: GoalProgress) -> None:
-    free, journal = part.free, run.journal
-    part.targets = {**part.whole.selected.targets, **free.selected.targets}
-    run.note(part, change.unchanged_results(free.plan))
-    if part.goal.is_whole and (free.plan.changes or run.tries_out):
-        journal.begin_switch(_unsaved_switch(run))
-    for result in part.ended(Ending.KEPT):
-        journal.settle(result.before.uuid)  # an earlier run may have finished it just before it died
-    if free.plan.changes:
-        history.draft(run.host, part.goal, free.plan, part.whole.plan, journal.gpus)
-        run.consumers.units.owe_the_failed()
-    results, errors = change.Changer(run.machine, journal, run.consumers.units, part.goal, free).change(batches(free))
-    run.note(part, results)
-    part.errors += [*errors, *part.waiting, *map(GpuFault, faults(free.plan.faulty))]
-
-
-def _unsaved_switch(run: Run) -> UnsavedSwitch:
-    goal, request = run.goal, run.goal.request
-    return UnsavedSwitch(
-        label=goal.label,
-        fingerprint=goal.layout.fingerprint if goal.layout else "",
-        who=f"{request.user} (migd {request.command})",
-        process=request.owner,
-        since=time.time(),
-        driver=run.driver_load,
-        names=run.consumers.names.as_they_are(),
-    )
-
-
-def put_back(run: Run) -> None:
-    """The GPUs of a switch that is not saved, and those that an earlier run left half done."""
-    if not run.begun or run.on_trial:
-        return
-    unsaved, is_own = run.journal.unsaved, run.goal.is_whole
-    seen_to = {result.before.uuid for result in run.own.ended(Ending.STRANDED, Ending.MODE_PENDING)}
-    owed = {uuid: layout for uuid, layout in run.journal.gpus.items() if uuid not in seen_to}
-    # A switch goes back after any failure but one that would strand the next GPU too.
-    fatal = [error for error in run.own.errors if isinstance(error, change.Halted) or not (unsaved and is_own)]
-    halted = run.outcome().touched and any(map(change.ends_the_run, fatal))
-    if halted or run.machine.driver.hung or process.stopping():
-        return
-    # Even with every GPU whole, the closing hooks of the run that died are owed, and they need a reading.
-    if owed or (run.gpus is None and (unsaved or not run.goal.kind.has_layout)):
-        if unsaved and is_own:
-            run.machine.report(f"{unsaved.label} is not saved, so the node goes back")
-        run.recovery = run.part_for(run.goal.back_to(owed))
-        change_towards(run, run.recovery)
-        _end_recovery(run, run.recovery)
-        if is_own:
-            _count_as_put_back(run.own, run.recovery)
-
-
-def _count_as_put_back(own: GoalProgress, back: GoalProgress) -> None:
-    for index, there in own.results.items():
-        if there.touched and (result := back.results.get(index)) and result.ending is not Ending.NOT_BEGUN:
-            own.results[index] = replace(
-                there,
-                after=result.after,
-                ending=Ending.PUT_BACK if result.as_wanted else Ending.STRANDED,
-                created=there.created + result.created,
-                destroyed=there.destroyed + result.destroyed,
-            )
-            del back.results[index]
-
-
-def _end_recovery(run: Run, part: GoalProgress) -> None:
-    """Forget each card that is ignored, has left the node, or does not fit its record."""
-    for error in part.errors:
-        # A job on such a GPU, or its loss, is no fault of this run. The journal keeps the GPU for the next.
-        if isinstance(error, Busy | Impossible | GpuFault):
-            log.warning(f"a GPU cannot be put back now:\n{error}")
-        else:
-            run.errors.append(error)
-    present = {gpu.uuid: gpu for gpu in part.gpus or ()}
-    for gpu in present.values():
-        if gpu.ignored:
-            run.journal.settle(gpu.uuid)
-    if part.gpus is None or faults(run.gpus or ()):
-        return  # a doubtful reading proves nothing
-    for uuid, layout in (part.goal.exact or {}).items():
-        card = present.get(uuid)
-        if not card or (card.mode is not None and errors_of(partial(saved.target, layout, card))):
-            run.journal.settle(uuid)
 
 
 def save_selection(run: Run) -> None:

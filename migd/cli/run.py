@@ -38,7 +38,8 @@ def run(options: Namespace, host: Host) -> int:
     def is_for_the_pool(wanted: LeaseRequest) -> bool:
         return (wanted.size is not None or wanted.is_whole) and pool.exists(host)
 
-    if options.time and options.wait:
+    # Before the pool is open, a whole GPU's UUID would get a lease, and escape the pool's limits.
+    if options.wait and (options.time or options.slice.lower().startswith("gpu-")):
         _await_pool(host, options.slice, timeout)
     if options.time is not None and not (options.time and is_for_the_pool(picker.wanted())):
         raise BadInput("--time must be more than 0, and is for a size, a profile or whole GPUs on a node with a pool")

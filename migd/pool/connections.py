@@ -34,6 +34,7 @@ class Client:
     group: str = ""
     told: tuple[int, str] | None = None  # its place, and why it has to wait
     told_at: float = 0.0
+    awaits_vetting: bool = False  # its wait is over, and its unit decides how it is refused
 
     def send(self, kind: str, **fields: object) -> None:
         with suppress(OSError):  # one who has left is dropped when that is heard, and one who does not read loses out

@@ -20,7 +20,7 @@ from migd.pool.scope import Caller
 from migd.pool.tasks import Outage
 from migd.slices import availability, cdi, leases
 from migd.state import pool, store
-from migd.state.node import present_driver_load
+from migd.state.node import LastGood, present_driver_load
 from migd.state.pool import Job, NotStored
 from migd.status.metrics import write_metrics_again
 from migd.system import locks, log, process, procfs
@@ -57,8 +57,14 @@ class GpuFailed(InTheWay):
     exit_code = MigdError.exit_code
 
 
+class KeptByItsUser(DriverError):
+    """A slice cannot be destroyed, and that is not the fault of the GPU or of anybody else."""
+
+
 def vet(host: Host, group: str) -> None:
     """Raises BadInput if a caller in this cgroup will be refused when its turn comes."""
+    if host.simulated:
+        return
     with closing(Scopes(SystemBus())) as scopes:
         origin.read(host, scopes, group, 0)
 
@@ -136,6 +142,18 @@ def release_ended(host: Host, settings: Settings, names: list[str], may_close: b
         if may_close and not host.simulated and not pool.exists(host) and not pool.stored_jobs(host):
             with closing(Systemd(SystemBus())) as systemd:
                 systemd.stop(pool.SOCKET_UNIT)
+
+
+def write_back(host: Host, settings: Settings, last_known: Sequence[Job]) -> None:
+    """Mend the damaged records of the jobs."""
+    with _at_work(host, settings):
+        if not pool.are_jobs_damaged(host):
+            return
+        # A run may have put a fixed slice where a job has ended, and that must not be destroyed as the job's.
+        layouts = store.load(host, LastGood).devices
+        fixed = {(uuid, each.enum, each.start) for uuid, layout in layouts.items() for each in layout.instances}
+        pool.save_jobs(host, [job for job in last_known if (job.gpu, job.place.enum, job.place.start) not in fixed])
+        log.warning("the damaged records of the pool's jobs have been written anew")
 
 
 @contextmanager
@@ -256,7 +274,7 @@ def _release(host: Host, driver: Driver, job: Job) -> None:
     except MigdError as error:
         if str(error) != job.stuck:
             log.warning(f"the slice of job {job.id} of {job.user} cannot be destroyed yet: {error}")
-        pool.save_job(host, replace(job, stuck=str(error), device_files=[]))
+        pool.save_job(host, replace(job, stuck=str(error), is_kept=isinstance(error, KeptByItsUser), device_files=[]))
         return
     grants.remove(host, job)
     pool.save_job(host, job, is_over=True)
@@ -284,8 +302,12 @@ def _destroy(host: Host, driver: Driver, job: Job) -> None:
         )
     except DriverError as error:
         everyone = holders.find(host, [gpu]) if error.code == "IN_USE" else []
-        suspects = [holder for holder in everyone if holder.instance == instance.id] or everyone
-        raise DriverError(suspects[0].describe() if suspects else str(error), error.code) from None
+        on_it = [holder for holder in everyone if holder.instance == instance.id]
+        suspects = on_it or everyone
+        # If nobody else is seen to hold it, it is its user's, who alone could open it.
+        uids = {procfs.uid(host, holder.pid or 0) for holder in on_it or everyone if on_it or holder.instance is None}
+        kind = KeptByItsUser if error.code == "IN_USE" and (not uids or str(job.uid) in uids) else DriverError
+        raise kind(suspects[0].describe() if suspects else str(error), error.code) from None
     if _instance_of(driver.refresh(gpu), job):
         raise DriverError("the slice is still there after it was destroyed")
 

@@ -29,6 +29,7 @@ class QueueEntry:
     is_stopped: bool = False  # as by Ctrl-Z
     failure: str = ""  # why its last start failed, for a cause that may be its own
     rests_until: float = 0.0  # after that
+    first_since: float | None = None  # while it is the first of its kind
 
 
 class Obstacle(NamedTuple):
@@ -67,6 +68,7 @@ class PoolSnapshot:
     whole_gpus: Sequence[PoolGpu] = ()
     strays: Mapping[str, Sequence[Place]] = field(default_factory=dict)  # by GPU
     terms: Terms = field(default_factory=Terms)
+    escaped: Collection[str] = ()  # jobs that have left their scopes, so that nothing ends them
     # A long queue asks for few sizes and has few users, so each is worked out once.
     _suiting: dict[Wish, list[Choice]] = field(default_factory=dict)
     _fitting: dict[Wish, list[Choice]] = field(default_factory=dict)
@@ -144,7 +146,7 @@ class PoolSnapshot:
 
     def _allowance(self, uid: int) -> float:
         if uid not in self._allowed:
-            has = sum(job.gb for job in self.jobs if job.uid == uid and not job.stuck)
+            has = sum(job.gb for job in self.jobs if job.uid == uid and (job.is_kept or not job.stuck))
             self._allowed[uid] = (self.settings.pool_user_memory or math.inf) - has
         return self._allowed[uid]
 
@@ -175,7 +177,7 @@ class PoolSnapshot:
 
         def end(job: Job) -> float:
             term = self.terms.of(job)
-            return math.inf if job.stuck else 0.0 if term.why else term.until or math.inf
+            return math.inf if job.stuck or job.name in self.escaped else 0.0 if term.why else term.until or math.inf
 
         ends = [(end(job), job.place) for job in self.jobs if pool_gpu.uuid in job.gpus]
         strays = self.strays.get(pool_gpu.uuid, ())
@@ -199,18 +201,18 @@ class Queue:
     def __init__(self) -> None:
         self.entries: list[QueueEntry] = []
         self.held: dict[str, Place] = {}  # as of the last choice
-        # Slices and whole GPUs do not compete, so each kind of request has its own first, with since when.
-        self._firsts: dict[bool, tuple[QueueEntry, float]] = {}
 
     def next_to_start(self, snapshot: PoolSnapshot, now: float) -> tuple[QueueEntry, list[Choice]] | None:
         """Once a request has been first for long enough, room is held for it."""
         awake = [entry for entry in self.entries if not (entry.is_absent or entry.is_stopped)]
         present = list(filter(snapshot.is_within_bound, awake))
+        # Slices and whole GPUs do not compete, so each kind of request has its own first.
         firsts = {entry.request.is_whole: entry for entry in reversed(present)}
-        since = dict(self._firsts.values())
-        self._firsts = {kind: (entry, since.get(entry, now)) for kind, entry in firsts.items()}
+        since = {first: now if first.first_since is None else first.first_since for first in firsts.values()}
+        for entry in self.entries:
+            entry.first_since = since.get(entry)
         self.held = {}
-        for first, began in self._firsts.values():
+        for first, began in since.items():
             if now - began >= snapshot.settings.pool_hold_after:
                 self.held |= snapshot.to_hold(first)
         tried = set()

@@ -125,9 +125,9 @@ def move_in(
         present = scopes.settings(slice_)
         if differing := {key: limit for key, limit in origin.limits.items() if present.get(key) != limit}:
             scopes.change(slice_, differing)
-    if origin.service:
+    if origin.service and origin.service == origin.unit:  # the keeper tells a user's own service
         text = f"job {job.id} of the pool has begun, and its output is in `journalctl -u {name}`"
-        tell_log_of(host, origin.service, text, is_a_users=origin.service != origin.unit)
+        tell_log_of(host, origin.service, text)
 
 
 def _properties(host: Host, origin: Origin, job: Job, gpus: Sequence[Gpu]) -> dict[str, Property]:

@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,7 @@ ANSWER_TIME = 2.0  # for a request to be sent, and for a waiter to say that it i
 RELEASE_AGAIN = 5.0  # while the driver says that a slice is in use
 OUTAGE_REST = 1.0  # for the whole line, so that nobody gets ahead as the outage ends
 FAILURE_REST = 10.0  # for one request whose start has failed, while the others go on
+VETTING_TIME = 3.0  # by which a slow bus may delay a refusal
 RETURN_TIME = 3.0  # after a restart, for those who were waiting to come back
 # Further back than this, a waiter hears of a new place only now and then. Each is a line in somebody's log.
 NEAR_THE_FRONT, TELL_AGAIN = 10, 60.0
@@ -55,10 +57,12 @@ class Service:
         self._vetted: set[str] = set()  # the units of those who wait
         self._shown: StoredQueue | None = None
         # Those who waited before a restart, and who get their places back.
-        self._earlier = [waiter for waiter in store.load(host, StoredQueue).waiters if process.alive(waiter.process)]
+        stored = store.load(host, StoredQueue).waiters
+        earlier = [waiter for waiter in stored if not waiter.process or process.alive(waiter.process)]
         self._return_ends = time.monotonic() + RETURN_TIME
-        numbers = [*(job.number for job in self._watcher.jobs()), *(waiter.number for waiter in self._earlier)]
+        numbers = [*(job.number for job in self._watcher.jobs()), *(waiter.number for waiter in earlier)]
         self._ledger = Ledger(host, numbers)
+        self._earlier = [replace(waiter, number=waiter.number or self._ledger.next_number()) for waiter in earlier]
 
     def run(self) -> None:
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -96,7 +100,9 @@ class Service:
             self._timekeeper.keep_only([*living, *over])
             self._use_the_bus(self._timekeeper.due(living, now), now)
             is_at_work = DRIVER in self._tasks or self._called
-            if not is_at_work and not self._release(over, now) and self._queue.entries and self._may_serve(now):
+            if not is_at_work and self._watcher.has_lost_jobs:
+                self._write_back(now)
+            elif not is_at_work and not self._release(over, now) and self._queue.entries and self._may_serve(now):
                 self._serve(self._snapshot(now), now)
         self._publish_queue(now)
         return not (clients or self._tasks or self._watcher.jobs() or self._is_awaiting_returns(now))
@@ -123,10 +129,10 @@ class Service:
         if blows:
             self._begin(BUS, partial(timekeeper.send, self._host, blows[0]), partial(self._after_blow, blows[0]))
             return
-        units = {procfs.unit_of(client.group): client for client, _ in self._waiting() if client.told}
+        put_off = [client for client, _ in self._waiting() if client.told or client.awaits_vetting]
+        units = {procfs.unit_of(client.group): client for client in put_off}
         self._vetted &= units.keys()
-        if not self._host.simulated and (unit := next(iter(units.keys() - self._vetted - {""}), "")):
-            self._vetted.add(unit)
+        if unit := next(iter(units.keys() - self._vetted - {""}), ""):
             self._begin(BUS, partial(jobs.vet, self._host, units[unit].group), partial(self._after_vetting, unit))
 
     def _after_blow(self, blow: Blow, error: MigdError | None) -> None:
@@ -137,9 +143,27 @@ class Service:
             self._timekeeper.note_sent(blow, time.monotonic())
 
     def _after_vetting(self, unit: str, error: MigdError | None) -> None:
+        if not isinstance(error, BadInput):
+            self._vetted.add(unit)
+            return
         for client, _ in self._waiting():
-            if isinstance(error, BadInput) and procfs.unit_of(client.group) == unit:
+            if procfs.unit_of(client.group) == unit:
                 self._refuse(client, error)
+
+    def _write_back(self, now: float) -> None:
+        """Before any job starts, whose record would take the place of all the others."""
+        if now >= self._rests_until:
+            work = partial(jobs.write_back, self._host, self._watcher.settings(), self._watcher.jobs())
+            self._begin(DRIVER, work, self._after_writing_back)
+
+    def _after_writing_back(self, error: MigdError | None) -> None:
+        if error:
+            log.warning(f"cannot mend the records of the jobs yet: {error}")
+            self._rest(error, time.monotonic())
+
+    def _rest(self, error: MigdError, now: float) -> None:
+        self._rests_until = now + OUTAGE_REST
+        self._put_off(lambda _: (str(error), error.exit_code), now)
 
     def _release(self, over: list[Job], now: float) -> bool:
         """Before anybody is served or refused, so that a job which has just ended makes room. Says whether it began."""
@@ -179,19 +203,22 @@ class Service:
             self._call_ends = now + ANSWER_TIME
             self._called.send(wire.TURN)
         elif not self._timekeeper.is_settling(now):
-            self._put_off(snapshot.why_not, now)
+            self._put_off(snapshot.why_not, now, vets=True)
+            self._use_the_bus([], now)
 
-    def _put_off(self, why_not: Callable[[QueueEntry], tuple[str, int]], now: float) -> None:
-        """Nobody can start just now."""
+    def _put_off(self, why_not: Callable[[QueueEntry], tuple[str, int]], now: float, vets: bool = False) -> None:
+        """Nobody can start just now. With `vets`, one who could never start is not told to try again later."""
         for client, entry in self._waiting():
-            if now >= entry.deadline:
+            is_in_time = vets and entry.deadline <= now < entry.deadline + VETTING_TIME
+            client.awaits_vetting = is_in_time and procfs.unit_of(client.group) not in {"", *self._vetted}
+            if now >= entry.deadline and not client.awaits_vetting:
                 why, status = why_not(entry)
                 self._refuse(client, refusal(f"the pool cannot give {entry.request.word} now: {why}", status))
         for place, (client, entry) in enumerate(self._waiting(), 1):
             is_due = not client.told or place <= NEAR_THE_FRONT or now > client.told_at + TELL_AGAIN
             if (
                 is_due
-                and not (entry.is_absent or entry.is_stopped)
+                and not (entry.is_absent or entry.is_stopped or client.awaits_vetting)
                 and (new := (place, why_not(entry)[0])) != client.told
             ):
                 client.told, client.told_at = new, now
@@ -229,8 +256,10 @@ class Service:
             return self._refuse(client, Busy([], f"you have {most} requests in the pool's line, and may have no more"))
         client.entry, at = QueueEntry(uid, request, time.monotonic() + request.timeout), len(entries)
         if earlier := self._as_it_waited_before(client, request):
-            client.number, client.since = earlier.number, earlier.since
-            ahead = {waiter.number for waiter in self._earlier[: self._earlier.index(earlier)]}
+            client.number, client.since, client.entry.first_since = earlier.number, earlier.since, earlier.first_since
+            place = self._earlier.index(earlier)
+            self._earlier[place] = replace(earlier, process=client.identity)  # or a later request could match it too
+            ahead = {waiter.number for waiter in self._earlier[:place]}
             at = max((at for at, (other, _) in enumerate(self._waiting(), 1) if other.number in ahead), default=0)
         client.number = client.number or self._ledger.next_number()
         return entries.insert(at, client.entry)
@@ -238,8 +267,8 @@ class Service:
     def _as_it_waited_before(self, client: Client, request: wire.SliceRequest) -> Waiter | None:
         if time.monotonic() > self._return_ends + TELL_AGAIN:
             self._earlier = []
-        own = (client.identity, client.caller.uid, request.word)
-        found = [waiter for waiter in self._earlier if (waiter.process, waiter.uid, waiter.wanted) == own]
+        alike = [waiter for waiter in self._earlier if (waiter.uid, waiter.wanted) == (client.caller.uid, request.word)]
+        found = [waiter for waiter in alike if waiter.process in ("", client.identity)]
         in_use = {other.number for other, _ in self._waiting()}
         in_use |= {job.number for job in self._watcher.jobs() if job.process}
         return next((waiter for waiter in found if waiter.number not in in_use), None)
@@ -270,7 +299,7 @@ class Service:
         now = time.monotonic()
         snapshot = self._snapshot(now)
         chosen = self._queue.next_to_start(snapshot, now)
-        if chosen and chosen[0] is entry and not process.stopping():
+        if chosen and chosen[0] is entry and not process.stopping() and not self._watcher.has_lost_jobs:
             holders.forget_old_user_names()
             limit = entry.request.limit or math.ceil(snapshot.settings.pool_max_time)
             work = partial(jobs.start, self._host, snapshot.settings, client.caller, chosen[1], limit, client.number)
@@ -293,8 +322,7 @@ class Service:
         elif isinstance(answer, jobs.Changing | Outage | NotStored | bus.BusOutage):
             if not isinstance(answer, jobs.Changing):
                 log.warning(f"no job can start just now: {answer}")
-            self._rests_until = now + OUTAGE_REST
-            self._put_off(lambda _: (str(answer), answer.exit_code), now)
+            self._rest(answer, now)
         elif not isinstance(answer, jobs.Outdated):
             log.warning(f"a job cannot be started: {answer}")
             entry.failure, entry.rests_until = str(answer), now + FAILURE_REST
@@ -319,7 +347,7 @@ class Service:
             return  # a second restart must find them too
         # Most requests are served at once, and need not be written down.
         shown = [(client, entry) for client, entry in self._waiting() if client.told or now > client.came + ANSWER_TIME]
-        waiters = [Waiter(entry.uid, entry.request.word, c.since, c.number, c.identity) for c, entry in shown]
+        waiters = [Waiter(e.uid, e.request.word, c.since, c.number, c.identity, e.first_since) for c, e in shown]
         stored = StoredQueue(waiters, process.own_identity(), dict(self._queue.held)) if waiters else StoredQueue()
         if stored != self._shown and store.save(self._host, stored):
             self._shown = stored

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from migd.core.errors import BadInput
+from migd.core.errors import BadInput, MigdError
 from migd.core.settings import Settings
 from migd.core.times import spell_seconds
 from migd.pool import origin
@@ -78,6 +78,8 @@ class Timekeeper:
 
     def cancel(self, job: Job, uid: int) -> str:
         require_owner(job.id, job.uid, uid)
+        if job.has_left_its_scope(self._host):
+            raise MigdError(f"job {job.id} has left its scope, so migd cannot end it; `kill {job.pid}` does")
         if self.terms.of(job).why:
             return f"job {job.id} is being ended already"
         log.info(f"job {job.id} of {job.user} is cancelled by {job.user if uid == job.uid else 'root'}")

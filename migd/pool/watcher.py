@@ -24,6 +24,8 @@ class Watcher:
         self._host = host
         self._known: dict[str, tuple[object, Any]] = {}
         self._settings: Settings | None = None
+        self._jobs: list[Job] = []
+        self.has_lost_jobs = False  # both records are damaged, and `jobs` gives what they last said
 
     def snapshot(self, obstacles: Sequence[Obstacle], terms: Terms, with_whole_gpus: bool) -> PoolSnapshot:
         host, load = self._host, present_driver_load(self._host)
@@ -34,11 +36,16 @@ class Watcher:
         running = [job for job in self.jobs() if job.counts_in(load)]
         strays = {pool_gpu.uuid: pool.strays(host, pool_gpu, running) for pool_gpu in pool_gpus}
         closed = pool.closed_gpus(host)
-        return PoolSnapshot(pool_gpus, running, self.settings(), closed, obstacles, whole, strays, terms)
+        escaped = {job.name for job in running if job.has_left_its_scope(host)}
+        return PoolSnapshot(pool_gpus, running, self.settings(), closed, obstacles, whole, strays, terms, escaped)
 
     def jobs(self) -> list[Job]:
         paths = [self._host.path(record.PATHS[0]) for record in (pool.Jobs, pool.SpareJobs)]
-        return self._fresh("jobs", paths, None, partial(pool.stored_jobs, self._host))
+        stored: list[Job] = self._fresh("jobs", paths, None, partial(pool.stored_jobs, self._host))
+        self.has_lost_jobs = bool(self._jobs) and not stored and pool.are_jobs_damaged(self._host)
+        if not self.has_lost_jobs:
+            self._jobs = stored
+        return self._jobs
 
     def is_over(self, job: Job) -> bool:
         return not job.counts_in(present_driver_load(self._host)) or not job.pids(self._host)

@@ -72,6 +72,7 @@ class Job:
     device_files: list[str] = field(default_factory=list)
     grants: dict[str, str] = field(default_factory=dict)  # the access file of each device file that the user has
     stuck: str = ""  # it has ended, and this is why its slice is still there
+    is_kept: bool = False  # it is stuck by its user's doing, and so still counts toward their bound
     number: str = ""  # by which people know it; the jobs of 0.3.0 have none
     deadline: float | None = None  # `until` on the monotonic clock; for a job of 0.3.0 systemd keeps it
     whole: dict[str, int] = field(default_factory=dict)  # the gb of each whole GPU that it has in place of a slice
@@ -111,6 +112,9 @@ class Job:
         """Those that live. A command may leave its scope, as rootless Podman does, and its children may outlive it."""
         first = [self.pid] if process.alive(self.process) else []
         return list(dict.fromkeys([*first, *(procfs.members(host, self.scope) if self.scope else ())]))
+
+    def has_left_its_scope(self, host: Host) -> bool:
+        return bool(self.scope) and not procfs.members(host, self.scope) and process.alive(self.process)
 
     def as_holder(self, host: Host, index: int) -> Holder:
         """In its caller's unit, since stopping that ends it."""
@@ -181,7 +185,8 @@ class Waiter:
     wanted: str  # as it was typed
     since: float
     number: str = ""  # the id that its job will have
-    process: str = ""  # by which it gets its place back after a restart of the service
+    process: str = ""  # by which it gets its place back after a restart of the service; 0.3.0 stored none
+    first_since: float | None = None  # on the monotonic clock, so that its hold outlasts a restart too
 
 
 @dataclass
@@ -257,6 +262,11 @@ def stored_jobs(host: Host) -> list[Job]:
     return store.load(host, Jobs).jobs or store.load(host, SpareJobs).jobs
 
 
+def are_jobs_damaged(host: Host) -> bool:
+    """A record with no jobs has no file."""
+    return any(host.path(kind.PATHS[0]).exists() for kind in (Jobs, SpareJobs)) and not stored_jobs(host)
+
+
 def jobs(host: Host) -> list[Job]:
     """Those whose slices did not go with an earlier load of the driver."""
     stored = stored_jobs(host)
@@ -266,9 +276,13 @@ def jobs(host: Host) -> list[Job]:
 
 def save_job(host: Host, job: Job, is_over: bool = False) -> None:
     others = [other for other in stored_jobs(host) if other.name != job.name]
+    save_jobs(host, others if is_over else [*others, job])
+
+
+def save_jobs(host: Host, new: list[Job]) -> None:
     # The spare comes first, or a crash could leave the last job in it, from where that would come back.
     for kind in (SpareJobs, Jobs):
-        if not store.save(host, kind(others if is_over else [*others, job])):
+        if not store.save(host, kind(new)):
             raise NotStored(f"cannot write {host.path(kind.PATHS[0])}")
 
 

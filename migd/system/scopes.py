@@ -63,12 +63,11 @@ def _path(unit: str) -> str:
     return f"{_MANAGER[1]}/unit/{escaped}"
 
 
-def tell_log_of(host: Host, service: str, text: str, is_a_users: bool) -> None:
+def tell_log_of(host: Host, service: str, text: str) -> None:
     """`journalctl -u` shows what root says about a unit among that unit's own lines."""
     import socket
 
-    about = "OBJECT_SYSTEMD_USER_UNIT" if is_a_users else "OBJECT_SYSTEMD_UNIT"
-    fields = {"MESSAGE": text, "PRIORITY": "5", "SYSLOG_IDENTIFIER": "migd", about: service}
+    fields = {"MESSAGE": text, "PRIORITY": "5", "SYSLOG_IDENTIFIER": "migd", "OBJECT_SYSTEMD_UNIT": service}
     entry = "".join(f"{name}={printable(value)}\n" for name, value in fields.items()).encode(errors="replace")
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as journal:
         journal.sendto(entry, str(host.path("/run/systemd/journal/socket")))

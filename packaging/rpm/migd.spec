@@ -67,6 +67,10 @@ fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :
     [ "$1" != 1 ] || systemctl start migd.service || :
+    # The pool's socket puts this line there only as it starts, and it stays open through an upgrade.
+    if systemctl --quiet is-active migd-pool.socket; then
+        install -D -m 644 %{private}/motd /run/motd.d/migd-pool || :
+    fi
 fi
 
 %preun

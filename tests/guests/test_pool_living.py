@@ -163,6 +163,7 @@ def test_a_job_and_a_waiter_of_release_0_3_0_outlive_the_upgrade(deb, tmp_path, 
         shutil.copy(deb, server.path("/root/new.deb"))
         server.sh("dpkg -i /root/new.deb; migd status --wait 60")
         eventually(lambda: [job["state"] for job in jobs(server)] == ["running", "running", "waiting"])
+        assert "migd run" in server.sh("cat /run/motd.d/migd-pool")
         id_ = jobs(server)[0]["id"]
         assert old.lives() and "earlier release" in server.login("ann", f"migd extend {id_} 1h").stderr
         assert server.login("ann", f"migd cancel {id_}").returncode == 0

@@ -315,6 +315,13 @@ def test_ctrl_c_ends_a_wait_by_that_signal(server):
     assert waiter.stop(signal.SIGINT).code == -signal.SIGINT
 
 
+def test_a_request_for_a_whole_gpu_by_its_uuid_waits_for_a_pool_that_is_to_come(node):
+    bench = node()
+    bench.select("all-pool")
+    refused = bench.migd("run", "--wait=0.01", bench.card()["uuid"], "--", "true")
+    assert refused.code == 3 and "the pool has not opened" in refused.err
+
+
 def test_a_request_with_a_time_waits_for_a_pool_that_is_to_come(node):
     bench = node()
     assert bench.migd("run", "--wait", "--time", "8h", "5gb", "--", "true").code == 2

@@ -2,13 +2,17 @@
 
 import os
 import signal
+import socket
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from migd.pool import keeper
 from migd.sim.host import SimulatedHost
+from migd.state import store
+from migd.state.pool import Term, Terms
 
 MAIN, WORKER, SYSTEMD, SOMEBODY = 7, 8, 1, 9
 
@@ -47,3 +51,27 @@ def test_a_services_signals_reach_all_but_its_main_process_and_a_stop_only_once(
 
 def test_neither_a_logins_hangup_nor_anybody_elses_signal_is_passed_on(passed_on):
     assert passed_on("session-1.scope", (SYSTEMD, SIGHUP), (SOMEBODY, SIGTERM)) == []
+
+
+def test_a_job_that_root_is_ending_gets_no_second_sigterm(passed_on, tmp_path):
+    store.save(SimulatedHost(tmp_path), Terms({"job": Term(None, None, "cancelled")}))
+    assert passed_on("train.service", (SYSTEMD, SIGTERM), (SYSTEMD, SIGUSR1)) == [(WORKER, SIGUSR1)]
+
+
+@pytest.mark.parametrize(
+    ("group", "is_told"),
+    [("user@7.service/app.slice/own.service", True), ("user@7.service/tab.scope", False), ("own.service", False)],
+)
+def test_the_log_of_a_users_own_service_leads_to_its_jobs_output(tmp_path, monkeypatch, group, is_told):
+    host, journal = SimulatedHost(tmp_path), MagicMock()
+    host.path("/proc/self").mkdir(parents=True)
+    host.path("/proc/self/cgroup").write_text(f"0::/{group}\n")
+    monkeypatch.setattr(keeper.process, "detach", lambda work, _: work())
+    monkeypatch.setattr(socket, "socketpair", lambda *_: (None, MagicMock()))
+    monkeypatch.setattr(socket, "recv_fds", lambda *_: (b'["/migd-job-1.scope", []]', [], 0, None))
+    monkeypatch.setattr(socket, "socket", lambda *_: journal)
+    keeper.start(host)
+    sent = [call.args[0] for call in journal.__enter__().sendto.call_args_list]
+    assert [b"-u migd-job-1.scope" in entry and b"\nUSER_UNIT=own.service\n" in entry for entry in sent] == [
+        True
+    ] * is_told

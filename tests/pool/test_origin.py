@@ -44,7 +44,7 @@ class Manager:
         return {name: Property("", value) for name, value in values.items()}
 
     def get(self, unit, name):
-        return {"InvocationID": b"\xab", "Conflicts": self._conflicts, "ActiveState": "active"}[name]
+        return ({"InvocationID": b"\xab", "Conflicts": self._conflicts, "ActiveState": "active"} | self._own)[name]
 
     def start(self, name, properties, with_units):
         if self._lacks & properties.keys():
@@ -98,6 +98,13 @@ def move(host, monkeypatch):
 def test_a_job_is_no_way_out_of_a_filter(host, name, value):
     with pytest.raises(BadInput, match=f"my-hub.service has .* {name}="):
         origin.read(host, Manager(**{name: value}), SERVICE, 7)
+
+
+def test_a_forking_service_is_refused_only_while_systemd_looks_for_its_daemon(host):
+    with pytest.raises(BadInput, match="has Type=forking"):
+        origin.read(host, Manager(Type="forking", SubState="start"), SERVICE, 7)
+    assert origin.read(host, Manager(Type="forking", SubState="running"), SERVICE, 7).tie
+    assert origin.read(host, Manager(Type="oneshot", SubState="start"), SERVICE, 7).tie
 
 
 def test_a_logins_job_lies_beside_it_and_outlives_one_process_that_runs_out_of_memory(move):

@@ -13,7 +13,9 @@ from migd.core.errors import MigdError
 from migd.core.settings import Settings
 from migd.gpu.machine import Machine
 from migd.pool import jobs, wire
+from migd.pool.queue import QueueEntry
 from migd.pool.scope import Caller
+from migd.pool.timekeeper import Timekeeper
 from migd.pool.watcher import Watcher
 from migd.run.pool import open_or_close
 from migd.run.record import record_gpus
@@ -94,6 +96,39 @@ def in_a_scope(server, job, *pids):
     server.write(f"/sys/fs/cgroup{job.scope}/cgroup.procs", "".join(f"{pid}\n" for pid in pids))
     records.save_job(server.host, job)
     return job
+
+
+def test_a_job_that_has_left_its_scope_ends_last_and_cannot_be_cancelled(server, start_as_chosen):
+    job = in_a_scope(server, replace(start_as_chosen(), until=1.0))
+    snapshot = Watcher(server.host).snapshot([], records.Terms(), False)
+    assert snapshot._free_at(snapshot.pool_gpus[0], job.place) == float("inf")
+    with pytest.raises(MigdError, match="has left its scope"):
+        Timekeeper(server.host).cancel(job, 0)
+
+
+@pytest.mark.parametrize(("holder", "counts"), [("its user", True), ("another", False), ("a fault", False)])
+def test_a_slice_that_stays_counts_toward_the_bound_if_its_user_holds_it(server, start_as_chosen, holder, counts):
+    job = replace(start_as_chosen(), process="", uid=1000)
+    records.save_job(server.host, job)
+    if holder == "a fault":
+        server.fault("ignore", on="destroy-gi")
+    else:
+        status = server.host.path(f"/proc/{server.job(start=0).pid}/status")
+        status.unlink(missing_ok=True)
+        status.write_text(f"Uid:\t{1000 if holder == 'its user' else 1001}\n")
+    jobs.release_ended(server.host, Settings(), [job.name])
+    snapshot = replace(Watcher(server.host).snapshot([], records.Terms(), False), settings=Settings(pool_user_memory=5))
+    assert snapshot.jobs[0].stuck
+    assert snapshot.is_within_bound(QueueEntry(1000, wire.parse_request(b"1 0 0 5gb"))) != counts
+
+
+def test_no_job_is_written_back_whose_place_a_fixed_slice_has_taken(server, start_as_chosen):
+    job = start_as_chosen()
+    for record in (records.Jobs, records.SpareJobs):
+        server.write(record.PATHS[0], "")
+    server.ok("switch", "all-1g.5gb")
+    jobs.write_back(server.host, Settings(), [job])
+    assert not records.jobs(server.host) and not records.are_jobs_damaged(server.host)
 
 
 def test_a_blocker_names_the_processes_that_live(server, start_as_chosen):

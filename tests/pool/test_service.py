@@ -2,11 +2,16 @@
 
 import os
 import select
+import time
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from migd.pool import connections, wire
+from migd.core.errors import BadInput
+from migd.pool import connections, jobs, wire
 from migd.state import pool as records
+from migd.state import store
 from migd.state.settings import LastGoodSettings
 from migd.system import locks
 from tests.support.pool_desk import Asker
@@ -192,6 +197,52 @@ def test_waiters_get_their_places_and_ids_back_after_a_restart(desk):
     eventually(lambda: len(desk.line()) == 4)
     after = desk.jobs()[1:]
     assert after[:3] == before and after[3]["id"] == "5"
+
+
+def test_a_hold_outlasts_a_restart(desk):
+    host = desk.bench.host
+    desk.job("5gb")
+    desk.waiter("40gb")
+    (waiter,) = eventually(lambda: records.waiters(host))
+    desk.kill()
+    assert waiter.first_since <= time.monotonic()
+    store.save(host, records.StoredQueue([replace(waiter, first_since=waiter.first_since - 5 * 3600)]))
+    desk.start()
+    desk.waiter("40gb")
+    assert "is held" in desk.request("5gb").outcome()["text"]
+
+
+def test_waiters_of_release_0_3_0_get_their_places_back(desk):
+    desk.job("40gb")
+    desk.kill()
+    words = ["20gb", "10gb", "5gb"]
+    store.save(desk.bench.host, records.StoredQueue([records.Waiter(os.getuid(), word, 1.0) for word in words]))
+    desk.start()
+    for word in reversed(words):
+        desk.request(word, 600)
+    eventually(lambda: len(records.waiters(desk.bench.host)) == 3)
+    assert desk.line() == words
+
+
+def test_damaged_records_of_the_jobs_are_written_anew(desk):
+    host, job = desk.bench.host, desk.job("40gb")
+    assert desk.request("5gb").outcome()["status"] == 3  # so the service has read the job's record
+    for record in (records.SpareJobs, records.Jobs):
+        desk.bench.write(record.PATHS[0], "junk")
+    eventually(lambda: [each.pid for each in records.jobs(host)] == [job.pid])
+    job.kill()
+    eventually(lambda: desk.bench.layout() == [{}])
+
+
+@pytest.mark.parametrize(("error", "status"), [(BadInput("it has a filter"), 2), (None, 3)])
+def test_a_full_pool_does_not_hide_that_a_caller_could_never_start(desk, monkeypatch, error, status):
+    desk.job("40gb")
+    desk.kill()
+    monkeypatch.setattr(jobs, "vet", Mock(side_effect=error, return_value=None))
+    monkeypatch.setattr("migd.pool.service.VETTING_TIME", 60)
+    desk.bench.write(f"/proc/{os.getpid()}/cgroup", "0::/system.slice/hub.service\n")
+    desk.start()
+    assert desk.request("5gb").hears()["status"] == status
 
 
 def test_status_offers_no_room_that_is_held(desk):

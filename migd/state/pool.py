@@ -191,7 +191,8 @@ class Waiter:
 
 @dataclass
 class StoredQueue(Record):
-    PATHS = (f"{RUNTIME}/pool-line.json",)
+    # The service of 0.3.0 removes the first as it stops, so an upgrade keeps it as the second, until the next save.
+    PATHS = (f"{RUNTIME}/pool-line.json", f"{RUNTIME}/pool-line.json.kept")
     waiters: list[Waiter] = field(default_factory=list)
     process: str = ""  # the service, with which the queue ends
     held: dict[str, Place] = field(default_factory=dict)  # by GPU, for a request that has waited long

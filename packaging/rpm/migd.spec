@@ -63,6 +63,8 @@ if [ "$1" = 1 ]; then
 elif [ -d /run/migd ]; then
     # Tells the daemon that its next start is no reason to change a GPU.
     touch /run/migd/upgraded
+    # The pool's service of 0.3.0 removes its line as it stops, and the waiters would lose their places.
+    ln -f /run/migd/pool-line.json /run/migd/pool-line.json.kept 2>/dev/null || :
 fi
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :

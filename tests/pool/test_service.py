@@ -217,11 +217,14 @@ def test_waiters_of_release_0_3_0_get_their_places_back(desk):
     desk.kill()
     words = ["20gb", "10gb", "5gb"]
     store.save(desk.bench.host, records.StoredQueue([records.Waiter(os.getuid(), word, 1.0) for word in words]))
+    kept = desk.bench.host.path("/run/migd/pool-line.json.kept")
+    kept.with_suffix("").rename(kept)  # as the package and the old service leave it
     desk.start()
     for word in reversed(words):
         desk.request(word, 600)
     eventually(lambda: len(records.waiters(desk.bench.host)) == 3)
     assert desk.line() == words
+    eventually(lambda: not kept.exists())
 
 
 def test_damaged_records_of_the_jobs_are_written_anew(desk):

@@ -60,7 +60,8 @@ def read(host: Host, scopes: Scopes, group: str, pid: int) -> Origin:
         kind = "a device filter" if filters[0].startswith("Device") else "a filter"
         raise BadInput(f"{unit} has {kind}, which a job would escape: {', '.join(f'{name}=' for name in filters)}")
     # Only while it starts. A shell in a tmux that such a service has started long ago loses nothing.
-    if values.get("Type") == "forking" and scopes.get(unit, "SubState") == "start":
+    seeks_a_daemon = values.get("PIDFile") or values.get("GuessMainPID", True)  # rc.local does not
+    if values.get("Type") == "forking" and seeks_a_daemon and scopes.get(unit, "SubState") == "start":
         raise BadInput(f"{unit} has Type=forking, and systemd would not find its daemon in a job; use Type=exec")
 
     tie, inner = None, _innermost_unit(group)

@@ -104,6 +104,7 @@ def test_a_forking_service_is_refused_only_while_systemd_looks_for_its_daemon(ho
     with pytest.raises(BadInput, match="has Type=forking"):
         origin.read(host, Manager(Type="forking", SubState="start"), SERVICE, 7)
     assert origin.read(host, Manager(Type="forking", SubState="running"), SERVICE, 7).tie
+    assert origin.read(host, Manager(Type="forking", SubState="start", GuessMainPID=False), SERVICE, 7).tie
     assert origin.read(host, Manager(Type="oneshot", SubState="start"), SERVICE, 7).tie
 
 

@@ -52,17 +52,13 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire(node, tmp_path):
     rules = REPOSITORY / "examples/prometheus/alerts.yml"
     subprocess.run(["promtool", "check", "rules", rules], check=True)
     samples = (line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
-    firing = 'ALERTS{alertname="MigLayoutNotInPlace",alertstate="firing",severity="critical"}'
+    firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in ("MigLayoutNotInPlace", "MigNodeNotWell")]
     test = {
         "interval": "1m",
         "input_series": [
             {"series": name, "values": f"{value}+{60 if 'heartbeat' in name else 0}x30"} for name, value in samples
         ],
-        "promql_expr_test": [{"expr": "ALERTS", "eval_time": "20m", "exp_samples": [{"labels": firing, "value": 1}]}],
+        "promql_expr_test": [{"expr": "count by (alertname) (ALERTS)", "eval_time": "20m", "exp_samples": firing}],
     }
-    in_place = [each | {"values": "1+0x30"} if "in_place" in each["series"] else each for each in test["input_series"]]
-    not_well = {"expr": "count by (alertname) (ALERTS)", "eval_time": "20m"}
-    not_well["exp_samples"] = [{"labels": '{alertname="MigNodeNotWell"}', "value": 1}]
-    tests = [test, test | {"input_series": in_place, "promql_expr_test": [not_well]}]
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)

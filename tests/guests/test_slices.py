@@ -121,7 +121,7 @@ def test_a_service_that_is_slow_to_die_on_a_dead_card_follows_its_name_once_it_h
     lab.set_cards([dead | {"lost": True}, spare])
     assert "chat.service did not stop" in lab.run("migd switch spare").stderr
     lab.sh("touch /run/dead")
-    eventually(lambda: len(given(lab)) == 2 and lab.run("migd status").returncode == 0)
+    eventually(lambda: len(given(lab)) == 2 and lab.run("migd status --ready").returncode == 0)
     assert lab.ask("cat /run/migd/names/chat.env").endswith(given(lab)[1])
 
 

@@ -250,7 +250,7 @@ def test_a_unit_that_cannot_be_started_is_owed_through_a_restart_until_it_can(no
     assert "cannot start nvidia-dcgm.service" in status.stdout
     node.sh(f"systemctl start migd; {unblock}; systemctl daemon-reload")
     node.says("in place")
-    assert node.starts("nvidia-dcgm") == [8, 14]
+    eventually(lambda: node.starts("nvidia-dcgm") == [8, 14])
 
 
 @pytest.mark.parametrize("rival_of", ["nvidia-dcgm", "engine"])

@@ -19,7 +19,6 @@ from migd.core.slices import name_fault
 from migd.edit.set import parse_set_request
 from migd.formats import config as configs
 from tests.support.harness import config, entry
-from tests.support.sweeps import sampled
 
 MIG_MODELS = [model for model in catalogue.models().values() if model.profiles]
 
@@ -41,7 +40,7 @@ def random_layout(rng, profiles):
     return devices(place(wanted, profiles) or ())
 
 
-@pytest.mark.parametrize("model", sampled(MIG_MODELS, quick=[0, 3, 8]), ids=lambda model: model.key)
+@pytest.mark.parametrize("model", MIG_MODELS, ids=lambda model: model.key)
 def test_each_layout_that_migd_prints_is_taken_back_as_the_same(model):
     rng = random.Random(f"layouts {model.key}")
     for _ in range(10):

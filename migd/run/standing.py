@@ -29,6 +29,7 @@ from migd.state.node import (
     open_roll,
     present_driver_load,
 )
+from migd.state.pool import FaultyGpus
 from migd.status.assess import facts_from_a_reading
 from migd.status.conditions import crashed_pass, recorded_verdict, unread_after
 from migd.status.metrics import write_metrics
@@ -49,6 +50,9 @@ def record_run(machine: Machine, outcome: Outcome) -> None:
     if goal.request.kind.is_daemons:
         _end_what_an_edit_has_ended(host, selection)
     _record_failed_steps(host, outcome)
+    if outcome.changed or goal.request.reload:
+        # Only a request can tell whether a GPU still fails, and an idle pool may get none for days.
+        store.save(host, FaultyGpus())
     if waiting := [error for error in outcome.errors if isinstance(error, NotReady)]:
         drain.note_not_ready(host, waiting)
 

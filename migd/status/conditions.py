@@ -166,5 +166,5 @@ def scheduler_not_ready(unready: Unready) -> Iterator[Condition]:
 
 def faulty_in_the_pool(gpus: Sequence[pool.FaultyGpu]) -> Iterator[Condition]:
     for gpu in gpus:
-        remedy = "the pool tries it again now and then; see `dmesg`, or list it in MIGD_IGNORE_GPUS"
+        remedy = "see `dmesg`; once it is mended run `systemctl reload migd`, or else list it in MIGD_IGNORE_GPUS"
         yield Condition(ConditionKind.POOL, gpu.text, remedy, gpu.since)

@@ -233,11 +233,18 @@ def test_a_switch_that_waits_is_a_note(bench):
     assert bench.layout() == [BALANCED] * 4
 
 
-def test_a_gpu_on_which_the_pool_has_failed_is_a_condition_until_it_is_ignored(bench):
+@pytest.mark.parametrize("ending", sampled(["a change", "a reload", "ignoring it"], quick=[0, 1]))
+def test_a_gpu_on_which_the_pool_has_failed_is_a_condition_that_no_idle_switch_ends(bench, ending):
     bench.ok("switch", "all-pool")
     daemon, faulty = bench.daemon().ready(), FaultyGpu(bench.card(0)["uuid"], 0, "GPU 0 has failed", 1.0)
     store.save(bench.host, FaultyGpus([faulty], present_driver_load(bench.host)))
     daemon.says("GPU 0 has failed")
+    bench.ok("switch", "all-pool")
     assert bench.conditions() == [("pool", "GPU 0 has failed")]
-    bench.select("all-pool", "MIGD_IGNORE_GPUS=0")
+    if ending == "a change":
+        bench.ok("set", "3", "off")
+    elif ending == "a reload":
+        os.kill(daemon.pid, signal.SIGHUP)
+    else:
+        bench.select("all-pool", "MIGD_IGNORE_GPUS=0")
     daemon.says("in place")

@@ -111,7 +111,9 @@ def keep_line(host: Host, outcome: Outcome) -> None:
 def recorded_changes(host: Host) -> tuple[list[HistoryLine], int]:
     """Oldest first, and how many lines could not be read. A run that was killed counts even if none has followed."""
     found, unreadable = stored_history.read(host)
-    killed = None if _is_under_way(host) else stored_history.draft(host)
+    killed = stored_history.draft(host)
+    if _is_under_way(host) or killed != stored_history.draft(host):  # read twice, as its run may have ended just now
+        killed = None
     return [*found, killed] if killed else found, unreadable
 
 

@@ -157,6 +157,7 @@ def record_layout_state(
         state=layout.state.value,
         reason="\n".join([layout.reason, *more]),
         remedy=remedy or layout.remedy,
+        had_mistake=facts.has_mistake,
         trouble=layout.trouble,
         label=selection.label,
         source=selection.source,

@@ -99,6 +99,7 @@ class StoredLayout(RunRecord):
     time: float = 0.0
     process: str = ""
     remedy: str = ""
+    had_mistake: bool = False  # in a file, at that time
     since: float = 0.0  # when it came into this state
     driver: str = ""  # the load of the driver; empty if an earlier release wrote this
 

@@ -80,6 +80,8 @@ def facts_from_a_reading(host: Host, selection: Selection, gpus: Sequence[Gpu] |
     is_about_this = (stored.label, stored.fingerprint) == (selection.label, selection.fingerprint)
     if facts.is_unknown and stored.state == State.DRIFTED.value:
         is_about_this = facts.same_driver
+    if stored.state == State.FALLBACK.value and stored.had_mistake and not facts.has_mistake:
+        is_about_this = False  # its cause has been mended
     # Beside these the daemon no longer asks who is in the way.
     is_stale = not is_in_the_way_still(host, stored) and (facts.has_mistake or systemd.mig_manager_enabled(host))
     if is_about_this and not is_stale:

@@ -77,7 +77,7 @@ def test_a_file_is_not_applied_until_it_is_quiet(bench, monkeypatch):
             ("", "is empty or missing"),
             (None, "is empty or missing"),
         ],
-        quick=[0, 4],
+        quick=[0, 2, 4],
     ),
     ids=["label", "impossible", "key", "empty", "missing"],
 )

@@ -176,8 +176,9 @@ class Bench:
         """Take a card out of the node, as between two boots."""
         with self.sim.edit() as state:
             card = state["cards"].pop(gpu)
-        for folder in ("/sys/bus/pci/devices", "/proc/driver/nvidia/gpus"):
-            shutil.rmtree(self.host.path(folder) / card["address"])
+            # First, or a daemon could take it for a card that another driver has.
+            for folder in ("/sys/bus/pci/devices", "/proc/driver/nvidia/gpus"):
+                shutil.rmtree(self.host.path(folder) / card["address"])
         self.host.path(f"/dev/nvidia{card['minor']}").unlink()
         return card
 

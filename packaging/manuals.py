@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from migd import __version__
-from migd.cli.arguments import COMMANDS, DEBUG, GROUPS, SIMULATE, Command, Flag
+from migd.cli.commands import COMMANDS, DEBUG, GROUPS, SIMULATE, Command, Flag
 from migd.core import catalogue
 
 LABELS = "migd list --names 2>/dev/null"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from migd.cli.arguments import COMMANDS, GROUPS
+from migd.cli.commands import COMMANDS, GROUPS
 from migd.core import catalogue
 from tests.support.harness import BALANCED_AT, SEVEN, config, entry
 from tests.support.sweeps import sampled

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from migd.cli.arguments import COMMANDS
+from migd.cli.commands import COMMANDS
 from migd.core import catalogue, settings
 from migd.core.verdict import ConditionKind, State
 from migd.formats import conf, config, metrics

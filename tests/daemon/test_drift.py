@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from migd.daemon import passes, schedule
+from migd.daemon import loop, schedule
 from tests.support.harness import BALANCED, SEVEN, THIRDS, entry
 from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
@@ -18,16 +18,20 @@ MINE = [entry("all", BALANCED)]
 
 @pytest.fixture
 def bench(node, monkeypatch):
-    """It lists in /passes why each pass of the daemon was made, once that has ended."""
-    made, real = node("2xa100-40gb"), passes.run_pass
+    """It lists in /passes each pass that saw to the selection, once the daemon has taken in its result.
 
-    def run_pass(host, pass_request, send):
-        result = real(host, pass_request, send)
-        with open(host.path("/passes"), "a") as file:
-            print(pass_request.reason.value, file=file)
-        return result
+    The end of the pass itself is too early: a daemon that is killed just then still owes what it was asked for.
+    """
+    made, real = node("2xa100-40gb"), loop.Daemon._listen
 
-    monkeypatch.setattr(passes, "run_pass", run_pass)
+    def listen(self, others, timeout):
+        child = self._child
+        real(self, others, timeout)
+        if child and not self._child and child.pass_request.reason not in loop._SIDE_PASSES:
+            with open(made.host.path("/passes"), "a") as file:
+                print(child.pass_request.reason.value, file=file)
+
+    monkeypatch.setattr(loop.Daemon, "_listen", listen)
     made.labels(mine=MINE)
     made.select("mine")
     return made

@@ -15,12 +15,13 @@ from migd.system import locks, log, process
 from migd.system.systemd import Systemd, Unit
 
 POLL = 0.5
-LAST_LINES, JOURNAL_TIMEOUT = 10, 10.0
+LAST_LINES = 20  # up to six of them are systemd's own
+JOURNAL_TIMEOUT = 10.0
 
 
 def sit_out(machine: Machine, outcome: Outcome) -> Outcome:
     """Gives the outcome of the change, with what has failed the trial."""
-    goal, began = outcome.goal, time.time() - outcome.seconds
+    goal = outcome.goal
     unsaved = Journal(machine.host).unsaved
     watched = [name for name in outcome.started if unsaved and name in unsaved.units]
     # Of the units, only those count that were up before, and the watch finds them.
@@ -28,7 +29,7 @@ def sit_out(machine: Machine, outcome: Outcome) -> Outcome:
     errors += [UnitsDown(f"cannot start {name} again") for name in outcome.refused if unsaved and name in unsaved.units]
     try:
         if not errors:
-            _watch(machine, watched, goal.request.trial or 0.0, goal.label, began)
+            _watch(machine, watched, goal.request.trial or 0.0, goal.label)
             SiteHooks(machine, goal.hooks, hook_variables(goal)).verify(outcome.summary)
     except MigdError as error:
         errors.append(error)
@@ -37,7 +38,7 @@ def sit_out(machine: Machine, outcome: Outcome) -> Outcome:
     return replace(outcome, errors=tuple(errors))
 
 
-def _watch(machine: Machine, names: list[str], seconds: float, label: str, began: float) -> None:
+def _watch(machine: Machine, names: list[str], seconds: float, label: str) -> None:
     with locks.run_lock(machine.host, machine.settings.lock_timeout):
         Journal(machine.host).amend_unsaved(until=time.time() + seconds)
     log.info(f"{label} is on trial for {spell_seconds(seconds)}" + (f"; watching {', '.join(names)}" if names else ""))
@@ -46,7 +47,7 @@ def _watch(machine: Machine, names: list[str], seconds: float, label: str, began
     def failures() -> list[str]:
         units = systemd.units(names) if systemd else []
         found = {unit.name: why for unit in units if systemd and (why := _failure(systemd, unit, up_since))}
-        return [line for name, why in found.items() for line in (f"{name} {why}", *_last_lines(machine, name, began))]
+        return [line for name, why in found.items() for line in (f"{name} {why}", *_last_lines(machine, name))]
 
     if lines := process.wait_until(failures, seconds, POLL):
         raise MigdError("\n".join(lines))
@@ -66,8 +67,9 @@ def _failure(systemd: Systemd, unit: Unit, up_since: dict[str, int]) -> str:
     return "" if up_since.setdefault(unit.name, entered) == entered else "has been restarted"
 
 
-def _last_lines(machine: Machine, name: str, began: float) -> list[str]:
-    argv = ["journalctl", f"--unit={name}", f"--since=@{int(began)}", f"--lines={LAST_LINES}", "--output=cat", "-q"]
+def _last_lines(machine: Machine, name: str) -> list[str]:
+    """With `--since`, journalctl would give the first lines from that time on, and not the last."""
+    argv = ["journalctl", f"--unit={name}", f"--lines={LAST_LINES}", "--output=cat", "-q"]
     with suppress(MigdError), process.uninterrupted():
         return [f"  {line[:300]}" for line in machine.host.ask(argv, JOURNAL_TIMEOUT).splitlines()]
     return []

@@ -57,9 +57,8 @@ _NO_ID = 0xFFFFFFFF
 _NO_ATTACH = 2
 _A30_SMALLEST_ID = 14
 
-HandleKey = tuple[
-    int, ...
-]  # what a handle stands for: a GPU, its resets so far, and perhaps an instance's id and a compute's
+# What a handle stands for: a GPU, its resets so far, and perhaps an instance's id and a compute's.
+HandleKey = tuple[int, ...]
 
 
 def _plain(argument: Any) -> Any:
@@ -67,6 +66,13 @@ def _plain(argument: Any) -> Any:
     if isinstance(argument, _BY_VALUE):
         return argument.value
     return getattr(argument, "_obj", argument)
+
+
+def _with_id(parts: Sequence[InstanceState], number: int) -> InstanceState:
+    for part in parts:
+        if part["id"] == number:
+            return part
+    raise NvmlRefusal("INVALID_ARGUMENT")
 
 
 def _fill(struct: Any, **fields: object) -> None:
@@ -84,9 +90,8 @@ class Library:
         self._handles: dict[HandleKey, int] = {}
         self._keys: list[HandleKey] = []
         self._is_started = self._is_attached = self._has_answers = False
-        self._asked: set[tuple[HandleKey, int | None]] = (
-            set()
-        )  # a GPU with the id of a profile, or a GPU instance with None
+        # A GPU with the id of a profile, or a GPU instance with None.
+        self._asked: set[tuple[HandleKey, int | None]] = set()
         self._reset_by_us: set[int] = set()
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
@@ -146,15 +151,15 @@ class Library:
 
     def _find(self, handle: Any, state: NodeState | None = None, for_the_mode: bool = False) -> list[Any]:
         """The card, and the instances within it, that a handle stands for."""
-        index, resets, *ids = self._key(handle)
-        found = [(state or self._state)["cards"][index]]
-        require(not found[0]["lost"], "GPU_IS_LOST")
-        require(found[0]["resets"] == resets, "INVALID_ARGUMENT")
-        require(for_the_mode or index not in self._reset_by_us, "RESET_REQUIRED")
-        for number, children in zip(ids, ("instances", "computes"), strict=False):
-            found += [item for item in found[-1][children] if item["id"] == number]
-        require(len(found) == 1 + len(ids), "INVALID_ARGUMENT")
-        return found
+        key = self._key(handle)
+        card = (state or self._state)["cards"][key[0]]
+        require(not card["lost"], "GPU_IS_LOST")
+        require(card["resets"] == key[1], "INVALID_ARGUMENT")
+        require(for_the_mode or key[0] not in self._reset_by_us, "RESET_REQUIRED")
+        if len(key) == 2:
+            return [card]
+        instance = _with_id(card["instances"], key[2])
+        return [card, instance] if len(key) == 3 else [card, instance, _with_id(instance["computes"], key[3])]
 
     def _card(self, handle: Any) -> CardState:
         card: CardState = self._find(handle)[0]
@@ -313,10 +318,11 @@ class Library:
         _fill(info, **dict(zip(engines, profile.engines, strict=True)))
 
     def c_DeviceGetGpuInstanceProfileInfoV(self, device: Any, enum: int, info: Any) -> None:
-        require(self._card(device)["mode"], "NOT_SUPPORTED")
+        card = self._card(device)
+        require(card["mode"], "NOT_SUPPORTED")
         self.c_DeviceGetGpuInstanceProfileInfo(device, enum, info)
-        name = rules.profile_of(self._card(device), info.id).name
-        if self._card(device).get("unified_memory"):
+        name = rules.profile_of(card, info.id).name
+        if card.get("unified_memory"):
             name = re.sub(r"[0-9]+gb", "0gb", name)
         info.name = f"MIG {name}".encode()
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from migd.core.errors import BadInput, DriverError, MigdError, ProgramFailed, TimedOut
@@ -20,6 +21,12 @@ def search_path() -> str:
     return f"{os.environ.get('PATH') or SYSTEM_PATH}:{SYSTEM_PATH}"
 
 
+@lru_cache(maxsize=256)
+def _below(root: Path, absolute: str) -> Path:
+    """The daemon asks for the same few paths at each tick, and pathlib takes longer than the system call."""
+    return root / absolute.lstrip("/")
+
+
 class Host:
     root = Path("/")
     simulated = False
@@ -31,7 +38,7 @@ class Host:
         """Where a fixed path, such as /etc/migd.conf or /sys/module, is found."""
         if self.records_below and absolute.startswith(("/run/migd/", "/var/lib/migd/")):
             absolute = self.records_below + absolute
-        return self.root / absolute.lstrip("/")
+        return _below(self.root, absolute)
 
     def is_barred(self, device_file: str) -> bool:
         """Whether its mode or a device filter keeps this process from a file that exists. This reaches no driver."""

@@ -26,7 +26,7 @@ class RunningPass(Child):
         super().__init__(partial(_run_pass, host, pass_request), if_orphaned=signal.SIGTERM)
         self.pass_request = pass_request
         self.heard = time.monotonic()
-        self.identity = process.identity(self.pid)
+        self.identity = process.identity(self.pid, until_reaped=True)  # on a busy node it may be over already
         self.settled = False  # it has done its work on the GPUs
         self.ended = ""  # how
 

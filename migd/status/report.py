@@ -25,6 +25,7 @@ from migd.state import units as stored_units
 from migd.state.faults import Unread
 from migd.state.node import (
     Applied,
+    Counters,
     DaemonInfo,
     Seen,
     StoredLayout,
@@ -38,6 +39,8 @@ from migd.status.conditions import faults, unread_after, unread_gpus
 from migd.status.metrics import out_of_reach
 from migd.system import files
 from migd.system.host import Host
+
+MOST_READINGS = 3
 
 
 @frozen
@@ -58,7 +61,23 @@ class Status:
 
 
 def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
+    """It takes no lock, so a run may overtake the reading, which would then look like drift."""
     _require_readable(host)
+    for _ in range(MOST_READINGS):
+        before = _traces_of_changes(host)
+        status = _assess_once(host, own_environment)
+        if _traces_of_changes(host) == before:
+            break
+    return status
+
+
+def _traces_of_changes(host: Host) -> object:
+    """Not the records' times, which the daemon's probes of a busy GPU renew every few seconds."""
+    progress, layout = run_in_progress(host), store.load(host, StoredLayout)
+    return bool(progress and not progress.looking), store.load(host, Counters).last_apply, layout.fingerprint
+
+
+def _assess_once(host: Host, own_environment: Mapping[str, str]) -> Status:
     inputs = Inputs(host, if_no_daemon=own_environment)
     selection, settings = inputs.selection, inputs.daemon_settings
     privileged = host.simulated or os.geteuid() == 0

@@ -154,10 +154,10 @@ def pids() -> list[int]:
     return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
 
 
-def identity(pid: int) -> str:
-    """Tells a process from a later one with its id. Empty if it has ended."""
+def identity(pid: int, until_reaped: bool = False) -> str:
+    """Tells a process from a later one with its id. Empty if it has ended, or else once its parent has reaped it."""
     fields = kernel_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
-    return f"{pid}:{fields[19]}" if fields and fields[0] not in "ZX" else ""
+    return f"{pid}:{fields[19]}" if fields and (until_reaped or fields[0] not in "ZX") else ""
 
 
 def own_identity() -> str:

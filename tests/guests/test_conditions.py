@@ -5,7 +5,10 @@ import json
 from tests.guests.gpu_node import REPOSITORY
 from tests.support.waiting import eventually
 
-NEEDS_8_SLICES = "ExecStart=/bin/sh -c 'sleep 1; test $(fake-gpus count) = 8 && exec sleep 1d; seq 40; echo no room; false'"
+NEEDS_8_SLICES = (
+    "ExecStart=/bin/sh -c 'sleep 1; test $(fake-gpus count) = 8 && exec sleep 1d; "
+    "seq 40; echo no room; false'"  # more lines than a trial shows
+)
 EXITS_BADLY = "ExecStart=/bin/sh -c 'trap \"exit 3\" TERM; while sleep 0.2; do :; done'\nKillMode=mixed"
 
 

@@ -247,26 +247,52 @@ def test_a_pass_with_nothing_to_do_does_not_count_as_applying(bench):
 
 def test_a_look_does_not_overwrite_what_a_run_has_recorded_since(bench, monkeypatch):
     bench.ok("switch", "all-1g")
-    gate, observe = bench.gate(), Machine.observe
+    first, next_one, observe = bench.gate(), bench.gate(), Machine.observe
 
     def observe_then_stall(machine):
         gpus = observe(machine)
         if bench.has("/stall"):
+            gate = next_one if bench.has("/stalled") else first
+            bench.write("/stalled", "")
             subprocess.run(["sh", "-c", gate.script], check=True)
         return gpus
 
     with monkeypatch.context() as patch:
         patch.setattr(Machine, "observe", observe_then_stall)
         patch.setattr(loop, "QUIET", 3600)  # so that no later pass puts the record right
-        daemon = bench.daemon(MIGD_DRIFT_INTERVAL="0.1").ready()
+        bench.daemon(MIGD_DRIFT_INTERVAL="0.1").ready()
     bench.write("/stall", "")
-    gate.reached()
+    first.reached()
     bench.ok("apply", "-c", "all-7g")
     seen = bench.lines("/run/migd/gpus.json")
-    heard = len(daemon.heard)
-    gate.open()
-    eventually(lambda: len(daemon.heard) > heard)
+    first.open()
+    next_one.reached()
     assert bench.lines("/run/migd/gpus.json") == seen
+
+
+@pytest.mark.parametrize(("is_over", "state"), [(True, "in-place"), (False, "applying")])
+def test_a_change_that_overtakes_the_reading_of_status_is_no_drift(bench, monkeypatch, is_over, state):
+    bench.ok("apply")
+    bench.seed({0: "7g.40gb"})
+    reading, closing, observe = bench.gate(), bench.gate(), Machine.observe
+    bench.hooks(apply_exit=closing.script)
+
+    def observe_then_stall(machine):
+        gpus = observe(machine)
+        subprocess.run(["sh", "-c", reading.script], check=True)
+        return gpus
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Machine, "observe", observe_then_stall)
+        status = bench.start("status", "--json")
+    reading.reached()
+    change = bench.start("apply")
+    closing.reached()
+    if is_over:
+        closing.open()
+        change.wait()
+    reading.open()
+    assert status.wait().json["state"] == state
 
 
 def test_a_run_reads_each_input_and_each_of_its_records_once(bench, monkeypatch):

@@ -130,7 +130,8 @@ def test_a_reload_is_tried_again_after_a_passing_failure(bench, daemon):
 
 
 def test_the_next_try_for_a_lost_gpu_repairs_nothing_on_the_others(bench, monkeypatch):
-    monkeypatch.setattr(schedule, "BACKOFF", (3600,))
+    for pauses in ("BACKOFF", "STEEP_BACKOFF"):
+        monkeypatch.setattr(schedule, pauses, (3600,))
     bench.set(0, lost=True)
     after(bench, bench.daemon)
     bench.seed({0: "7g.40gb"}, 1)

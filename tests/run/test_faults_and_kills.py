@@ -159,14 +159,13 @@ def test_a_signal_stops_between_gpus(node, number):
     bench = node("3xa100-40gb")
     bench.seed(BALANCED_AT)
     bench.hooks(apply_exit="echo $MIGD_RUN_SUCCEEDED >ended")
+    gate = bench.gate_in_driver(skip=1)
     run = bench.start("apply", "-c", "all-1g")
-    while True:  # the node's own lock holds the driver still, so the signal lands inside the change
-        with bench.sim.edit() as state:
-            if state["changes"]:
-                os.killpg(run.pid, number)
-                break
+    gate.reached()
+    os.killpg(run.pid, number)
+    gate.open()
     assert run.wait().code == 1
-    assert bench.layout() in ([SEVEN, BALANCED, BALANCED], [SEVEN, SEVEN, BALANCED])
+    assert bench.layout() == [SEVEN, BALANCED, BALANCED]
     assert bench.host.path("/ended").read_text() == "false\n"
 
 

@@ -183,34 +183,39 @@ def test_a_report_that_cannot_be_written_stops_the_run_before_it_begins(node, st
 
 
 def midway(bench, start):
-    """A run that is slowly making an instance, some way into its checks."""
+    """A run that is held in the making of an instance, some way into its checks, and the gate that holds it."""
     bench.seed(BALANCED_AT)
-    bench.fault("slow", on="create-gi", skip=3, seconds=0.7)
+    gate = bench.gate_in_driver("create-gi", skip=3)
     running = start(bench)
-    eventually(bench.struck)
-    return running
+    gate.reached()
+    return running, gate
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_an_interrupted_run_restores_the_gpu_and_still_reports(node, start, number):
     bench = node()
-    assert (midway(bench, start).stop(number).code, bench.placements()) == (1, BALANCED_AT)
+    running, gate = midway(bench, start)
+    os.kill(running.pid, number)
+    gate.open()
+    assert (running.wait().code, bench.placements()) == (1, BALANCED_AT)
     assert f"stopped by {number.name}" in written(bench) and "| Restored | yes |" in written(bench)
 
 
 def test_no_other_run_of_migd_gets_in_between(node, start):
     bench = node()
-    running = midway(bench, start)
+    running, gate = midway(bench, start)
     running_too = bench.start("apply", "-c", "all-7g.40gb")
     eventually(lambda: "waiting for another run" in running_too.text())
-    running.stop()
+    os.kill(running.pid, signal.SIGTERM)
+    gate.open()
     assert (running_too.wait().code, bench.placements()) == (0, {0: "7g.40gb"})
 
 
 def test_a_job_that_turns_up_midway_ends_the_run_and_is_not_named_in_the_report(node, start):
     bench = node()
-    running = midway(bench, start)
+    running, gate = midway(bench, start)
     intruder = bench.job()
+    gate.open()
     result = running.wait()
     assert (result.code, intruder.poll(), bench.placements()) == (1, None, BALANCED_AT)
     assert f"PID {intruder.pid}" in result.said and "PID" not in written(bench)
@@ -218,7 +223,8 @@ def test_a_job_that_turns_up_midway_ends_the_run_and_is_not_named_in_the_report(
 
 def test_a_killed_run_leaves_a_checkpoint_that_restores_the_gpu(node, start):
     bench = node()
-    midway(bench, start).stop(signal.SIGKILL)
+    running, _ = midway(bench, start)
+    running.stop(signal.SIGKILL)
     refused = start(bench).wait()
     assert refused.code == 1 and "migd restore -f" in refused.said
     bench.ok("restore", "-f", bench.host.path(run.CHECKPOINT))

@@ -73,7 +73,7 @@ class Gate:
 def sleep_or_wait_at_gate(what):
     """In the place of the simulated driver's `time.sleep`."""
     if isinstance(what, str):
-        subprocess.run(["/bin/sh", "-c", what], check=True)
+        subprocess.run(["/bin/sh", "-c", what], check=True, start_new_session=True)  # out of reach of Ctrl-C
     else:
         time.sleep(what)
 

@@ -110,6 +110,9 @@ class DevicesLate(NotReady):
     """All that migd had paused is resumed, and the scheduler does not offer the devices yet."""
 
 
+DEAD_CARD = ("GPU_IS_LOST", "IRQ_ISSUE", "INSUFFICIENT_POWER")  # NVML's codes for one that is lost
+
+
 class DriverError(MigdError):
     """A driver call failed. `code` is NVML's name for the cause, such as IN_USE."""
 

@@ -45,9 +45,8 @@ class Name(NamedTuple):
 def parse_name(text: str) -> Name | None:
     """As migd, nvidia-smi or a scheduler writes it. Kubernetes allows no `+`, and has a dot in its place."""
     text = "".join(text.lower().split())
-    match = _NAME.fullmatch(text) or re.fullmatch(
-        _PREFIX + _NAME.pattern, text
-    )  # the second is compiled only if needed
+    # The second pattern is compiled only if it is needed.
+    match = _NAME.fullmatch(text) or re.fullmatch(_PREFIX + _NAME.pattern, text)
     if not match or int(match[1] or 0) > int(match[2]):
         return None
     suffix = match[4] or ""

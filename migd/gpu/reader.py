@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from migd.core import catalogue
 from migd.core.entries import pci_address
-from migd.core.errors import DriverError
+from migd.core.errors import DEAD_CARD, DriverError
 from migd.core.model import Compute, ComputeProfile, Fault, Gpu, Instance, Process, Profile
 from migd.core.profiles import derive_name, parse_name
 from migd.gpu import nvml
@@ -23,7 +23,6 @@ _AMPERE, _HOPPER = 7, 9  # architectures
 _PASSTHROUGH, _VGPU_GUEST = 1, 2  # virtualization modes
 
 _ABOUT_THE_DRIVER = ("LIBRARY_NOT_FOUND", "OPERATING_SYSTEM", "DRIVER_NOT_LOADED", "UNINITIALIZED")
-_DEAD = ("GPU_IS_LOST", "IRQ_ISSUE", "INSUFFICIENT_POWER")
 # Of a look-up. The library was seen to give the first for a GPU that may not be opened, and its header has the second.
 _BARRED = ("NOT_FOUND", "NO_PERMISSION")
 
@@ -75,7 +74,7 @@ def _read_by_index(library: Nvml, index: int) -> Gpu:
 def _with_fault(gpu: Gpu, error: DriverError) -> Gpu:
     if error.code in _ABOUT_THE_DRIVER or (error.code == "NO_PERMISSION" and not isinstance(error, _Closed)):
         raise error
-    return gpu.failing(Fault.LOST if error.code in _DEAD else Fault.UNREADABLE, str(error))
+    return gpu.failing(Fault.LOST if error.code in DEAD_CARD else Fault.UNREADABLE, str(error))
 
 
 def _read(library: Nvml, gpu: Gpu, device: Any) -> tuple[Gpu, DriverError | None]:
@@ -131,7 +130,7 @@ def with_jobs(library: Nvml, gpu: Gpu, device: Any) -> Gpu:
     try:
         return replace(gpu, processes=processes(library, device), jobs_unknown="")
     except DriverError as error:
-        if error.code in (*_DEAD, *_ABOUT_THE_DRIVER):
+        if error.code in (*DEAD_CARD, *_ABOUT_THE_DRIVER):
             raise
         return replace(gpu, processes=(), jobs_unknown=str(error))
 
@@ -194,7 +193,7 @@ def _profiles_while_off(library: Nvml, gpu: Gpu, device: Any) -> tuple[Profile, 
                 return ()
             found.append(_profile(gpu, enum, info, placements))
     except DriverError as error:
-        if error.code in (*_DEAD, *_ABOUT_THE_DRIVER, "NO_PERMISSION"):
+        if error.code in (*DEAD_CARD, *_ABOUT_THE_DRIVER, "NO_PERMISSION"):
             raise
         return ()  # NVIDIA's tools turn MIG on without having asked
     return _smallest_first(found)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
-from migd.core.errors import DriverError, MigdError
+from migd.core.errors import DEAD_CARD, DriverError, MigdError
 from migd.core.model import OUT_OF_REACH
 from migd.state import needs, store
 from migd.state.journal import Closed
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from migd.core.settings import Settings
     from migd.gpu.worker import Worker
 
-_LOST = ("GPU_IS_LOST", "IRQ_ISSUE", "INSUFFICIENT_POWER", "DRIVER_NOT_LOADED")
+_LOST = (*DEAD_CARD, "DRIVER_NOT_LOADED")
 RESET_DUE = "a change needs a reset, which a look at any GPU would hinder"
 
 Processes = dict[str, list[int]]  # by the UUID of each device that a GPU has

@@ -201,7 +201,8 @@ def _require_room(host: Host, driver: Driver, pool_gpu: PoolGpu, place: Place) -
     if gpu.fault:
         raise InTheWay(f"GPU {pool_gpu.index} cannot be used: {gpu.fault}", pool_gpu, is_fault=True)
     now = PoolGpu.of(gpu)
-    if gpu.mode or gpu.uuid != pool_gpu.uuid if is_whole else place not in now.places:
+    is_as_chosen = (not gpu.mode and gpu.uuid == pool_gpu.uuid) if is_whole else (place in now.places)
+    if not is_as_chosen:
         raise InTheWay(f"GPU {pool_gpu.index} cannot be used: its MIG mode has changed", pool_gpu)
     if is_whole:
         _require_idle(host, pool_gpu, gpu)

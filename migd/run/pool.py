@@ -19,9 +19,8 @@ def open_or_close(machine: Machine, gpus: Sequence[Gpu], targets: Collection[Tar
     """Only a node with a pool, or with its jobs, has a socket that listens."""
     host, systemd = machine.host, machine.systemd
     if targets and not any(target.pool for target in targets) and not any(map(pool.is_usable, gpus)):
-        store.save(
-            host, pool.Pools()
-        )  # what is left is of an earlier load of the driver, or on a card that is out of use
+        # What is left is of an earlier load of the driver, or on a card that is out of use.
+        store.save(host, pool.Pools())
     if not systemd or host.simulated:
         return
     # A job may outlast the pool: on a GPU that is now ignored, or on a whole one. The service closes after the last.

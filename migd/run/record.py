@@ -187,6 +187,8 @@ def _wishes(host: Host, outcome: Outcome) -> saved.Saved:
 def record_cards(host: Host, selection: Selection, gpus: Sequence[Gpu]) -> None:
     """A card that has left stays on the list until `migd forget`, or its index would come to mean its neighbour."""
     stored, ignored = store.load(host, Cards), selection.settings.ignore_gpus
+    if stored.uuids and not all(pci_address(gpu.address) for gpu in gpus):
+        return  # a lost GPU that tells no address may be any of those on the list
     gone = cards.departed(host, gpus)
     listed = [*gpus, *gone]
     retired = [gpu.address for gpu in gone if cards.is_on_the_bus(host, gpu) or gpu.address in stored.retired]

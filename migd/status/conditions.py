@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from migd.core.entries import pci_address
 from migd.core.errors import MigdError, RebootNeeded
 from migd.core.model import OUT_OF_REACH, Gpu, name_gpus
 from migd.core.seen import SeenGpu
@@ -107,7 +108,9 @@ def unreadable_driver(unread: Unread) -> Iterator[Condition]:
 def lost_gpus(selection: Selection, seen: Sequence[SeenGpu], ignored: Collection[str]) -> Iterator[Condition]:
     for gpu in seen:
         if gpu.fault and gpu.fault != OUT_OF_REACH and gpu.address not in ignored:
-            remedy = f"see `dmesg`, and reboot; to go on without it, {ignoring(selection.settings, [gpu.address])}"
+            remedy = "see `dmesg`, and reboot"
+            if pci_address(gpu.address):
+                remedy += f"; to go on without it, {ignoring(selection.settings, [gpu.address])}"
             yield Condition(ConditionKind.LOST, f"GPU {gpu.index} ({gpu.address}): {gpu.fault}", remedy)
 
 

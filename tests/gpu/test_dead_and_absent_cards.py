@@ -196,6 +196,18 @@ def test_a_dead_card_that_no_longer_tells_its_uuid_is_still_known_by_it(bench):
     assert "no such GPU" not in bench.ok("status").said
 
 
+def test_a_card_that_only_the_driver_still_counts_is_not_written_off(bench):
+    address = bench.card(1)["address"]
+    bench.set(1, lost=True)
+    shutil.rmtree(bench.host.path("/sys/bus/pci/devices") / address)
+    assert bench.status()["conditions"][0]["remedy"] == "see `dmesg`, and reboot"  # it has no address to be ignored by
+    bench.select("all-balanced", "MIGD_IGNORE_GPUS=1")
+    bench.ok("switch", "all-2g")
+    bench.sim.alter(1)
+    bench.unplug(1)
+    assert [gpu["address"] for gpu in bench.status()["absent"]] == [address]
+
+
 def test_a_card_of_another_driver_does_not_hide_a_loss(node):
     bench = node("3xa100-40gb")
     bench.sim.alter(0, bound_to="vfio-pci")

@@ -117,7 +117,9 @@ def _assess_once(host: Host, own_environment: Mapping[str, str]) -> Status:
     shown = [] if failure else _with_users(host, gpus, inputs.command_settings)
     layout = layout_state(facts) if gpus is not None or failure else _as_a_user_sees(host, facts, shown, settings)
     found = faults(host, selection, facts, shown, units, unread, gpus)
-    is_changing = progress and not facts.trial and not (progress.looking and layout.state.well)
+    # Beside a mistake the daemon changes nothing, so its look is no news then either.
+    only_looks = progress and progress.looking and (layout.state.well or selection.problem)
+    is_changing = progress and not facts.trial and not only_looks
     verdict = judge(layout, found, progress.step if progress and is_changing else "")
     absent = absent_cards(host, settings, gpus)
     notes += [f"{cards.describe_absence(gpu)}; it is ignored" for gpu in absent if gpu.ignored]

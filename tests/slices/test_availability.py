@@ -51,8 +51,8 @@ def offered(bench, wanted):
     return place_of(bench, bench.migd("run", wanted, "--", *SAY).out)
 
 
-def hold(bench, wanted):
-    job = bench.start("run", wanted, "--", *SAY_AND_STAY)
+def hold(bench, wanted, *flags):
+    job = bench.start("run", *flags, wanted, "--", *SAY_AND_STAY)
     eventually(lambda: job.text(1) or job.ended())
     assert not job.ended(), job.text()
     return job
@@ -209,7 +209,7 @@ def test_a_name_that_a_roll_holds_back_can_still_be_leased(node):
     job = bench.job(1, 0)
     assert bench.migd("switch", "night", "--rolling").code == 3
     assert not is_free(bench, "20gb")
-    lease = hold(bench, "chat")
+    lease = hold(bench, "chat", "--wait=20")  # a try that the daemon sees holds the slice back until its next probe
     assert place_of(bench, lease.text(1))[0] == 0
     bench.end(job)
     lease.stop()

@@ -3,6 +3,7 @@
 docs/reference/performance.md has the method.
 """
 
+import itertools
 import os
 import random
 import statistics
@@ -19,6 +20,7 @@ from migd.core.model import Holder
 from migd.core.planner import Target, plan_gpu, plan_node
 
 SWITCHES = int(os.environ.get("SWITCHES", 1000))
+WARM_UP = SWITCHES // 4  # in these Python fills its own lists of spare objects, which have a bound
 IDLE_SECONDS = 60
 misses = []
 
@@ -100,9 +102,13 @@ def daemon(home: Path) -> None:
             used = cpu_seconds(process.pid)
             time.sleep(IDLE_SECONDS)
             report("idle daemon, share of one core", 100 * (cpu_seconds(process.pid) - used) / IDLE_SECONDS, "%", 0.1)
-            report("idle daemon, resident memory", size := megabytes(process.pid), "MB", 30)
-            times = [seconds(lambda n=n: switch(("all-2g", "all-3g")[n % 2])) for n in range(SWITCHES)]
-            report(f"growth over {SWITCHES} switches", megabytes(process.pid) - size, "MB", 0.5)
+            report("idle daemon, resident memory", megabytes(process.pid), "MB", 30)
+            in_turn = itertools.cycle(("all-2g", "all-3g"))
+            for _ in range(WARM_UP):
+                switch(next(in_turn))
+            report(f"the same after {WARM_UP} switches", size := megabytes(process.pid), "MB", 30)
+            times = [seconds(lambda: switch(next(in_turn))) for _ in range(SWITCHES)]
+            report(f"growth over {SWITCHES} more", megabytes(process.pid) - size, "MB", 0.5)
             report("from saving the conf to the layout, median", statistics.median(times), "s", 3)
         finally:
             process.terminate()

@@ -60,5 +60,12 @@ def test_promtool_accepts_the_metrics_and_the_alerts_fire(node, tmp_path):
         ],
         "promql_expr_test": [{"expr": "count by (alertname) (ALERTS)", "eval_time": "20m", "exp_samples": firing}],
     }
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
+    critical = 'ALERTS{alertname="MigLayoutNotInPlace",alertstate="firing",severity="critical"}'
+    test["promql_expr_test"].append(
+        {"expr": 'ALERTS{severity="critical"}', "eval_time": "20m", "exp_samples": [{"labels": critical, "value": 1}]}
+    )
+    in_place = [each | {"values": "1+0x30"} if "in_place" in each["series"] else each for each in test["input_series"]]
+    not_well = {"expr": "count by (alertname) (ALERTS)", "eval_time": "20m", "exp_samples": firing[1:]}
+    tests = [test, test | {"input_series": in_place, "promql_expr_test": [not_well]}]
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)

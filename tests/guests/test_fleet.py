@@ -104,7 +104,7 @@ def test_a_trial_leaves_a_node_that_it_harms_as_it_was_and_never_changes_the_sel
     before = node.sh(everything)
     said, recap = play()
     assert "has failed its trial" in said
-    assert recap["node"][1]
+    assert recap == {"node": (True, True)}
     assert node.slices() == 8
 
     (tmp_path / "layouts.yaml").write_text(LAYOUTS + "---\n" + LAYOUTS.replace("thirds", "all-balanced"))

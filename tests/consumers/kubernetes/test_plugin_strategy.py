@@ -122,7 +122,8 @@ def test_after_a_refusal_at_boot_the_gate_opens_and_the_daemon_asks_again(joined
     bench.end(cluster.kubelet)
     socket.rename(socket.with_suffix(".down"))
     bench.boot()
-    eventually(lambda: (now := bench.status())["state"] == "fallback" and now["ready"])  # between the daemon's tries
+    # Between the daemon's tries.
+    eventually(lambda: bench.status()["state"] == "fallback" and bench.migd("status", "--ready").code == 0)
 
     cluster.strategy = "mixed"
     cluster.remove("plugin")

@@ -186,6 +186,12 @@ def run_in_progress(host: Host) -> Progress | None:
     return progress if process.alive(progress.process) else None
 
 
+def change_in_progress(host: Host) -> Progress | None:
+    """A run that is more than a look."""
+    progress = run_in_progress(host)
+    return progress if progress and not progress.looking else None
+
+
 def load_last_good(host: Host) -> LastGood:
     return store.load(host, LastGood)
 

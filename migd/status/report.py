@@ -15,7 +15,7 @@ from migd.core.settings import ENVIRONMENT, Settings
 from migd.core.verdict import LayoutFacts, LayoutState, State, Verdict, judge, layout_state
 from migd.gpu import cards, inventory, unlisted
 from migd.gpu.machine import Machine
-from migd.site.inputs import Inputs
+from migd.site.inputs import Inputs, Selection
 from migd.site.slurm import NO_ROLL_UNDER_SLURM, under_slurm
 from migd.slices import availability
 from migd.slices.names import services_without_a_name
@@ -23,12 +23,15 @@ from migd.state import cluster as stored_cluster
 from migd.state import drain, pool, store
 from migd.state import units as stored_units
 from migd.state.faults import Unread
+from migd.state.journal import JournalRecord
 from migd.state.node import (
     Applied,
     Counters,
     DaemonInfo,
+    Progress,
     Seen,
     StoredLayout,
+    change_in_progress,
     manual_layout,
     open_roll,
     run_in_progress,
@@ -73,8 +76,8 @@ def assess(host: Host, own_environment: Mapping[str, str]) -> Status:
 
 def _traces_of_changes(host: Host) -> object:
     """Not the records' times, which the daemon's probes of a busy GPU renew every few seconds."""
-    progress, layout = run_in_progress(host), store.load(host, StoredLayout)
-    return bool(progress and not progress.looking), store.load(host, Counters).last_apply, layout.fingerprint
+    layout = store.load(host, StoredLayout)
+    return bool(change_in_progress(host)), store.load(host, Counters).last_apply, layout.fingerprint
 
 
 def _assess_once(host: Host, own_environment: Mapping[str, str]) -> Status:
@@ -82,19 +85,20 @@ def _assess_once(host: Host, own_environment: Mapping[str, str]) -> Status:
     selection, settings = inputs.selection, inputs.daemon_settings
     privileged = host.simulated or os.geteuid() == 0
     progress = run_in_progress(host)
+    is_at_rest = not progress or progress.looking
     gpus: tuple[Gpu, ...] | None = None
     failure: MigdError | None = None
     units, orphans = stored_units.load(host), list[str]()
     with Machine(host, settings) as machine:
         try:
-            gpus = machine.observe() if privileged and (not progress or progress.looking) else None
+            gpus = machine.observe() if privileged and is_at_rest else None
         except MigdError as error:
             failure = error
         if gpus and unlisted.out_of_reach(gpus):
             gpus = None  # root in a job knows no more than a user does
         with suppress(MigdError):
             units = unitwatch.current(host, machine.systemd, settings.unit_timeout)
-            orphans = [] if progress else services_without_a_name(machine)
+            orphans = services_without_a_name(machine) if is_at_rest else []
 
     notes = _notes(inputs, gpus) + orphans
     unread = Unread() if gpus is not None else unread_gpus(host)
@@ -117,13 +121,20 @@ def _assess_once(host: Host, own_environment: Mapping[str, str]) -> Status:
     shown = [] if failure else _with_users(host, gpus, inputs.command_settings)
     layout = layout_state(facts) if gpus is not None or failure else _as_a_user_sees(host, facts, shown, settings)
     found = faults(host, selection, facts, shown, units, unread, gpus)
-    # Beside a mistake the daemon changes nothing, so its look is no news then either.
-    only_looks = progress and progress.looking and (layout.state.well or selection.problem)
-    is_changing = progress and not facts.trial and not only_looks
-    verdict = judge(layout, found, progress.step if progress and is_changing else "")
+    verdict = judge(layout, found, "" if facts.trial else _step_to_show(host, progress, layout, selection))
     absent = absent_cards(host, settings, gpus)
     notes += [f"{cards.describe_absence(gpu)}; it is ignored" for gpu in absent if gpu.ignored]
     return Status(label, source, verdict, facts.daemon_runs, gpus is not None, notes, shown, absent, privileged)
+
+
+def _step_to_show(host: Host, progress: Progress | None, layout: LayoutState, selection: Selection) -> str:
+    """A look is no news if it will find nothing to do: the layout is in place, or a mistake forbids any change."""
+    if not progress:
+        return ""
+    # What an earlier run left undone is no condition while another holds the lock, so the step has to stand for it.
+    journal = store.load(host, JournalRecord)
+    has_work = journal.start or journal.devices or journal.unsaved or not (layout.state.well or selection.problem)
+    return progress.step if has_work or not progress.looking else ""
 
 
 def _as_a_user_sees(host: Host, facts: LayoutFacts, seen: Sequence[SeenGpu], settings: Settings) -> LayoutState:
@@ -178,5 +189,5 @@ def _with_users(host: Host, gpus: Sequence[Gpu] | None, settings: Settings) -> l
         shown = inventory.describe(host, gpus)
     else:
         stored = availability.stored_gpus(host)
-        shown = availability.with_present_users(host, stored, settings, may_ask=not run_in_progress(host))
+        shown = availability.with_present_users(host, stored, settings, may_ask=not change_in_progress(host))
     return availability.with_pool_jobs(host, availability.with_leases(host, shown))

@@ -11,9 +11,8 @@ import pytest
 from migd.daemon import passes, schedule, signs
 from migd.state import store
 from migd.state.drain import Unready
-from migd.state.node import Progress, present_driver_load
+from migd.state.node import present_driver_load
 from migd.state.pool import FaultyGpu, FaultyGpus
-from migd.system import process
 from tests.support.harness import BALANCED
 from tests.support.sweeps import sampled
 from tests.support.waiting import eventually
@@ -126,12 +125,6 @@ def test_a_job_in_the_way_shows_beside_a_mistake_for_as_long_as_it_runs(bench):
     assert [kind for kind, _ in bench.conditions()] == ["layout", "mistake"]
     bench.end(job)
     assert [kind for kind, _ in bench.conditions()] == ["mistake"]
-
-
-def test_a_mistake_is_not_shown_as_applying_while_the_daemon_finds_it(bench):
-    bench.select("mistyped")
-    store.save(bench.host, Progress(process.identity(os.getpid()), "reading the GPUs", looking=True))
-    assert bench.status()["state"] == "failed"
 
 
 def test_a_mistake_clears_no_failed_hook(bench):

@@ -138,7 +138,8 @@ def test_when_the_pool_goes_its_socket_closes_and_waiters_leave(server):
     job.kill()
     server.says("all-1g.5gb: in place", 90)
     eventually(lambda: "no longer has a pool" in waiter.read("said"))
-    assert not server.path("/run/migd-pool.socket").exists() and not server.active("migd-pool.service")
+    # A run queues these stops, and does not wait for them.
+    eventually(lambda: not server.path("/run/migd-pool.socket").exists() and not server.active("migd-pool.service"))
     eventually(lambda: not server.path("/run/motd.d/migd-pool").exists())
     assert server.sh("find /dev/nvidia-caps -name 'nvidia-cap*' -type c -printf '%u\\n' | uniq") == "root"
 

@@ -17,6 +17,7 @@ from migd.system.systemd import Systemd, Unit
 POLL = 0.5
 LAST_LINES = 20  # up to six of them are systemd's own
 JOURNAL_TIMEOUT = 10.0
+SYNC_TIMEOUT = 3.0  # a slow disk must not keep the node from going back
 
 
 def sit_out(machine: Machine, outcome: Outcome) -> Outcome:
@@ -70,6 +71,8 @@ def _failure(systemd: Systemd, unit: Unit, up_since: dict[str, int]) -> str:
 def _last_lines(machine: Machine, name: str) -> list[str]:
     """With `--since`, journalctl would give the first lines from that time on, and not the last."""
     argv = ["journalctl", f"--unit={name}", f"--lines={LAST_LINES}", "--output=cat", "-q"]
+    with suppress(MigdError), process.uninterrupted():
+        machine.host.ask(["journalctl", "--sync"], SYNC_TIMEOUT)  # on a busy node, the cause may not be written yet
     with suppress(MigdError), process.uninterrupted():
         return [f"  {line[:300]}" for line in machine.host.ask(argv, JOURNAL_TIMEOUT).splitlines()]
     return []

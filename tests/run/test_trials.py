@@ -79,6 +79,15 @@ def test_a_unit_that_does_not_stay_up_takes_the_node_back_at_once(bench, mishap)
     assert history(bench) == [("all-1g", "failed")]
 
 
+@pytest.mark.parametrize("status_of_sync", [0, 1])
+def test_the_last_lines_are_shown_although_the_journal_lags(bench, status_of_sync):
+    sync = f"echo out of memory >written; exit {status_of_sync}"
+    bench.program("journalctl", f'if [ "$1" = --sync ]; then {sync}; fi; cat written')
+    run = on_trial(bench)
+    bench.alter_unit(MODEL, "failed")
+    assert "out of memory" in run.wait().said
+
+
 def test_a_restart_by_hand_fails_it_too(bench):
     run = on_trial(bench)
     eventually(lambda: bench.alter_unit(MODEL, "active") or run.ended())

@@ -122,4 +122,4 @@ class GpuNode(Guest):
         return not self.sim()["faults"][0]["times"]
 
     def log(self):
-        return self.ask("journalctl -b -o cat -u migd")
+        return self.journal("-u migd")

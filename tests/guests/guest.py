@@ -156,6 +156,10 @@ class Guest:
         assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
         return done.stdout.strip()
 
+    def journal(self, flags=""):
+        """Of this boot. journald may lag behind those who write to it, so it catches up first."""
+        return self.sh(f"journalctl --sync; journalctl -b -o cat {flags}")
+
     def path(self, inside):
         root = Path(f"/proc/{self.init}/root") if self.process else self.folder / "changes"
         return root / inside.lstrip("/")

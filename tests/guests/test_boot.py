@@ -46,7 +46,7 @@ def test_a_broken_conf_at_boot_brings_the_last_good_layout(node):
     status = node.run("migd status")
     assert (node.starts("gated"), status.returncode) == ([8], 1)
     assert "did you mean 'MIGD_SELECTED_CONFIG'" in " ".join(status.stdout.split())
-    assert "unknown setting" in node.sh("journalctl -b -p err -u migd")
+    assert "unknown setting" in node.journal("-p err -u migd")
 
 
 def test_a_failure_fails_the_gate_but_not_the_boot_and_the_gate_recovers(node):

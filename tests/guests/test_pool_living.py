@@ -63,7 +63,7 @@ def test_a_services_jobs_go_with_it_by_its_kill_mode_and_at_a_reboot(server):
     server.comes_to(1)
     assert [heard(server, f"{name}-worker")[1:] for name in modes] == [["SIGINT"], [], []]
     assert [lives(server, f"{name}-worker") for name in modes] == [False, False, True]
-    assert re.search(r"journalctl -u migd-job-\w+\.scope", server.sh("journalctl -o cat -u mixed"))
+    assert re.search(r"journalctl -u migd-job-\w+\.scope", server.journal("-u mixed"))
 
     server.sh("loginctl enable-linger ann")
     server.login(

@@ -39,7 +39,7 @@ def test_cdi_refresh_and_cuda_dcgm_start_after_the_layout_with_no_cycle(node, cd
     node.reboot()
     eventually(lambda: node.starts("nvidia-cdi-refresh"))
     assert [set(node.starts(name)) for name in ("nvidia-cdi-refresh", "cuda-dcgm", "docker")] == [{8}] * 3
-    assert "ordering cycle" not in node.sh("journalctl -b")
+    assert "ordering cycle" not in node.journal()
     verified = node.run("systemd-analyze verify --man=no multi-user.target migd.service")
     assert "cycle" not in verified.stdout + verified.stderr
 

@@ -90,7 +90,7 @@ def test_a_bound_service_starts_at_boot_or_as_soon_as_its_name_comes(lab):
     add_chat(lab)
     lab.reboot()
     assert lab.active("chat") and given(lab) == [named(lab, "chat")["uuid"]]
-    assert "no slice is called" not in lab.ask("journalctl -b")  # it waited for migd, and needed no second try
+    assert "no slice is called" not in lab.journal()  # it waited for migd, and needed no second try
 
     lab.sh("migd switch all-2g")
     lab.reboot()  # it ends, although chat has no slice

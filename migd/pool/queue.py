@@ -134,6 +134,8 @@ class PoolSnapshot:
             return entry.failure, MigdError.exit_code
         elif not self.first_fit(entry) and (met := [met for choice in free for met in self._obstacles_at(choice)]):
             return met[0].why, met[0].status
+        elif entry.is_absent or entry.is_stopped:
+            why = "this command missed its turn, since it was stopped or slow to answer"
         else:
             why = "the room for it is held for a request that has waited long"
         return why, Busy.exit_code

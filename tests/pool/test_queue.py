@@ -147,6 +147,13 @@ def test_whoever_can_wait_no_longer_tries_once_what_others_have_found_in_the_way
     assert snapshot.why_not(entry("5gb")) == ("it has failed", 1)
 
 
+@pytest.mark.parametrize("how", ["is_absent", "is_stopped"])
+def test_whoever_misses_their_turn_is_not_told_that_the_room_is_held(how):
+    why, status = Pool().snapshot().why_not(entry("5gb", **{how: True}))
+    assert "missed its turn" in why
+    assert status == 3
+
+
 def held_gpus(pool, word):
     return list(pool.snapshot().to_hold(entry(word, uid=2)))
 

@@ -9,7 +9,10 @@ NEEDS_8_SLICES = (
     "ExecStart=/bin/sh -c 'sleep 1; test $(fake-gpus count) = 8 && exec sleep 1d; "
     "seq 40; echo no room; false'"  # more lines than a trial shows
 )
-EXITS_BADLY = "ExecStart=/bin/sh -c 'trap \"exit 3\" TERM; while sleep 0.2; do :; done'\nKillMode=mixed"
+EXITS_BADLY = """Type=notify
+NotifyAccess=all
+KillMode=mixed
+ExecStart=/bin/sh -c 'trap "exit 3" TERM; systemd-notify --ready; while sleep 0.2; do :; done'"""
 
 
 def units_down(node):
@@ -28,7 +31,9 @@ def test_a_service_that_dies_while_it_loads_is_a_condition_and_fails_a_trial(nod
     assert node.slices() == 8
     node.sh("migd status --wait 30")
 
-    node.run("migd switch all-1g.5gb; systemctl stop stopped")
+    node.run("migd switch all-1g.5gb")  # on a slow host it sees a service die, and exits 1
+    eventually(lambda: node.active("stopped"))
+    node.sh("systemctl stop stopped")
     assert node.show("stopped", "ActiveState") == "failed"
     eventually(lambda: units_down(node) == ["dies", "loops"])
     node.says("dies.service")

@@ -109,6 +109,11 @@ class Cluster(GpuNode):
     def status(self):
         return json.loads(self.ask("migd status --json"))
 
+    def is_done(self):
+        """A layout is in place before Slurm has heard of it. Until then `status` has a note."""
+        status = self.status()
+        return status["ok"] and "the node is still drained for a change" not in status["notes"]
+
 
 @pytest.fixture
 def cluster(deb, tmp_path, request):
@@ -175,7 +180,7 @@ def test_a_dynamic_node_changes_unattended_and_keeps_an_administrators_drain(clu
     late = "[Unit]\nAfter=slurmctld.service munge.service\n"
     cluster.write("/etc/systemd/system/slurmd.service.d/late.conf", late)
     cluster.boot_into("all-disabled")
-    eventually(lambda: cluster.field("Gres") == WHOLE and cluster.status()["ok"], 60)
+    eventually(lambda: cluster.field("Gres") == WHOLE and cluster.is_done(), 60)
     assert (cluster.field("Reason"), cluster.job_state(queued)) == (reason, "PENDING")
 
     # A boot into another layout, while the controller is away.
@@ -253,7 +258,7 @@ def test_a_drain_made_during_the_wait_stays_and_gets_its_reason_back(cluster):
     cluster.finish(job)
     eventually(lambda: "INVALID_REG" in cluster.field("State"))
     cluster.configure(WHOLE)
-    eventually(lambda: cluster.status()["ok"], 60)
+    eventually(cluster.is_done, 60)
     assert cluster.drained_for("repairs")
 
 

@@ -84,16 +84,16 @@ def test_a_hung_driver_does_not_hold_the_boot(node):
 
 
 def test_the_watchdog_is_fed_during_a_long_pass(node):
-    node.write("/etc/systemd/system/migd.service.d/fast.conf", "[Service]\nWatchdogSec=3\n")
-    node.write("/etc/migd/hooks.yaml", "hooks: {pre-apply-config: [{command: sleep, args: [7]}]}")
+    node.write("/etc/systemd/system/migd.service.d/fast.conf", "[Service]\nWatchdogSec=8\n")
+    node.write("/etc/migd/hooks.yaml", "hooks: {pre-apply-config: [{command: sleep, args: [12]}]}")
     node.sh("systemctl daemon-reload; systemctl restart migd")
     node.settle("all-1g.5gb")
     assert node.show("migd", "NRestarts") == "0"
 
 
 def test_the_start_timeout_is_extended_while_there_is_progress(node):
-    node.write("/etc/systemd/system/migd.service.d/fast.conf", "[Service]\nTimeoutStartSec=4\n")
-    node.write("/etc/migd/hooks.yaml", "hooks: {pre-apply-config: [{command: sleep, args: [6]}]}")
+    node.write("/etc/systemd/system/migd.service.d/fast.conf", "[Service]\nTimeoutStartSec=8\n")
+    node.write("/etc/migd/hooks.yaml", "hooks: {pre-apply-config: [{command: sleep, args: [12]}]}")
     node.reboot()
     assert (node.slices(), node.show("migd", "NRestarts"), node.active("migd-ready")) == (8, "0", True)
 

@@ -142,6 +142,7 @@ class Library:
         number = ctypes.c_void_p.from_buffer(handle).value or 0
         key = self._keys[number - 1]
         require(self._handles.get(key) == number, "INVALID_ARGUMENT")
+        require(key[0] < len(self._state["cards"]), "GPU_IS_LOST")  # it has been taken out since
         return key
 
     def _forget(self, handle: Any) -> None:

@@ -105,3 +105,12 @@ def test_a_change_of_mode_on_ampere_spoils_the_session_and_its_sigint(node, sess
     assert library.call("DeviceGetMigMode", first_gpu(library)) == [1, 1]
     with refused("RESET_REQUIRED"):
         smallest_instances(library)
+
+
+def test_a_card_that_is_pulled_during_a_session_is_lost(node, session):
+    bench = node()
+    library = session(bench)
+    device = first_gpu(library)
+    bench.unplug(0)
+    with refused("GPU_IS_LOST"):
+        library.call("DeviceGetMigMode", device)

@@ -68,8 +68,9 @@ def test_the_daemon_makes_that_look(bench, monkeypatch):
     monkeypatch.setattr(Settings, "probe_interval", property(lambda settings: real(settings) / 3000))
     bench.daemon().ready()
     bench.seed({}, 1)
-    eventually(lambda: gauge(bench, "layout_in_place") == 0)
-    assert gpu_gauges(bench) == {"usable": 2, "lost": 0, "ignored": 0, "without_slices": 1}
+    # A look that the change overtakes sees only a part of it, and the next sees the rest.
+    expected = {"usable": 2, "lost": 0, "ignored": 0, "without_slices": 1}
+    eventually(lambda: gauge(bench, "layout_in_place") == 0 and gpu_gauges(bench) == expected)
 
 
 @pytest.mark.parametrize("error", sampled(["UNKNOWN", "LIB_RM_VERSION_MISMATCH"]))

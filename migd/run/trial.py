@@ -48,6 +48,8 @@ def _watch(machine: Machine, names: list[str], seconds: float, label: str) -> No
     def failures() -> list[str]:
         units = systemd.units(names) if systemd else []
         found = {unit.name: why for unit in units if systemd and (why := _failure(systemd, unit, up_since))}
+        if found:
+            _let_the_journal_catch_up(machine)
         return [line for name, why in found.items() for line in (f"{name} {why}", *_last_lines(machine, name))]
 
     if lines := process.wait_until(failures, seconds, POLL):
@@ -68,11 +70,15 @@ def _failure(systemd: Systemd, unit: Unit, up_since: dict[str, int]) -> str:
     return "" if up_since.setdefault(unit.name, entered) == entered else "has been restarted"
 
 
+def _let_the_journal_catch_up(machine: Machine) -> None:
+    """On a busy node, the cause of a failure may not be written yet."""
+    with suppress(MigdError), process.uninterrupted():
+        machine.host.ask(["journalctl", "--sync"], SYNC_TIMEOUT)
+
+
 def _last_lines(machine: Machine, name: str) -> list[str]:
     """With `--since`, journalctl would give the first lines from that time on, and not the last."""
     argv = ["journalctl", f"--unit={name}", f"--lines={LAST_LINES}", "--output=cat", "-q"]
-    with suppress(MigdError), process.uninterrupted():
-        machine.host.ask(["journalctl", "--sync"], SYNC_TIMEOUT)  # on a busy node, the cause may not be written yet
     with suppress(MigdError), process.uninterrupted():
         return [f"  {line[:300]}" for line in machine.host.ask(argv, JOURNAL_TIMEOUT).splitlines()]
     return []
